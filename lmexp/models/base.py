@@ -1,0 +1,117 @@
+"""What the layouts need from a model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from lmexp.errors import UserError
+
+INIT_STD = 0.02
+
+
+class LanguageModel(nn.Module):
+    """A causal model that trains under every data-parallel layout.
+
+    It is built with its parameters on the meta device; `initial_weight` fills them once they are sharded.
+    """
+
+    vocab_size: int
+    context_length: int | None = None  # None where positions have no limit
+
+    def forward(
+        self,
+        inputs: Tensor,
+        positions: Tensor | None = None,
+        targets: Tensor | None = None,
+        per_row: bool = False,
+    ) -> Tensor:
+        """Logits; or, given targets, the summed fp32 loss (of each row if `per_row`, without gradients)."""
+        raise NotImplementedError
+
+    def block_modules(self) -> list[nn.Module]:
+        """The repeated layers: the unit of sharding, recomputation and compilation."""
+        raise NotImplementedError
+
+    def initial_weight(self, name: str, generator: torch.Generator) -> Tensor:
+        """A parameter's whole fp32 starting value, drawn from `generator` alone."""
+        owner, _, leaf = name.rpartition(".")
+        shape = self.get_parameter(name).shape
+        if leaf == "bias":
+            return torch.zeros(shape)
+        if "norm" in type(self.get_submodule(owner)).__name__.lower():
+            return torch.ones(shape)
+        if len(shape) < 2:
+            raise UserError(f"No rule draws {name}: override initial_weight in {type(self).__name__}.")
+        return torch.empty(shape).normal_(std=INIT_STD, generator=generator)
+
+    def flops_per_token(self, seq_len: int) -> float:
+        """Of a forward and backward pass, for `perf/mfu`."""
+        return 6.0 * sum(layer.weight.numel() for layer in self.modules() if isinstance(layer, nn.Linear))
+
+    def canonical_names(self) -> dict[str, str]:
+        """The name under which each parameter is stored: its own, or for a tied weight the first one."""
+        first: dict[nn.Parameter, str] = {}
+        named = self.named_parameters(remove_duplicate=False)
+        return {name: first.setdefault(parameter, name) for name, parameter in named}
+
+
+class StagedModel(LanguageModel):
+    """A model of ordered pieces, which a pipeline can also cut into stages.
+
+    The pieces are called as `embedding(input_ids, positions)`, `block(hidden, context)` and
+    `head(hidden, targets, per_row)`. Hidden states are `[rows, length, width]`.
+    """
+
+    def __init__(self, embedding: nn.Module, blocks: list[nn.Module], head: nn.Module, width: int) -> None:
+        super().__init__()
+        self.embedding: nn.Module | None = embedding
+        # Keyed by index, so that a stage's parameters keep the names they have in the whole model.
+        self.blocks = nn.ModuleDict({str(index): block for index, block in enumerate(blocks)})
+        self.head: nn.Module | None = head
+        self.width = width
+
+    def forward(
+        self,
+        inputs: Tensor,
+        positions: Tensor | None = None,
+        targets: Tensor | None = None,
+        per_row: bool = False,
+    ) -> Tensor:
+        hidden = inputs if self.embedding is None else self.embedding(inputs, positions)
+        context = self.block_context(hidden, positions)
+        for block in self.blocks.values():
+            hidden = block(hidden, context)
+        return hidden if self.head is None else self.head(hidden, targets, per_row)
+
+    def block_context(self, hidden: Tensor, positions: Tensor | None) -> Any:
+        """What all blocks share in one pass, such as a mask. Each stage computes it for itself."""
+        return positions
+
+    def block_modules(self) -> list[nn.Module]:
+        return list(self.blocks.values())
+
+    def tensor_parallel_plan(self, ranks: int) -> dict[str, Literal["column", "row", "heads"]]:
+        """How to split a block's layers, by name. `heads` marks a small layer that all heads share."""
+        raise UserError(f"{type(self).__name__} has no tensor_parallel_plan: use another layout.")
+
+    def keep_stage(self, blocks: range, first: bool, last: bool) -> None:
+        """Drop the pieces that belong to other stages."""
+        self.blocks = nn.ModuleDict({str(index): self.blocks[str(index)] for index in blocks})
+        if not first:
+            self.embedding = None
+        if not last:
+            self.head = None
+
+
+@contextmanager
+def meta_parameters() -> Iterator[None]:
+    """Build modules whose parameters take no memory. Buffers stay real, so nothing has to refill them."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield

@@ -1,0 +1,36 @@
+"""Treat a plain tensor and a DTensor alike: the plain one is its own only shard."""
+
+import math
+import sys
+from typing import Any
+
+from torch import Tensor
+
+
+def is_distributed(tensor: Any) -> bool:
+    # Looked up and not imported, since a one-process run would pay a second for the import.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part, sharing its storage and outside autograd."""
+    return (tensor._local_tensor if is_distributed(tensor) else tensor).detach()
+
+
+def shard_count(tensor: Any) -> int:
+    """Into how many parts the tensor is cut."""
+    if not is_distributed(tensor):
+        return 1
+    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not placement.is_replicate())
+
+
+def region(tensor: Any) -> tuple[slice, ...]:
+    """Where this rank's part lies in the whole tensor."""
+    if not is_distributed(tensor):
+        return tuple(slice(0, size) for size in tensor.shape)
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    sizes, starts = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+    return tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))

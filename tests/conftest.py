@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.harness import Command
+
+# Test processes share the cores, and threads that wait for each other then only spin.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def token_cache(tmp_path_factory):
+    os.environ["LMEXP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public files that some tests read."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("LMEXP_TEST_DATA", default)).resolve()
+    if not folder.is_dir():
+        pytest.skip(f"real data is absent: LMEXP_TEST_DATA={folder} is not a folder")
+    return folder
+
+
+@pytest.fixture
+def lmexp(tmp_path):
+    """The real command, run in the test's own folder."""
+    return Command(tmp_path)
