@@ -1,0 +1,1 @@
+# The console and metrics.jsonl are always on.

@@ -1,0 +1,88 @@
+"""Score any rows under any layout."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from lmexp.contracts import IGNORED, Batch, Row, Scorer, Strategy
+
+
+def scorer(
+    strategy: Strategy,
+    *,
+    static_length: int | None,
+    tokens_per_batch: int,
+    between_batches: Callable[[], None],
+) -> Scorer:
+    """Deal rows to the ranks and collect their scores.
+
+    Every rank scores the same number of batches, of the same shapes, so no collective waits for a rank that
+    has run out of rows. `between_batches` is called before each one, and may raise to interrupt.
+    """
+    import torch
+    import torch.distributed as dist
+
+    first, ranks = strategy.share
+
+    def score(rows: Sequence[Row]) -> np.ndarray:
+        lengths = np.zeros(len(rows), np.int64)
+        isolated = False
+        for index, row in enumerate(rows):
+            lengths[index] = row.tokens
+            isolated = isolated or not row.positions[1 : row.tokens].all()
+        if static_length is not None:
+            lengths[:] = lengths.max(initial=static_length)
+
+        mine: list[int] = []
+        losses = []
+        for group, height, length in _groups(lengths, ranks, tokens_per_batch, static_length is not None):
+            between_batches()
+            indices = group[first::ranks].tolist()
+            batch = _stack([rows[index] for index in indices], height, length, isolated)
+            losses.append(strategy.score(batch)[: len(indices)])
+            mine += indices
+
+        scores = torch.zeros(len(rows), dtype=torch.float64)
+        if mine:
+            scores[mine] = torch.cat(losses).detach().cpu().double()  # the only wait for the device
+        if dist.is_initialized():
+            dist.all_reduce(scores)
+        return scores.numpy()
+
+    return score
+
+
+def _groups(
+    lengths: np.ndarray, ranks: int, tokens_per_batch: int, static: bool
+) -> Iterator[tuple[np.ndarray, int, int]]:
+    """Indices of the rows that all ranks score at once, with the height and length of each rank's batch."""
+    # Longest first: neighbours need little padding, and a lack of memory shows at once.
+    waiting = np.argsort(-lengths, kind="stable")
+    while len(waiting):
+        length = max(1, int(lengths[waiting[0]]))
+        height = max(1, tokens_per_batch // length)
+        group, waiting = waiting[: height * ranks], waiting[height * ranks :]
+        yield group, height if static else -(-len(group) // ranks), length
+
+
+def _stack(rows: list[Row], height: int, length: int, isolated: bool) -> Batch:
+    """A batch of exactly this shape. What `rows` leave empty has no targets."""
+    import torch
+
+    input_ids = np.zeros((height, length), np.int64)
+    targets = np.full((height, length), IGNORED, np.int64)
+    positions = np.tile(np.arange(length), (height, 1))
+    for index, row in enumerate(rows):
+        for stacked, values in (
+            (input_ids, row.input_ids),
+            (targets, row.targets),
+            (positions, row.positions),
+        ):
+            stacked[index, : row.tokens] = values[: row.tokens]
+        positions[index, row.tokens :] -= row.tokens  # padding is a document of its own
+    return Batch(
+        torch.from_numpy(input_ids),
+        torch.from_numpy(targets),
+        torch.from_numpy(positions) if isolated else None,
+        sum(row.tokens for row in rows),
+    )
