@@ -1,0 +1,22 @@
+"""Optimizers, their parameter groups, and learning-rate schedules."""
+
+from lmexp.optim.groups import build_optimizer, is_elementwise, parameter_groups, set_lr_factor, state_bytes
+from lmexp.optim.muon import Muon
+from lmexp.optim.schedules import Constant, Cosine, Linear, WarmupStableDecay
+from lmexp.optim.standard import SGD, AdamW, NAdamW
+
+__all__ = [
+    "SGD",
+    "AdamW",
+    "Constant",
+    "Cosine",
+    "Linear",
+    "Muon",
+    "NAdamW",
+    "WarmupStableDecay",
+    "build_optimizer",
+    "is_elementwise",
+    "parameter_groups",
+    "set_lr_factor",
+    "state_bytes",
+]

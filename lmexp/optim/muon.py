@@ -1,0 +1,162 @@
+"""Muon for the matrices inside blocks, with AdamW for every other parameter."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from pydantic import ConfigDict, PositiveInt, with_config
+from torch import Tensor
+from torch.optim.adamw import adamw
+from typing_extensions import TypedDict
+
+from lmexp.optim.groups import has_fused_kernels
+from lmexp.optim.matrices import Storage
+from lmexp.optim.owners import Round, plan_rounds
+from lmexp.optim.standard import Betas, Momentum, Parameters, Rate
+from lmexp.shards import local
+
+COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+BATCH_ELEMENTS = 2**23  # of the matrices that are iterated together
+
+
+@with_config(ConfigDict(extra="forbid"))
+class Companion(TypedDict, total=False):
+    lr: Rate
+    betas: Betas
+    eps: Rate
+    weight_decay: Rate
+
+
+COMPANION: Companion = {"lr": 3e-3, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.0}
+
+
+def orthogonalise(x: Tensor, iterations: int) -> Tensor:
+    """Newton-Schulz on a stack of matrices no taller than wide: singular values end up roughly 1."""
+    a, b, c = COEFFICIENTS
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-12)
+    for _ in range(iterations):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    """A group whose `matrices` is None goes to AdamW, as `parameter_groups` marks them."""
+
+    elementwise = False
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: Rate = 0.02,
+        momentum: Momentum = 0.95,
+        weight_decay: Rate = 0.0,
+        nesterov: bool = True,
+        iterations: PositiveInt = 5,
+        adamw: Companion = COMPANION,
+        compute_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self.companion = COMPANION | adamw
+        self.nesterov, self.iterations = nesterov, iterations
+        # bf16 would turn the rounding differences between layouts into visibly different updates.
+        self.dtype = torch.float32 if compute_dtype == torch.float32 else torch.bfloat16
+        self.ranks: dist.ProcessGroup | None = None
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "matrices": Storage()}
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if param_group.get("matrices", Storage()) is None:
+            param_group = {**self.companion, **param_group}
+        super().add_param_group(param_group)
+
+    def share_work(self, group: dist.ProcessGroup) -> None:
+        """Divide the matrices among these ranks, each of which holds a part or a copy of all of them."""
+        self.ranks = group
+
+    @property
+    def bytes_per_step(self) -> int:
+        """What this rank sends to share the work. Its first use is a collective."""
+        return sum(round_.elements_sent for round_ in self._rounds) * self.dtype.itemsize
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        loss = torch.enable_grad()(closure)() if closure else None
+        for group in self.param_groups:
+            if group["matrices"] is None:
+                self._step_companion(group)
+        matrices = self._matrices()
+        for round_ in self._rounds:
+            updates = {index: self._direction(*matrices[index]) for index in round_.indices}
+            round_.transform(updates, self._orthogonalise)
+            for index, update in updates.items():
+                matrix, group = matrices[index]
+                if matrix.grad is not None:
+                    if group["weight_decay"]:
+                        local(matrix).mul_(1 - group["lr"] * group["weight_decay"])
+                    local(matrix).add_(update, alpha=-group["lr"])
+        return loss
+
+    def _matrices(self) -> list[tuple[Tensor, dict[str, Any]]]:
+        return [
+            (matrix, group) for group in self.param_groups if group["matrices"] for matrix in group["params"]
+        ]
+
+    @cached_property
+    def _rounds(self) -> list[Round]:
+        return plan_rounds([matrix for matrix, _ in self._matrices()], self.ranks)
+
+    def _direction(self, matrix: Tensor, group: dict[str, Any]) -> Tensor:
+        if matrix.grad is None:  # it still travels, since the routes are fixed
+            return torch.zeros_like(local(matrix), dtype=self.dtype)
+        state = self.state[matrix]
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(matrix)
+        gradient, average = local(matrix.grad), local(state["momentum_buffer"])
+        average.lerp_(gradient, 1 - group["momentum"])
+        return gradient.lerp(average, group["momentum"] if self.nesterov else 1.0).to(self.dtype)
+
+    def _orthogonalise(self, wholes: dict[int, Tensor]) -> None:
+        """In place, with equal shapes batched."""
+        matrices, by_shape = self._matrices(), defaultdict(list)
+        for index, whole in wholes.items():
+            for view in matrices[index][1]["matrices"].split(whole):
+                by_shape[view.size(0) * view.size(1), view.size(2)].append(view)
+        for (rows, columns), views in by_shape.items():
+            size = max(1, BATCH_ELEMENTS // (rows * columns))
+            for batch in (views[start : start + size] for start in range(0, len(views), size)):
+                stack = torch.stack([view.flatten(0, 1) for view in batch])
+                if rows > columns:
+                    stack = orthogonalise(stack.mT, self.iterations).mT * (rows / columns) ** 0.5
+                else:
+                    stack = orthogonalise(stack, self.iterations)
+                for view, result in zip(batch, stack, strict=True):
+                    view.copy_(result.reshape(view.shape))
+
+    def _step_companion(self, group: dict[str, Any]) -> None:
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        if not parameters:
+            return
+        states = [self.state[parameter] for parameter in parameters]
+        for parameter, state in zip(parameters, states, strict=True):
+            if not state:
+                state.update(exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
+            state["step"] = torch.as_tensor(state.get("step", 0.0), device=parameter.device)
+        adamw(
+            [local(parameter) for parameter in parameters],
+            [local(parameter.grad) for parameter in parameters],
+            [local(state["exp_avg"]) for state in states],
+            [local(state["exp_avg_sq"]) for state in states],
+            [],
+            [state["step"] for state in states],
+            fused=has_fused_kernels(parameters[0]),
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            maximize=False,
+        )
