@@ -22,7 +22,7 @@ ELEMENTWISE = tuple(
 
 
 def parameter_groups(model: nn.Module, decay_norms_and_biases: bool = False) -> list[dict[str, Any]]:
-    """The trainable parameters, a tied one once. A group's `matrices` is None except for those of the blocks."""
+    """The trainable parameters, a tied one once. `matrices` marks the groups that Muon takes."""
     in_blocks = {module for block in model.block_modules() for module in block.modules()}  # type: ignore[operator]
     groups: dict[tuple[Storage | None, bool, Any], list[Tensor]] = defaultdict(list)
     for name, parameter in model.named_parameters():
@@ -79,7 +79,7 @@ def is_elementwise(factory: Factory) -> bool:
 
 
 def state_bytes(factory: Factory, model: nn.Module, dtype: torch.dtype) -> int:
-    """The size of the whole model's optimizer state, scaled up from one step on a small stand-in per group."""
+    """The size of the optimizer state, scaled up from one step on a small stand-in for each group."""
     total = 0.0
     for group in parameter_groups(model):
         probe = nn.Parameter(torch.ones(64, 64, dtype=dtype))
