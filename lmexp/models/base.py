@@ -1,12 +1,14 @@
 """What the layouts need from a model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from lmexp.contracts import Weights
 from lmexp.errors import UserError
 
 INIT_STD = 0.02
@@ -20,6 +22,7 @@ class LanguageModel(nn.Module):
 
     vocab_size: int
     context_length: int | None = None  # None where positions have no limit
+    trained_length: int | None = None  # without a limit, how far back generation looks
 
     def forward(
         self,
@@ -46,6 +49,34 @@ class LanguageModel(nn.Module):
         if len(shape) < 2:
             raise UserError(f"No rule draws {name}: override initial_weight in {type(self).__name__}.")
         return torch.empty(shape).normal_(std=INIT_STD, generator=generator)
+
+    def pretrained_weights(self) -> Weights | None:
+        """What to start from instead of drawing, under canonical names."""
+        return None
+
+    def vocabulary_names(self) -> set[str]:
+        """The parameters that have a row per token, and so may grow when tokens are added."""
+        return set()
+
+    def next_logits(self, input_ids: Tensor, cache: dict) -> Tensor:
+        """The last position's logits. Unless `cache` is empty, it has seen all but the last token."""
+        return self(input_ids)[:, -1]
+
+    def compile_loss(self, compiler: Callable[[Callable], Callable]) -> None:
+        """Apply `compiler` to the part of the loss that gains from it, if there is one."""
+
+    def activation_bytes(
+        self, rows: int, seq_len: int, element_size: int, device_type: str, mixed: bool = False
+    ) -> tuple[int, int]:
+        """An estimate of what each block saves for the backward pass, and of the peak of head and loss.
+
+        `element_size` is that of the compute dtype; `mixed` says that autocast casts fp32 weights to it.
+        """
+        matrices = [weight for weight in self.block_modules()[0].parameters() if weight.ndim == 2]
+        features = sum(sum(matrix.shape) for matrix in matrices)
+        casts = mixed * sum(matrix.numel() for matrix in matrices)
+        tokens = rows * seq_len
+        return (tokens * features + casts) * element_size, tokens * self.vocab_size * (element_size + 8)
 
     def flops_per_token(self, seq_len: int) -> float:
         """Of a forward and backward pass, for `perf/mfu`."""
@@ -106,6 +137,22 @@ class StagedModel(LanguageModel):
             self.head = None
 
 
+def compute_dtype(hidden: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would take `hidden`."""
+    device_type = hidden.device.type
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else hidden.dtype
+
+
+class SkipMetaInit(TorchFunctionMode):
+    """Drawing into a meta tensor does nothing, but takes seconds of imports the first time."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__module__", None) == nn.init.__name__ and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]
+        return func(*args, **kwargs)
+
+
 @contextmanager
 def meta_parameters() -> Iterator[None]:
     """Build modules whose parameters take no memory. Buffers stay real, so nothing has to refill them."""
@@ -113,5 +160,5 @@ def meta_parameters() -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta), SkipMetaInit():
         yield

@@ -1,0 +1,13 @@
+# Small and quick to converge, for character models.
+defaults:
+  - family/llama@_here_
+  - _self_
+
+default_tokenizer:
+  name: bytes
+  size: null
+width: 128
+layers: 4
+heads: 4
+activation: squared_relu
+zero_init_outputs: true

@@ -1,0 +1,131 @@
+"""Causal attention within documents, by the fastest kernel for the device and shape."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lmexp.models.base import compute_dtype
+from lmexp.models.positions import rotate
+from lmexp.models.shape import Shape
+
+Kernel = Literal["products", "sdpa", "flex"]
+
+LONGEST_FOR_PRODUCTS = 512  # beyond this, storing the attention weights costs more than it saves
+FLEX_TILE = 128
+FLEX_NARROWEST_HEAD = 16
+
+
+class Context(NamedTuple):
+    """What the attention of every block shares in one pass."""
+
+    kernel: Kernel
+    mask: Any  # in the kernel's own form; None for plain causal SDPA
+    rotation: tuple[Tensor, Tensor] | None
+    cache: dict | None = None  # while generating: each layer's keys and values so far
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.head_size = shape.head_size
+        self.dropout = shape.attention_dropout
+        self.q = nn.Linear(shape.width, shape.query_width, bias=bool(shape.bias))
+        self.k = nn.Linear(shape.width, shape.key_width, bias=bool(shape.bias))
+        self.v = nn.Linear(shape.width, shape.key_width, bias=bool(shape.bias))
+        self.q_norm = nn.RMSNorm(shape.head_size, shape.norm_eps) if shape.qk_norm else None
+        self.k_norm = nn.RMSNorm(shape.head_size, shape.norm_eps) if shape.qk_norm else None
+        self.out = nn.Linear(shape.query_width, shape.width, bias=shape.bias is True)
+
+    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+        inputs = hidden.to(compute_dtype(hidden))  # once, where autocast would cast and store it three times
+        # The head count comes from the output, since tensor parallelism leaves a rank only some heads.
+        q, k, v = (
+            layer(inputs).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+            for layer in (self.q, self.k, self.v)
+        )
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q.to(hidden.dtype)).to(v.dtype), self.k_norm(k.to(hidden.dtype)).to(v.dtype)
+        if context.rotation is not None:
+            q, k = rotate(q, *context.rotation), rotate(k, *context.rotation)
+        if context.cache is not None:
+            past_k, past_v = context.cache.get(self, (k[:, :, :0], v[:, :, :0]))
+            k, v = context.cache[self] = torch.cat([past_k, k], dim=2), torch.cat([past_v, v], dim=2)
+        mixed = attend(q, k, v, context, self.dropout if self.training else 0.0)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, context: Context, dropout: float) -> Tensor:
+    """Over `[rows, heads, length, head size]`; `k` and `v` may have fewer heads."""
+    group = q.size(1) // k.size(1)
+    if context.kernel == "flex":
+        from torch.nn.attention.flex_attention import flex_attention
+
+        flex = flex_attention if torch.compiler.is_compiling() else compiled(flex_attention)
+        return flex(q, k, v, block_mask=context.mask, enable_gqa=group > 1)
+    if group > 1 and context.mask is not None:  # the fused kernels that take a mask do not take groups
+        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    if context.kernel == "products":
+        scores = (q * q.size(-1) ** -0.5) @ k.mT
+        return functional.dropout(scores.add_(context.mask).softmax(dim=-1), dropout) @ v
+    causal = context.mask is None and q.size(2) > 1  # a lone query is the newest token, which sees every key
+    return functional.scaled_dot_product_attention(
+        q, k, v, context.mask, dropout, is_causal=causal, enable_gqa=q.size(1) != k.size(1)
+    )
+
+
+@functools.cache
+def compiled(function: Callable) -> Callable:
+    return torch.compile(function)
+
+
+def choose_kernel(shape: Shape, length: int, dtype: torch.dtype, device_type: str, packed: bool) -> Kernel:
+    if device_type == "cpu":
+        # SDPA's 16-bit backward is several times slower there than two matrix products.
+        return "products" if dtype.itemsize == 2 and length <= LONGEST_FOR_PRODUCTS else "sdpa"
+    suits_flex = packed and not shape.attention_dropout and shape.head_size >= FLEX_NARROWEST_HEAD
+    return "flex" if suits_flex and device_type != "hpu" and importlib.util.find_spec("triton") else "sdpa"
+
+
+def attention_mask(kernel: Kernel, hidden: Tensor, positions: Tensor | None) -> Any:
+    if kernel == "sdpa" and positions is None:
+        return None
+    if positions is None:
+        positions = torch.arange(hidden.size(1), device=hidden.device)[None]
+    return block_mask(positions) if kernel == "flex" else dense_mask(positions, compute_dtype(hidden))
+
+
+def dense_mask(positions: Tensor, dtype: torch.dtype) -> Tensor:
+    """`[rows, 1, length, length]`, to add to the scores."""
+    documents = (positions == 0).cumsum(dim=1)
+    visible = (documents[:, None, :, None] == documents[:, None, None, :]).tril()
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def block_mask(positions: Tensor) -> Any:
+    """Flex attention's list of tiles, found from each tile's first and last document alone."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    length = positions.size(1)
+    documents = (functional.pad(positions, (0, -length % FLEX_TILE)) == 0).cumsum(dim=1)
+    first, last = documents[:, None, ::FLEX_TILE], documents[:, None, FLEX_TILE - 1 :: FLEX_TILE]
+    touched = (first[..., :, None] <= last[..., None, :]).tril()
+    full = (last[..., :, None] == first[..., None, :]).tril(-1)
+
+    def listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
+        return tiles.sum(dim=-1).int(), tiles.int().argsort(dim=-1, descending=True, stable=True).int()
+
+    def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (query >= key) & (documents[row, query] == documents[row, key])
+
+    return BlockMask.from_kv_blocks(
+        *listed(touched & ~full),
+        *listed(full),
+        BLOCK_SIZE=FLEX_TILE,
+        mask_mod=visible,
+        seq_lengths=(length, length),
+    )

@@ -1,0 +1,100 @@
+"""The built-in decoder, whose options cover Llama, GPT-2 and the original Transformer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lmexp.errors import UserError
+from lmexp.models import costs
+from lmexp.models.attention import Context, attention_mask, choose_kernel
+from lmexp.models.base import StagedModel, compute_dtype
+from lmexp.models.layers import Block, Embedding, Head
+from lmexp.models.loss import Output, cross_entropy_
+from lmexp.models.positions import angles, rotation
+from lmexp.models.shape import Shape
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Decoder(Shape, StagedModel):
+    """A causal Transformer. Its keyword arguments are the fields of `Shape`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        embedding, head = Embedding(self), Head(self)
+        if self.tie_embeddings:
+            head.output.weight = embedding.tokens.weight
+        StagedModel.__init__(self, embedding, [Block(self) for _ in range(self.layers)], head, self.width)
+        self.trained_length = self.seq_len
+        derived = ("kv_heads", "mlp_width", "context_length")
+        self.settled: dict[str, Any] = {key: getattr(self, key) for key in derived}
+
+    def block_context(self, hidden: Tensor, positions: Tensor | None) -> Context:
+        length, packed = hidden.size(1), positions is not None
+        kernel = choose_kernel(self, length, compute_dtype(hidden), hidden.device.type, packed)
+        mask = attention_mask(kernel, hidden, positions)
+        if positions is None:
+            positions = torch.arange(length, device=hidden.device)[None]
+        return Context(kernel, mask, self._rotation(hidden, positions))
+
+    def _rotation(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor] | None:
+        if self.positions != "rotary":
+            return None
+        angle = angles(positions, self.head_size, self.rotary_base, self.rotary_scaling)
+        return rotation(angle, compute_dtype(hidden))
+
+    def next_logits(self, input_ids: Tensor, cache: dict) -> Tensor:
+        assert self.embedding is not None and self.head is not None, "a pipeline stage cannot generate"
+        length = input_ids.size(1)
+        start = length - 1 if cache else 0
+        positions = torch.arange(start, length, device=input_ids.device)[None]
+        hidden = self.embedding(input_ids[:, start:], positions)
+        context = Context("sdpa", None, self._rotation(hidden, positions), cache)
+        for block in self.blocks.values():
+            hidden = block(hidden, context)
+        return self.head(hidden[:, -1])
+
+    def initial_weight(self, name: str, generator: torch.Generator) -> Tensor:
+        shape = self.get_parameter(name).shape
+        if len(shape) < 2:
+            return super().initial_weight(name, generator)
+        std = self.init_std
+        if name.endswith(("attention.out.weight", "mlp.down.weight")):
+            # The residual stream sums two of these per block, and should not grow with depth.
+            std *= 0 if self.zero_init_outputs else (2 * self.layers) ** -0.5
+        return torch.empty(shape).normal_(std=std, generator=generator)
+
+    def tensor_parallel_plan(self, ranks: int) -> dict[str, Literal["column", "row", "heads"]]:
+        for key in ("heads", "kv_heads", "mlp_width"):
+            if getattr(self, key) % ranks:
+                raise UserError(
+                    f"parallel.tp={ranks} does not divide model.{key}={getattr(self, key)}: "
+                    "change one of them, or use parallel=fsdp."
+                )
+        columns = ["attention.q", "attention.k", "attention.v", "mlp.up", *["mlp.gate"] * self.gated]
+        plan: dict[str, Literal["column", "row", "heads"]] = dict.fromkeys(columns, "column")
+        plan |= {"attention.out": "row", "mlp.down": "row"}
+        if self.qk_norm:
+            plan |= {"attention.q_norm": "heads", "attention.k_norm": "heads"}
+        return plan
+
+    def compile_loss(self, compiler: Callable[[Callable], Callable]) -> None:
+        for layer in self.modules():
+            if isinstance(layer, Output):
+                layer.cross_entropy_ = compiler(cross_entropy_)
+
+    def vocabulary_names(self) -> set[str]:
+        return {"embedding.tokens.weight", "head.output.weight"}
+
+    def flops_per_token(self, seq_len: int) -> float:
+        return costs.flops_per_token(self, seq_len)
+
+    def activation_bytes(
+        self, rows: int, seq_len: int, element_size: int, device_type: str, mixed: bool = False
+    ) -> tuple[int, int]:
+        return (
+            costs.block_bytes(self, rows, seq_len, element_size, device_type, mixed),
+            costs.head_bytes(self, rows * seq_len, element_size, device_type, mixed),
+        )

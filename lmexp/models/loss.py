@@ -1,0 +1,130 @@
+"""The output layer and its cross-entropy, computed a chunk of tokens at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from lmexp.contracts import IGNORED
+from lmexp.models.base import compute_dtype
+
+# Logits held at once. Each chunk costs a pass over the weight's gradient, so they should not be few.
+CHUNK_LOGITS_ON_CPU = 2**24
+CHUNK_LOGITS_ON_ACCELERATORS = 2**28
+TILE_LOGITS_ON_CPU = 2**19  # taken to fp32 at once: few enough to stay in the cache
+
+
+def chunk_tokens(vocab_size: int, device_type: str) -> int:
+    logits = CHUNK_LOGITS_ON_CPU if device_type == "cpu" else CHUNK_LOGITS_ON_ACCELERATORS
+    return 1 << max(logits // vocab_size, 1).bit_length() - 1
+
+
+def cross_entropy_(logits: Tensor, targets: Tensor, scale: Tensor | float | None) -> Tensor:
+    """Each token's fp32 loss. Given `scale`, `logits` is overwritten by that multiple of its gradient."""
+    log_probabilities = logits.float().log_softmax(dim=-1)
+    counted = (targets != IGNORED)[:, None]
+    chosen = targets.clamp(min=0)[:, None]
+    losses = -log_probabilities.gather(1, chosen) * counted
+    if scale is not None:
+        gradient = log_probabilities.exp_().scatter_add_(1, chosen, -torch.ones_like(losses))
+        logits.copy_(gradient.mul_(counted * scale))
+    return losses[:, 0]
+
+
+def tiled_cross_entropy_(logits: Tensor, targets: Tensor, scale: Tensor | float | None) -> Tensor:
+    tokens = max(TILE_LOGITS_ON_CPU // logits.size(1), 1) if logits.is_cpu else len(logits)
+    tiles = zip(logits.split(tokens), targets.split(tokens), strict=True)
+    return torch.cat([cross_entropy_(*tile, scale) for tile in tiles])
+
+
+class Output(nn.Linear):
+    """The projection onto the vocabulary. Given targets it returns the loss, and never holds all logits."""
+
+    def __init__(self, width: int, vocab_size: int) -> None:
+        super().__init__(width, vocab_size, bias=False)
+        self.cross_entropy_: Callable = tiled_cross_entropy_
+
+    def forward(self, hidden: Tensor, targets: Tensor | None = None, per_row: bool = False) -> Tensor:
+        if targets is None:
+            return super().forward(hidden)
+        tokens, labels = hidden.flatten(0, 1), targets.flatten()
+        kept: Any = slice(None)
+        # Counting the targets would stall an accelerator, so there the ignored ones are only masked.
+        if labels.is_cpu and IGNORED in labels:
+            kept = (labels != IGNORED).nonzero()[:, 0]
+        inputs = tokens[kept].to(compute_dtype(hidden)), self.weight, labels[kept], self.cross_entropy_
+        if torch.is_grad_enabled() and not per_row:
+            return SummedLoss.apply(*inputs)
+        losses = torch.zeros_like(labels, dtype=torch.float32)
+        losses[kept] = sweep(*inputs)[0]
+        return losses.view_as(targets).sum(dim=1) if per_row else losses.sum()
+
+
+class SummedLoss(torch.autograd.Function):
+    """Finds the gradients in the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, kernel: Callable) -> Tensor:
+        ctx.save_for_backward(hidden, weight, targets)
+        ctx.kernel, ctx.dtypes = kernel, (hidden.dtype, weight.dtype)
+        # fp16 gradients are in range only under the loss scale, which is not known until the backward pass.
+        scale = None if hidden.dtype == torch.float16 else 1.0
+        losses, ctx.gradients = sweep(hidden, weight, targets, kernel, scale, ctx.needs_input_grad[1])
+        return losses.sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        if gradients is None:
+            hidden, weight, targets = ctx.saved_tensors
+            _, gradients = sweep(hidden, weight, targets, ctx.kernel, upstream, ctx.needs_input_grad[1])
+        else:
+            gradients = [None if part is None else part.mul_(upstream) for part in gradients]
+        pairs = zip(gradients, ctx.dtypes, strict=True)
+        return *(None if part is None else part.to(dtype) for part, dtype in pairs), None, None
+
+
+@torch.no_grad()
+def sweep(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    kernel: Callable,
+    scale: Tensor | float | None = None,
+    trains_weight: bool = False,
+) -> tuple[Tensor, Any]:
+    """Each token's loss and, given `scale`, that multiple of the fp32 gradients of `hidden` and `weight`."""
+    weight = weight.to(hidden.dtype)
+    losses = torch.empty_like(targets, dtype=torch.float32)
+    hidden_gradient = None if scale is None else torch.empty_like(hidden, dtype=torch.float32)
+    wanted = trains_weight and scale is not None
+    weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if wanted else None
+    size = chunk_tokens(len(weight), hidden.device.type)
+    for start in range(0, len(hidden), size):
+        chunk = slice(start, start + size)
+        logits = hidden[chunk] @ weight.T
+        losses[chunk] = kernel(logits, targets[chunk], scale)
+        if hidden_gradient is not None:
+            hidden_gradient[chunk] = logits @ weight
+        if weight_gradient is not None:
+            weight_gradient += logits.T @ hidden[chunk]
+    return losses, None if scale is None else (hidden_gradient, weight_gradient)
+
+
+def chunked_loss(
+    project: Callable[[Tensor], Tensor], vocab_size: int, hidden: Tensor, targets: Tensor, per_row: bool
+) -> Tensor:
+    """The same loss through any function from hidden states to logits, which runs again in the backward."""
+
+    def token_losses(tokens: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(
+            project(tokens).float(), labels, ignore_index=IGNORED, reduction="none"
+        )
+
+    size = chunk_tokens(vocab_size, hidden.device.type)
+    chunks = zip(hidden.flatten(0, 1).split(size), targets.flatten().split(size), strict=True)
+    losses = torch.cat([checkpoint(token_losses, *chunk, use_reentrant=False) for chunk in chunks])
+    return losses.view_as(targets).sum(dim=1) if per_row else losses.sum()
