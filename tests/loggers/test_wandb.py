@@ -1,0 +1,97 @@
+import json
+import os
+import sys
+
+import psutil
+import pytest
+
+from lmexp.loggers import Wandb
+
+pytestmark = pytest.mark.usefixtures("wandb_server")
+
+
+def record(step):
+    return {"step": step, "tokens": 100 * step, "train/loss": 1 / step}
+
+
+def attempt(run, steps, status="finished", **settings):
+    logger = Wandb(**settings)
+    logger.start(run)
+    for step in steps:
+        logger.log(record(step))
+    logger.finish(status)
+
+
+def offline_bytes(run):
+    return b"".join(path.read_bytes() for path in run.folder.glob("wandb/offline-run-*-abc123/*.wandb"))
+
+
+def test_a_crashed_run_continues_under_its_id_with_each_step_once(run, wandb_server):
+    attempt(run, [1, 2, 3], "failed", project="paper", tags=["a"])
+    attempt(run._replace(step=2), [3, 4], project="paper")
+
+    assert list(wandb_server.runs) == ["abc123"]
+    sent = wandb_server.runs["abc123"]
+    assert (sent["displayName"], sent["groupName"], sent["tags"]) == ("tiny-1M", "sweep", ["a"])
+    config = json.loads(sent["config"])
+    assert {key: config[key]["value"] for key in run.config} == run.config
+    assert [line["_step"] for line in sent["history"]] == [1, 2, 3, 4]
+    assert [{key: line[key] for key in record(1)} for line in sent["history"]] == [*map(record, [1, 2, 3, 4])]
+    assert sent["exit_codes"] == [1, 0]
+
+
+def test_jobs_in_one_process_get_a_run_each_and_leave_no_process(run, wandb_server):
+    before = set(psutil.Process().children())
+    attempt(run, [1], "diverged")
+    attempt(run._replace(id="def456"), [1], "stopped")
+    assert {name: run["exit_codes"] for name, run in wandb_server.runs.items()} == {
+        "abc123": [1],
+        "def456": [0],
+    }
+    assert set(psutil.Process().children()) <= before
+
+
+def test_no_credential_reaches_the_folder_or_the_server(run, wandb_server, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["lmexp", "data.path=https://me:hunter2@host/file"])
+    attempt(run, [1])
+    stored = b"".join(path.read_bytes() for path in run.folder.rglob("*") if path.is_file())
+    for content in (stored, b"".join(wandb_server.bodies)):
+        assert b"train/loss" in content
+        assert b"hunter2" not in content
+        assert os.environ["WANDB_API_KEY"].encode() not in content
+
+
+@pytest.mark.parametrize("asked_by", ["config", "environment"])
+def test_offline_sends_nothing(run, wandb_server, monkeypatch, asked_by):
+    if asked_by == "environment":
+        monkeypatch.setenv("WANDB_MODE", "offline")
+    attempt(run, [1], mode="offline" if asked_by == "config" else None)
+    assert b"train/loss" in offline_bytes(run)
+    assert wandb_server.bodies == []
+
+
+def test_without_a_login_it_records_offline_and_asks_nothing(run, monkeypatch, capsys):
+    monkeypatch.delenv("WANDB_API_KEY")
+    monkeypatch.setattr("wandb.errors.term.can_use_terminput", lambda: pytest.fail("prompted"))
+    attempt(run, [1])
+    assert "wandb login" in capsys.readouterr().err
+    assert b"train/loss" in offline_bytes(run)
+
+
+@pytest.mark.slow
+def test_an_outage_at_the_start_records_offline(run, wandb_server, capsys):
+    wandb_server.down = True
+    attempt(run, [1], timeout_seconds=1)
+    assert "wandb sync" in capsys.readouterr().err
+    assert b"train/loss" in offline_bytes(run)
+
+
+@pytest.mark.slow
+def test_an_outage_in_the_middle_blocks_neither_logging_nor_the_end(run, wandb_server):
+    logger = Wandb(timeout_seconds=5)
+    logger.start(run)
+    wandb_server.down = True
+    logger.log(record(1))
+    logger.finish("finished")
+    assert wandb_server.runs["abc123"]["history"] == []
+    assert b"train/loss" in next(run.folder.glob("wandb/run-*/*.wandb")).read_bytes()
