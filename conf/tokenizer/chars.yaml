@@ -1,0 +1,2 @@
+_target_: lmexp.data.Chars
+alphabet: null # null: the characters of the data

@@ -1,0 +1,4 @@
+_target_: lmexp.data.HuggingFace
+name: ??? # a hub name, a folder or a tokenizer.json
+revision: null
+trust_remote_code: false

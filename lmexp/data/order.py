@@ -1,0 +1,43 @@
+"""The order of the rows, computed from the seed so that resuming costs nothing at any step."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import xxhash
+
+from lmexp.contracts import Cursor, Row, RowStream, Share, derive_seed
+
+FEISTEL_ROUNDS = 8
+
+
+def shuffled(index: int, size: int, seed: int) -> int:
+    """Item `index` of a random permutation of `range(size)`."""
+    half_bits = max(2, (size.bit_length() + 1) // 2)
+    mask = (1 << half_bits) - 1
+    # A Feistel network permutes a power of four. Repeating it until it lands in range permutes the range.
+    while True:
+        left, right = index >> half_bits, index & mask
+        for round_ in range(FEISTEL_ROUNDS):
+            noise = xxhash.xxh3_64_intdigest((right * FEISTEL_ROUNDS + round_).to_bytes(8), seed)
+            left, right = right, left ^ (noise & mask)
+        index = left << half_bits | right
+        if index < size:
+            return index
+
+
+def row_at(rows: Sequence[Row], count: int, seed: int) -> Row:
+    """The row that is read after `count` others, with epochs running into each other."""
+    epoch, index = divmod(count, len(rows))
+    return rows[shuffled(index, len(rows), derive_seed(seed, "order", epoch))]
+
+
+def read_steps(
+    rows: Sequence[Row] | RowStream, cursor: Cursor, batch_size: int, share: Share, seed: int
+) -> Iterator[tuple[list[Row], Cursor]]:
+    """`RowStream.read`, for indexed rows too."""
+    if hasattr(rows, "read"):
+        yield from rows.read(cursor, batch_size, share, seed)
+        return
+    for start in itertools.count(cursor.rows, batch_size):
+        counts = range(start, start + batch_size)[share.first :: share.stride]
+        yield [row_at(rows, count, seed) for count in counts], Cursor(start + batch_size)

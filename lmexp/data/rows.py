@@ -1,0 +1,76 @@
+"""Cut tokens into rows. This is the one place where targets are shifted."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lmexp.contracts import IGNORED, Row, Tokenizer
+from lmexp.errors import UserError
+
+
+def padded(row: Row, length: int) -> Row:
+    """Padding comes last and is a document of its own, so no real token sees it and it has no target."""
+    missing = length - len(row.input_ids)
+    if not missing:
+        return row
+    return Row(
+        np.concatenate([row.input_ids, np.zeros(missing, np.int64)]),
+        np.concatenate([row.targets, np.full(missing, IGNORED)]),
+        np.concatenate([row.positions, np.arange(missing)]),
+        row.tokens,
+    )
+
+
+def text_row(ids: np.ndarray, seq_len: int, boundary_id: int | None) -> Row:
+    """A row from up to `seq_len + 1` tokens, in which `boundary_id` ends an isolated document."""
+    inputs, targets = ids[:-1].astype(np.int64), ids[1:].astype(np.int64)
+    positions = np.arange(len(inputs))
+    if boundary_id is not None:
+        ends = inputs == boundary_id
+        targets[ends] = IGNORED
+        positions[1:] -= np.maximum.accumulate(np.where(ends[:-1], positions[1:], 0))
+    return padded(Row(inputs, targets, positions, len(inputs)), seq_len)
+
+
+def whole_row(sequences: Sequence[tuple[np.ndarray, np.ndarray]], seq_len: int) -> Row:
+    """A row of separate sequences, each given as its ids and which of them are to be learnt."""
+    inputs = np.concatenate([ids for ids, _ in sequences]).astype(np.int64)
+    learnt = np.concatenate([mask for _, mask in sequences])
+    positions = np.concatenate([np.arange(len(ids)) for ids, _ in sequences])
+    targets = np.append(np.where(learnt & (positions > 0), inputs, IGNORED)[1:], IGNORED)
+    row = Row(inputs[:seq_len], targets[:seq_len], positions[:seq_len], min(len(inputs), seq_len))
+    return padded(row, seq_len)
+
+
+def boundary_id(tokenizer: Tokenizer, isolate_documents: bool) -> int | None:
+    if isolate_documents and tokenizer.separator_id is None:
+        raise UserError("The tokenizer has no token to end a document: set data.isolate_documents=false.")
+    return tokenizer.separator_id if isolate_documents else None
+
+
+class TextRows(Sequence[Row]):
+    """A span of tokens, which may lie in several arrays. Each one but the first is a target once."""
+
+    def __init__(
+        self, arrays: Sequence[np.ndarray], span: range, seq_len: int, boundary_id: int | None
+    ) -> None:
+        self.arrays, self.span, self.seq_len, self.boundary_id = arrays, span, seq_len, boundary_id
+        self.starts = list(itertools.accumulate(map(len, arrays), initial=0))
+        self.row_starts = span[:-1:seq_len]
+
+    def __len__(self) -> int:
+        return len(self.row_starts)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[one] for one in range(len(self))[index]]
+        start = self.row_starts[index]
+        stop = min(start + self.seq_len + 1, self.span.stop)
+        parts = [
+            self.arrays[part][max(start - self.starts[part], 0) : stop - self.starts[part]]
+            for part in range(bisect.bisect(self.starts, start) - 1, bisect.bisect_left(self.starts, stop))
+        ]
+        return text_row(np.concatenate(parts), self.seq_len, self.boundary_id)

@@ -1,0 +1,188 @@
+"""The options of the `tokenizer` group, and how to find one from a name or a folder."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from lmexp.data.files import brief, without_credentials
+from lmexp.data.vocabulary import FORMAT_VERSION, MARKER_FILE, Vocabulary
+from lmexp.errors import UserError
+
+SEPARATOR = "<|endoftext|>"
+NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token")
+USUAL_SEPARATORS = (SEPARATOR, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+
+
+class Bytes(Vocabulary):
+    """Ids 0 to 255 are the bytes of UTF-8, and 256 separates documents."""
+
+    kind = "bytes"
+
+    def __init__(self) -> None:
+        # The byte-level alphabet shows a printable byte as itself, and the others from U+0100 up.
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        stand_ins = (symbol for symbol in alphabet if ord(symbol) > 255)
+        backend = _one_id_each(
+            [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+        )
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.decoder = tokenizers.decoders.ByteLevel()
+        super().__init__(backend.to_str(), {"eos_token": SEPARATOR})
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8).astype(np.int64) for text in texts]
+
+
+class Chars(Vocabulary):
+    """An id for each character of `alphabet`, then a separator. Without one, the data source fits it."""
+
+    kind = "chars"
+
+    def __init__(self, alphabet: str | None = None) -> None:
+        backend = _one_id_each(list(dict.fromkeys(alphabet or "")))
+        backend.decoder = tokenizers.decoders.Fuse()
+        super().__init__(backend.to_str(), {"eos_token": SEPARATOR})
+
+    @cached_property
+    def alphabet(self) -> str:
+        ids = self.backend.get_vocab(with_added_tokens=False)
+        return "".join(sorted(ids, key=ids.__getitem__))
+
+    @property
+    def settled(self) -> dict[str, Any]:
+        return {"alphabet": self.alphabet or None}
+
+    @cached_property
+    def _ids_by_code_point(self) -> np.ndarray:
+        table = np.full(0x110000, -1, np.int32)
+        table[[ord(character) for character in self.alphabet]] = np.arange(len(self.alphabet))
+        return table
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [self._encode_one(text) for text in texts]
+
+    def encode_special(self, texts: Sequence[str]) -> list[np.ndarray]:
+        encoded = super().encode_special(texts)
+        for text, ids in zip(texts, encoded, strict=True):
+            if self.decode(ids.tolist()) != text:  # the pipeline skips an unknown character in silence
+                self._encode_one("".join(set(text) - set(self.decode(ids.tolist()))))
+        return encoded
+
+    def _encode_one(self, text: str) -> np.ndarray:
+        ids = self._ids_by_code_point[np.frombuffer(text.encode("utf-32-le"), np.uint32)]
+        if len(ids) and ids.min() < 0:
+            raise UserError(
+                f"The character {text[ids.argmin()]!r} is not in the tokenizer's alphabet. "
+                "Remove it, or train with tokenizer=bytes or a larger tokenizer.alphabet."
+            )
+        return ids.astype(np.int64)
+
+
+class HuggingFace(Vocabulary):
+    """The tokenizer of a hub name, a folder or a tokenizer.json."""
+
+    def __init__(self, name: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
+        path = Path(name).expanduser()
+        if _saved_kind(path):
+            super().__init__(*_saved_parts(path))
+        elif path.is_file():
+            super().__init__(*_file_parts(path))
+        else:
+            super().__init__(
+                *_pretrained_parts(str(path) if path.exists() else name, revision, trust_remote_code)
+            )
+
+
+def tokenizer_node(name_or_folder: str) -> dict[str, Any]:
+    """The config node for "bytes", a hub name, a Hugging Face folder or one that `Tokenizer.save` wrote."""
+    name, path = str(name_or_folder), Path(name_or_folder).expanduser()
+    if name == "bytes":
+        return {"_target_": "lmexp.data.Bytes"}
+    name = str(path.resolve()) if path.exists() else name
+    if _saved_kind(path) not in (Bytes, Chars):
+        return {"_target_": "lmexp.data.HuggingFace", "name": name}
+    saved = load_tokenizer(name)
+    if saved.chat_template is not None:  # it has grown beyond what the constructor's arguments can say
+        return {"_target_": "lmexp.data.load_tokenizer", "name_or_folder": name}
+    if isinstance(saved, Chars):
+        return {"_target_": "lmexp.data.Chars", "alphabet": saved.alphabet}
+    return {"_target_": "lmexp.data.Bytes"}
+
+
+def load_tokenizer(name_or_folder: str | Path) -> Vocabulary:
+    """The tokenizer that `tokenizer_node` describes."""
+    if name_or_folder == "bytes":
+        return Bytes()
+    path = Path(name_or_folder).expanduser()
+    kind = _saved_kind(path)
+    return kind.restore(*_saved_parts(path)) if kind else HuggingFace(str(name_or_folder))
+
+
+Parts = tuple[str, dict[str, str], str | None]  # the arguments of Vocabulary
+
+
+def _one_id_each(symbols: list[str]) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({symbol: id_ for id_, symbol in enumerate(symbols)}, [])
+    )
+    backend.add_special_tokens([SEPARATOR])
+    return backend
+
+
+def _saved_kind(folder: Path) -> type[Vocabulary] | None:
+    if not (folder / MARKER_FILE).is_file():
+        return None
+    marker = json.loads((folder / MARKER_FILE).read_text())
+    if marker["format_version"] > FORMAT_VERSION:
+        raise UserError(f"The tokenizer in {folder} has format {marker['format_version']}: upgrade lmexp.")
+    return {kind.kind: kind for kind in (Bytes, Chars, HuggingFace)}[marker["kind"]]
+
+
+def _saved_parts(folder: Path) -> Parts:
+    config = json.loads((folder / "tokenizer_config.json").read_text(encoding="utf-8-sig"))
+    template = folder / "chat_template.jinja"
+    return (
+        (folder / "tokenizer.json").read_text(encoding="utf-8-sig"),
+        {key: config[key] for key in NAMED_TOKENS if config.get(key)},
+        template.read_text(encoding="utf-8-sig") if template.exists() else None,
+    )
+
+
+def _file_parts(path: Path) -> Parts:
+    if path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").exists():
+        return _pretrained_parts(str(path.parent), None, False)
+    try:
+        backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"tokenizer.name: {path} is not a tokenizer.json ({brief(error)}).") from error
+    # The file does not say which token ends a document.
+    special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+    separator = next((token for token in USUAL_SEPARATORS if token in special), None)
+    return backend.to_str(), {"eos_token": separator} if separator else {}, None
+
+
+def _pretrained_parts(name: str, revision: str | None, trust_remote_code: bool) -> Parts:
+    from transformers import AutoTokenizer
+
+    shown = without_credentials(name)
+    try:
+        loaded = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    except Exception as error:  # from the network, the disk or any of several parsers
+        fix = "Set tokenizer.name to a hub name, a folder or a tokenizer.json."
+        if "trust_remote_code" in str(error):
+            fix = "To run its code, set tokenizer.trust_remote_code=true."
+        raise UserError(f"No tokenizer loads from {shown}: {brief(error)}\n{fix}") from None
+    # Given a folder with a model and no tokenizer, transformers makes up an empty one.
+    if not hasattr(loaded, "backend_tokenizer") or len(loaded) <= len(loaded.all_special_tokens):
+        raise UserError(f"{shown} has no tokenizer.json, nor files that convert to one: set tokenizer.name.")
+    template = loaded.chat_template
+    return (
+        loaded.backend_tokenizer.to_str(),
+        {key: str(token) for key, token in loaded.special_tokens_map.items() if key in NAMED_TOKENS},
+        template.get("default") if isinstance(template, dict) else template,
+    )
