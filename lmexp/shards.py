@@ -2,8 +2,10 @@
 
 import math
 import sys
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -34,3 +36,15 @@ def region(tensor: Any) -> tuple[slice, ...]:
 
     sizes, starts = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
     return tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
+
+
+def empty_like(tensor: Any, dtype: torch.dtype) -> Tensor:
+    """An ordinary tensor that is shaped, sharded and placed like this one, which may be quantized."""
+    part = local(tensor)
+    empty = torch.empty(part.shape, dtype=dtype, device=part.device)
+    if not is_distributed(tensor):
+        return empty
+    from torch.distributed.tensor import DTensor
+
+    spec = replace(tensor._spec, tensor_meta=tensor._spec.tensor_meta._replace(dtype=dtype))
+    return DTensor(empty, spec, requires_grad=False)  # `from_local` would move an offloaded shard to the device

@@ -1,7 +1,7 @@
 """A layout is the `parallel` node: it arranges a workload on a grid of ranks, then starts a strategy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -67,6 +67,8 @@ class Grid:
     zero_stage: int = 0
     offload: bool = False  # shards rest in host memory
     micro_batches_in_flight: int = 1  # whose activations the first stage holds at once
+    gather_dtype: torch.dtype | None = None  # of weights on the wire; None is the compute dtype
+    reduce_dtype: torch.dtype | None = None  # of gradients on the wire; None is the weights' dtype
 
     @property
     def data_ranks(self) -> int:
@@ -80,6 +82,8 @@ class Grid:
 
 class Layout(ABC):
     needs_process_group = False  # even on one process
+    data_parallel = "auto"  # "never" leaves spare devices idle
+    notes: Sequence[str] = ()  # what `arrange` has to tell the user
 
     @property
     @abstractmethod

@@ -1,0 +1,3 @@
+defaults: [auto, _self_]
+_target_: lmexp.hardware.Gaudi
+lazy: false

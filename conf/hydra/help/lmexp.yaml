@@ -1,0 +1,22 @@
+app_name: lmexp
+header: ""
+footer: ""
+template: |
+  lmexp [train] [overrides]           train; -m sweeps, --config-dir adds your own parts, --cfg job shows the config
+  lmexp resume RUN                    continue a run from its folder
+  lmexp fork RUN                      start a new run from a checkpoint, with any change
+  lmexp reproduce RUN_OR_YAML         train again from a frozen config
+  lmexp plan                          size a run without starting it
+  lmexp data                          show the data, and a step's rows
+  lmexp verify                        show that every layout trains the same model
+  lmexp eval MODEL                    score a run or a Hugging Face model
+  lmexp generate MODEL --prompt TEXT  sample text
+  lmexp export RUN OUT                write safetensors, config and tokenizer
+  lmexp compare DIR...                compare runs
+
+  Choose from these groups with group=option:
+
+  $APP_CONFIG_GROUPS
+  Set any of these keys with key=value, as in train.steps=100:
+
+  $CONFIG

@@ -1,0 +1,3 @@
+defaults: [auto, _self_]
+data_parallel: always
+zero_stage: 3

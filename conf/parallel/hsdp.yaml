@@ -1,0 +1,4 @@
+defaults: [auto, _self_]
+data_parallel: always
+zero_stage: 3
+replicate: 2

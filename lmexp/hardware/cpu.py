@@ -1,0 +1,63 @@
+"""Training on the host's cores."""
+
+import ctypes
+import platform
+import resource
+import sys
+import time
+from typing import TYPE_CHECKING
+
+from lmexp.errors import UserError
+from lmexp.hardware.base import Hardware
+
+if TYPE_CHECKING:
+    import torch
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's mallopt parameters
+
+
+class Cpu(Hardware):
+    can_fork = sys.platform == "linux"
+
+    def require(self, processes: int, compile: bool) -> None:
+        if self.backend != "gloo":
+            raise UserError(f"hw.backend={self.backend} does not run on a CPU: use hw.backend=gloo.")
+
+    def prefers_bf16(self) -> bool:
+        import torch
+
+        return torch.cpu._is_avx512_bf16_supported()
+
+    @property
+    def device(self) -> "torch.device":
+        import torch
+
+        return torch.device("cpu")
+
+    def activate(self, local_rank: int = 0, local_processes: int = 1) -> None:
+        super().activate(local_rank, local_processes)
+        if platform.libc_ver()[0] == "glibc":
+            # Otherwise each large tensor goes back to the kernel when freed, and is paged in again next step.
+            libc = ctypes.CDLL(None)
+            libc.mallopt(M_MMAP_MAX, 0)
+            libc.mallopt(M_TRIM_THRESHOLD, -1)
+
+    def name(self) -> str:
+        return f"{platform.machine()} CPU"
+
+    def peak_memory_bytes(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def flops_per_second(self, dtype: "torch.dtype") -> float:
+        """Measured, as no table covers CPUs and thread counts."""
+        import torch
+
+        if self.peak_flops:
+            return self.peak_flops
+        size, seconds = 512, []
+        matrix = torch.ones(size, size, dtype=dtype)
+        while len(seconds) < 20 and sum(seconds) < 0.05:
+            start = time.perf_counter()
+            torch.mm(matrix, matrix)
+            seconds.append(time.perf_counter() - start)
+        return 2 * size**3 / min(seconds)

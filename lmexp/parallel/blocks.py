@@ -1,0 +1,18 @@
+"""Recomputation and compilation, block by block."""
+
+from functools import partial
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from lmexp.models import LanguageModel
+from lmexp.parallel.layout import Workload
+
+
+def tune_blocks(model: LanguageModel, workload: Workload) -> None:
+    """Replaces `forward` and wraps no module, so that names stay and sharding hooks run outside the graph."""
+    for block in model.block_modules():
+        if workload.activation_checkpointing:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        if workload.compile:
+            block.forward = torch.compile(block.forward, backend=workload.hardware.compile_backend, dynamic=False)

@@ -1,0 +1,76 @@
+"""Summing, measuring and clipping gradients that are spread over ranks."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lmexp.shards import local
+
+BUCKET_BYTES = 25 * 2**20
+
+
+class GradientSum:
+    """Adds up the gradients of parameters that several ranks hold, in buckets, during the last backward pass.
+
+    torch's DistributedDataParallel fails inside a pipeline stage, and it regroups its buckets after the first
+    step, which changes the order of the sums: a resumed run would not repeat the bits of an uninterrupted one.
+    """
+
+    def __init__(
+        self, parameters: Iterable[Tensor], group: dist.ProcessGroup, dtype: torch.dtype | None = None
+    ) -> None:
+        self.group, self.dtype = group, dtype
+        self.buckets: list[list[Tensor]] = []
+        room = 0
+        for parameter in reversed([each for each in parameters if each.requires_grad]):
+            if room <= 0:
+                self.buckets.append([])
+                room = BUCKET_BYTES
+            self.buckets[-1].append(parameter)
+            room -= local(parameter).numel() * parameter.element_size()
+            parameter.register_post_accumulate_grad_hook(partial(self._arrived, len(self.buckets) - 1))
+        self.awaited: list[int] = []  # gradients per bucket; empty outside the last backward pass
+        self.sent: list[tuple[Tensor, dist.Work]] = []
+
+    def overlap_next_backward(self) -> None:
+        self.awaited = [len(bucket) for bucket in self.buckets]
+
+    def finish(self) -> None:
+        while len(self.sent) < len(self.buckets):
+            self._send_next()
+        for bucket, (flat, work) in zip(self.buckets, self.sent, strict=True):
+            work.wait()
+            gradients = [local(parameter.grad) for parameter in bucket]
+            parts = flat.split([gradient.numel() for gradient in gradients])
+            torch._foreach_copy_(gradients, [p.view_as(g) for p, g in zip(parts, gradients, strict=True)])
+        self.awaited, self.sent = [], []
+
+    def _arrived(self, bucket: int, parameter: Tensor) -> None:
+        if self.awaited:
+            self.awaited[bucket] -= 1
+            # Strictly in order, since every rank must issue the same collectives.
+            while len(self.sent) < len(self.buckets) and self.awaited[len(self.sent)] == 0:
+                self._send_next()
+
+    def _send_next(self) -> None:
+        bucket = self.buckets[len(self.sent)]
+        for parameter in bucket:
+            if parameter.grad is None:  # unused by this rank's rows, though perhaps not by the others'
+                parameter.grad = torch.zeros_like(parameter)
+        flat = torch.cat([local(parameter.grad).flatten() for parameter in bucket]).to(self.dtype)
+        self.sent.append((flat, dist.all_reduce(flat, group=self.group, async_op=True)))
+
+
+def squared_norm(gradients: Sequence[Tensor], copies: Tensor) -> Tensor:
+    """This rank's part of the squared norm, given how many ranks hold each of its shards."""
+    if not gradients:
+        return copies.new_zeros(())
+    norms = torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float32))
+    return (norms.square() / copies).sum()
+
+
+def clip_factor(norm: float, clip_norm: float | None) -> float:
+    return 1.0 if clip_norm is None else min(1.0, clip_norm / (norm + 1e-6))

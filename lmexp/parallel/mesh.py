@@ -1,0 +1,103 @@
+"""The native layout: torch's own tools on one mesh. `single` to `pipeline` are presets of it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from pydantic import PositiveInt
+
+from lmexp.contracts import SavedState, Strategy
+from lmexp.errors import UserError
+from lmexp.models import StagedModel
+from lmexp.parallel.layout import Grid, Layout, Workload, split_batch, split_blocks
+from lmexp.parallel.native import NativeStrategy
+
+DTYPES = {None: None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class Mesh(Layout):
+    data_parallel: Literal["never", "auto", "always"] = "auto"
+    zero_stage: Literal[0, 2, 3] = 0
+    replicate: PositiveInt = 1
+    stages: PositiveInt | list[PositiveInt] = 1
+    schedule: Literal["1f1b", "gpipe"] = "1f1b"
+    tp: PositiveInt = 1
+    offload: bool = False
+    param_dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    reduce_dtype: Literal["fp32", "bf16", "fp16"] | None = None
+
+    def __post_init__(self) -> None:
+        self.needs_process_group = self.zero_stage > 0
+        for key, unsharded in (("offload", False), ("param_dtype", None), ("replicate", 1)):
+            if self.zero_stage == 0 and getattr(self, key) != unsharded:
+                raise UserError(f"parallel.{key} applies to sharded weights: use it with parallel=fsdp.")
+
+    @property
+    def stage_count(self) -> int:
+        return self.stages if isinstance(self.stages, int) else len(self.stages)
+
+    @property
+    def model_ranks(self) -> int:
+        return self.stage_count * self.tp
+
+    @property
+    def fewest_processes(self) -> int:
+        return self.model_ranks * self.replicate * (2 if self.data_parallel == "always" else 1)
+
+    def arrange(self, workload: Workload, processes: int) -> Grid:
+        stages = split_blocks(workload.model, self.stages)
+        self._check_model(workload)
+        data_ranks = self._data_ranks(workload.replicas, processes)
+        size, count = split_batch(workload, data_ranks, len(stages))
+        if count < len(stages) and self.schedule == "1f1b":
+            raise UserError(
+                f"The 1f1b schedule needs a micro-batch for each of its {len(stages)} stages, and a rank has "
+                f"{count}: lower train.micro_batch_size, raise train.batch_size, or set parallel.schedule=gpipe."
+            )
+        replicate = self.replicate if self.zero_stage else data_ranks
+        return Grid(
+            workload.replicas,
+            stages,
+            replicate,
+            shard=data_ranks // replicate,
+            tensor=self.tp,
+            micro_batch_size=size,
+            micro_batches=count,
+            zero_stage=self.zero_stage,
+            offload=self.offload,
+            micro_batches_in_flight=count if self.schedule == "gpipe" and len(stages) > 1 else len(stages),
+            gather_dtype=DTYPES[self.param_dtype],
+            reduce_dtype=DTYPES[self.reduce_dtype],
+        )
+
+    def start(self, workload: Workload, grid: Grid, saved: SavedState | None) -> Strategy:
+        return NativeStrategy(workload, grid, self.schedule, saved)
+
+    def _check_model(self, workload: Workload) -> None:
+        if self.tp > 1:
+            if not isinstance(workload.model, StagedModel):
+                raise UserError("This model's layers cannot be split: use parallel=ddp, fsdp or deepspeed.")
+            workload.model.tensor_parallel_plan(self.tp)
+        if DTYPES[self.param_dtype] not in (None, *workload.precision):
+            raise UserError(
+                f"parallel.param_dtype={self.param_dtype} would change the run's arithmetic, which a layout "
+                "may not: choose it with precision=..., and leave parallel.param_dtype=null."
+            )
+
+    def _data_ranks(self, replicas: int, processes: int) -> int:
+        factors = {"sync.replicas": replicas, "parallel.stages": self.stage_count, "parallel.tp": self.tp}
+        factors["parallel.replicate"] = self.replicate
+        unit = replicas * self.model_ranks * self.replicate
+        if processes % unit:
+            named = " x ".join(f"{key}={size}" for key, size in factors.items() if size > 1)
+            raise UserError(
+                f"{named} needs a multiple of {unit} processes, and there are {processes}: "
+                f"set hw.devices={unit}, or change the layout."
+            )
+        if self.data_parallel == "never" and processes > unit:
+            raise UserError(
+                f"parallel=single runs on {unit} process(es), not {processes}: "
+                f"set hw.devices={unit}, or use parallel=ddp."
+            )
+        return processes // unit * self.replicate

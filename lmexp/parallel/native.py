@@ -1,0 +1,172 @@
+"""The strategy behind every native layout."""
+
+import math
+from collections import Counter
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lmexp.contracts import Batch, SavedState, StepResult
+from lmexp.models import StagedModel
+from lmexp.optim import build_optimizer, set_lr_factor
+from lmexp.parallel.blocks import tune_blocks
+from lmexp.parallel.gradients import GradientSum, clip_factor, squared_norm
+from lmexp.parallel.layout import Grid, Workload
+from lmexp.parallel.loss_scale import LossScale
+from lmexp.parallel.materialise import allocate, cast_parameters, fill, restore
+from lmexp.parallel.micro_batches import count_targets_and_tokens, seed_forward, seed_update
+from lmexp.parallel.optimizer_state import NamedOptimizerState
+from lmexp.parallel.passes import Accumulation, Pipeline
+from lmexp.parallel.ranks import Ranks
+from lmexp.parallel.traffic import bytes_per_step, stage_parameters
+from lmexp.shards import local, shard_count
+
+
+class NativeStrategy:
+    def __init__(self, workload: Workload, grid: Grid, schedule: str, saved: SavedState | None) -> None:
+        self.workload, self.grid, self.model = workload, grid, workload.model
+        self.device = workload.hardware.device
+        self.ranks = ranks = Ranks(grid, self.device.type)
+        self.share, self.replica, self.peers = ranks.share, ranks.replica, ranks.group("replica")
+        self.micro_batch_size = grid.micro_batch_size
+        self.bytes_per_step = bytes_per_step(workload, grid, ranks.stage)
+        self.data_group = ranks.group("replicate", "shard")
+        self.replica_group = ranks.group("pipeline", "replicate", "shard", "tensor")
+
+        tied = self._tied_across_stages()
+        canonical = self.model.canonical_names()
+        shared_by_heads = self._distribute()
+        self.parameters = {canonical[name]: weight for name, weight in self.model.named_parameters()}
+        self._plan_gradient_sums(tied, shared_by_heads)
+        self._start_optimizer(saved)
+
+        self.passes: Accumulation | Pipeline
+        if len(grid.stages) == 1:
+            self.passes = Accumulation(self.model, workload, grid.micro_batch_size, self._before_pass)
+        else:
+            precision = workload.precision
+            hidden_dtype = (grid.gather_dtype or precision.compute) if grid.zero_stage else precision.weights
+            self.passes = Pipeline(cast(StagedModel, self.model), workload, ranks, schedule, hidden_dtype)
+
+    def train_step(self, batch: Batch, step: int, lr_factor: float) -> StepResult:
+        targets, tokens = count_targets_and_tokens(batch, self.data_group)
+        seed_forward(self.workload, step, self.share, self.ranks.stage)
+        loss_scale = self.loss_scale.scale if self.loss_scale else 1.0
+        averaged_over = self.grid.data_ranks if self.grid.zero_stage else 1  # FSDP averages, and we want the sum
+        loss = self.passes.backward(batch.to(self.device), loss_scale * averaged_over / max(targets, 1))
+        for gradient_sum in self.gradient_sums:
+            gradient_sum.finish()
+
+        with_gradient = [weight for weight in self.copies if weight.grad is not None]
+        gradients = [local(weight.grad) for weight in with_gradient]
+        copies = torch.tensor([self.copies[weight] for weight in with_gradient], dtype=torch.float32)
+        squared = squared_norm(gradients, copies.to(self.home, non_blocking=True))
+        totals = torch.stack([loss / self.grid.tensor, squared.to(self.device)])
+        if self.replica_group:
+            dist.all_reduce(totals, group=self.replica_group)
+        loss_sum, squared_total = totals.tolist()  # the step's one wait for the device
+        norm = math.sqrt(squared_total) / loss_scale
+
+        if math.isfinite(norm):
+            if gradients and (factor := clip_factor(norm, self.workload.clip_norm) / loss_scale) != 1:
+                torch._foreach_mul_(gradients, factor)
+            self._update(step, lr_factor)
+        self.model.zero_grad()
+        backed_off = self.loss_scale is not None and self.loss_scale.update(math.isfinite(norm))
+        return StepResult(loss_sum, targets, tokens, norm, backed_off)
+
+    @torch.no_grad()
+    def score(self, batch: Batch) -> Tensor:
+        self.model.eval()
+        losses = self.passes.score(batch.to(self.device))
+        self.model.train()
+        if self.grid.zero_stage:  # gathered weights would outlive a change to their shards
+            for module in (self.model, *self.model.block_modules()):
+                cast(Any, module).reshard()
+        return losses if self.ranks.tensor == 0 else torch.zeros_like(losses)
+
+    def weights(self) -> dict[str, Tensor]:
+        return dict(self.parameters)
+
+    def state(self) -> dict[str, Any]:
+        return (
+            {f"model/{name}": weight.detach() for name, weight in self.parameters.items()}
+            | {f"optimizer/{key}": value for key, value in self.optimizer_state.entries().items()}
+            | (self.loss_scale.state() if self.loss_scale else {})
+        )
+
+    def _tied_across_stages(self) -> list[str]:
+        stages = range(len(self.grid.stages))
+        holders = Counter(weight for stage in stages for weight in stage_parameters(self.model, self.grid, stage))
+        return [name for name, weight in self.model.named_parameters() if holders[weight] > 1]
+
+    def _distribute(self) -> list[torch.nn.Module]:
+        """Split and shard on the meta device, then allocate only this rank's part."""
+        model, grid, stage = self.model, self.grid, self.ranks.stage
+        cast_parameters(model, self.workload.precision.weights)
+        shared_by_heads = []
+        if len(grid.stages) > 1:
+            cast(StagedModel, model).keep_stage(grid.stages[stage], stage == 0, stage == len(grid.stages) - 1)
+        if grid.tensor > 1:
+            from lmexp.parallel.sharding import split_layers
+
+            shared_by_heads = split_layers(cast(StagedModel, model), self.ranks)
+        tune_blocks(model, self.workload)
+        model.forward = self.workload.precision.autocast(self.device)(model.forward)  # type: ignore[method-assign]
+        if grid.zero_stage:
+            from lmexp.parallel.sharding import shard_weights
+
+            shard_weights(model, self.workload, self.ranks)
+        self.home = torch.device("cpu") if grid.offload else self.device
+        allocate(model, self.home, self.device)
+        model.train()
+        return shared_by_heads
+
+    def _plan_gradient_sums(self, tied: list[str], shared_by_heads: list[torch.nn.Module]) -> None:
+        """The sums that FSDP and tensor parallelism leave to us, and who then holds copies of what."""
+        self.gradient_sums = []
+        if self.data_group and not self.grid.zero_stage:
+            self.gradient_sums.append(GradientSum(self.parameters.values(), self.data_group, self.grid.reduce_dtype))
+        if shared_by_heads and (tensor_group := self.ranks.group("tensor")):
+            partial = [weight for layer in shared_by_heads for weight in layer.parameters()]
+            self.gradient_sums.append(GradientSum(partial, tensor_group))
+        if tied and (ends := self.ranks.pipeline_ends()):
+            self.gradient_sums.append(GradientSum([self.parameters[name] for name in tied], ends))
+        stage_ranks = self.grid.data_ranks * self.grid.tensor
+        self.copies = {
+            weight: stage_ranks // shard_count(weight) * (2 if name in tied else 1)
+            for name, weight in self.parameters.items()
+        }
+
+    def _start_optimizer(self, saved: SavedState | None) -> None:
+        workload = self.workload
+        if saved is None:
+            fill(self.parameters, workload.initial_weight)
+        else:
+            restore(self.parameters, saved.under("model/"))
+        self.optimizer = build_optimizer(self.model, workload.optimizer, workload.decay_norms_and_biases)
+        if hasattr(self.optimizer, "share_work") and (group := self.ranks.group("replicate", "shard", "tensor")):
+            self.optimizer.share_work(group)
+        self.optimizer_state = NamedOptimizerState(self.optimizer, self.parameters)
+        self.loss_scale = LossScale() if workload.precision.compute == torch.float16 else None
+        if saved is not None:
+            self.optimizer_state.load(saved.under("optimizer/"))
+            if self.loss_scale:
+                self.loss_scale.load(saved)
+
+    def _before_pass(self, last: bool) -> None:
+        """Copies exchange gradients only in the last micro-batch. Shards do in each, to stay small."""
+        if self.grid.zero_stage:
+            model = cast(Any, self.model)
+            model.set_requires_all_reduce(last)
+            model.set_reshard_after_backward(last or self.grid.zero_stage == 3)
+        elif last and self.data_group:
+            self.gradient_sums[0].overlap_next_backward()
+
+    def _update(self, step: int, lr_factor: float) -> None:
+        seed_update(self.workload, step, self.replica, self.ranks.shard)
+        set_lr_factor(self.optimizer, lr_factor)
+        self.optimizer.step()
+        self.workload.hardware.mark_step()

@@ -1,0 +1,45 @@
+"""Any optimizer's state, by parameter name. torch's own helper takes a step to make the state exist."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmexp.contracts import SavedState
+
+GROUP = "group."  # marks a value that the optimizer keeps in a parameter's group, such as a step count
+
+
+class NamedOptimizerState:
+    def __init__(self, optimizer: torch.optim.Optimizer, weights: Mapping[str, Tensor]) -> None:
+        self.optimizer = optimizer
+        self.names = {weight: name for name, weight in weights.items()}
+        self.settings = [dict(group) for group in optimizer.param_groups]
+
+    def entries(self) -> dict[str, Any]:
+        """As `<parameter>/<key>`."""
+        entries = {}
+        for group, settings in zip(self.optimizer.param_groups, self.settings, strict=True):
+            changed = {
+                GROUP + key: value
+                for key, value in group.items()
+                if not key.endswith("lr") and value is not settings.get(key)  # the schedule sets the rates
+            }
+            for parameter in group["params"]:
+                for key, value in (self.optimizer.state.get(parameter, {}) | changed).items():
+                    entries[f"{self.names[parameter]}/{key}"] = value
+        return entries
+
+    def load(self, saved: SavedState) -> None:
+        for group in self.optimizer.param_groups:
+            steps_on_device = group.get("fused") or group.get("capturable")
+            for parameter in group["params"]:
+                own = saved.under(f"{self.names[parameter]}/")
+                for key, value in own.read_like(dict.fromkeys(own.shapes, parameter)).items():
+                    if key.startswith(GROUP):
+                        group[key.removeprefix(GROUP)] = value
+                    elif key == "step" and steps_on_device and isinstance(value, Tensor):
+                        self.optimizer.state[parameter][key] = value.to(parameter.device)
+                    else:
+                        self.optimizer.state[parameter][key] = value

@@ -1,0 +1,81 @@
+"""A step's forward and backward passes: one micro-batch after another, or through a pipeline."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lmexp.contracts import Batch
+from lmexp.models import LanguageModel, StagedModel
+from lmexp.parallel.layout import Workload
+from lmexp.parallel.micro_batches import split
+from lmexp.parallel.ranks import Ranks
+from lmexp.parallel.stages import score_through_stages
+
+
+class Accumulation:
+    def __init__(
+        self, model: LanguageModel, workload: Workload, size: int, before_pass: Callable[[bool], None]
+    ) -> None:
+        self.model, self.hardware, self.size, self.before_pass = model, workload.hardware, size, before_pass
+
+    def backward(self, batch: Batch, scale: float) -> Tensor:
+        """The summed loss, after adding the gradients of `scale` times it."""
+        losses = []
+        parts = split(batch, self.size)
+        for part in parts:
+            self.before_pass(part is parts[-1])
+            loss = self.model(part.input_ids, part.positions, part.targets)
+            (loss * scale).backward()
+            self.hardware.mark_step()
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
+
+    def score(self, batch: Batch) -> Tensor:
+        return self.model(batch.input_ids, batch.positions, batch.targets, per_row=True)
+
+
+class Pipeline:
+    def __init__(
+        self, model: StagedModel, workload: Workload, ranks: Ranks, schedule: str, hidden_dtype: torch.dtype
+    ) -> None:
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+
+        grid = ranks.grid
+        self.model, self.hardware, self.hidden_dtype = model, workload.hardware, hidden_dtype
+        self.line = ranks.line("pipeline")
+        self.first, last = ranks.stage == 0, ranks.stage == len(grid.stages) - 1
+        if not last:
+            model.register_forward_hook(lambda module, inputs, hidden: hidden.to(hidden_dtype), prepend=True)
+        # Given up front: to infer them, torch would run a pass that uses up the first step's dropout draws.
+        ids = torch.empty(grid.micro_batch_size, workload.seq_len, dtype=torch.int64, device="meta")
+        hidden = torch.empty(*ids.shape, model.width, dtype=hidden_dtype, device="meta", requires_grad=True)
+        loss = torch.empty((), device="meta", requires_grad=True)
+        stage = PipelineStage(
+            model,
+            ranks.stage,
+            len(grid.stages),
+            workload.hardware.device,
+            input_args=ids if self.first else hidden,
+            output_args=loss if last else hidden,
+            group=ranks.group("pipeline"),
+        )
+        self.schedule = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}[schedule](
+            stage, grid.micro_batches, loss_fn=self._scaled, scale_grads=False
+        )
+
+    def backward(self, batch: Batch, scale: float) -> Tensor:
+        """The summed loss on the last stage, and 0 on the others."""
+        self.scale, self.loss_sum = scale, torch.zeros((), device=batch.targets.device)
+        inputs = [batch.input_ids] if self.first else []
+        positions = {} if batch.positions is None else {"positions": batch.positions}
+        self.schedule.step(*inputs, target=batch.targets, return_outputs=False, targets=batch.targets, **positions)
+        self.hardware.mark_step()
+        return self.loss_sum
+
+    def score(self, batch: Batch) -> Tensor:
+        return score_through_stages(self.model, batch, self.line, self.model.width, self.hidden_dtype)
+
+    def _scaled(self, loss: Tensor, targets: Tensor) -> Tensor:
+        self.loss_sum += loss.detach()
+        return loss * self.scale

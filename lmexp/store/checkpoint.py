@@ -1,0 +1,84 @@
+"""A `checkpoints/step_N` folder, as its readers see it."""
+
+import hashlib
+import json
+import re
+import shutil
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from lmexp.store.files import PARTIAL, check_format
+
+if TYPE_CHECKING:
+    from lmexp.store.tensors import StoredTensors
+
+MANIFEST = "manifest.json"
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+
+
+def seal(manifest: dict[str, Any]) -> str:
+    """The manifest's checksum of itself: a wrong digit in its cursor would otherwise go unnoticed."""
+    return xxhash.xxh3_64_hexdigest(json.dumps({key: manifest[key] for key in manifest if key != "seal"}).encode())
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+
+    @property
+    def step(self) -> int:
+        return int(self.path.name.removeprefix("step_"))
+
+    @property
+    def run_path(self) -> Path:
+        return self.path.parents[1]
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        """Empty if it is missing or damaged."""
+        try:
+            manifest = json.loads((self.path / MANIFEST).read_bytes())
+            check_format(manifest, self.path)
+            return manifest if manifest["seal"] == seal(manifest) else {}
+        except (OSError, ValueError, KeyError, TypeError):
+            return {}
+
+    @cached_property
+    def tensors(self) -> "StoredTensors":
+        from lmexp.store.tensors import StoredTensors
+
+        return StoredTensors.open(self.path)
+
+    def damage(self) -> str | None:
+        """What is wrong with it, if anything. Reads every byte."""
+        if not self.manifest:
+            return f"{MANIFEST} is missing or corrupt"
+        for name, expected in self.manifest["files"].items():
+            if not (self.path / name).is_file():
+                return f"{name} is missing"
+            if checksum(self.path / name) != expected:
+                return f"{name} is truncated or corrupt"
+        return None
+
+    def set_aside(self) -> None:
+        """Keep a damaged checkpoint's files, under a name that nothing loads."""
+        aside = self.path.with_name(f"damaged_{self.path.name}")
+        shutil.rmtree(aside, ignore_errors=True)
+        self.path.rename(aside)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path.rename(self.path.with_name(PARTIAL + self.path.name)))
+
+
+def list_checkpoints(folder: Path) -> list[Checkpoint]:
+    """Oldest first."""
+    found = (Checkpoint(path) for path in folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name))
+    return sorted(found, key=lambda checkpoint: checkpoint.step)

@@ -1,0 +1,78 @@
+"""The small files of a run folder, written so that a crash leaves the old version or the new one."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from lmexp.errors import RunError, UserError
+
+FORMAT_VERSION = 1
+PARTIAL = "partial_"  # starts the name of whatever is still being written
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: map_leaves(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_leaves(item, change) for item in value]
+    return change(value)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, which has no NaN or infinity: they become null."""
+    finite = map_leaves(value, lambda leaf: None if isinstance(leaf, float) and not math.isfinite(leaf) else leaf)
+    return json.dumps(finite, indent=indent) + "\n"
+
+
+def escape(config: Any) -> Any:
+    """Keep OmegaConf from reading `${` in a string as an interpolation."""
+    return map_leaves(config, lambda leaf: re.sub(r"(\\*)\$\{", r"\1\1\\${", leaf) if isinstance(leaf, str) else leaf)
+
+
+def to_yaml(config: dict[str, Any]) -> str:
+    return OmegaConf.to_yaml(escape(config))
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        config = OmegaConf.to_container(OmegaConf.load(path), resolve=True)
+    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"Cannot read {path} as UTF-8 YAML: {error}") from None
+    if not isinstance(config, dict):
+        raise UserError(f"{path} is not a config: its top level must map keys to values.")
+    return {str(key): value for key, value in config.items()}
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror}. Fix that, then repeat the command.") from None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(PARTIAL + path.name)
+    with writing(path):
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+
+
+def check_format(stored: dict[str, Any], path: Path) -> None:
+    if stored["format_version"] > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {stored['format_version']}, and this lmexp reads up to "
+            f"version {FORMAT_VERSION}: upgrade lmexp."
+        )

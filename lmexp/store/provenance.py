@@ -1,0 +1,43 @@
+"""What a run depends on beyond its config: code and packages."""
+
+import importlib.metadata
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+PACKAGES = (
+    "lmexp torch numpy hydra-core omegaconf transformers tokenizers datasets torchdata deepspeed torchao".split()
+)
+DIFF_LIMIT_CHARACTERS = 1_000_000
+
+
+def describe_software(import_paths: list[str]) -> dict[str, Any]:
+    package = Path(__file__).parents[1]
+    code = {"lmexp": _hash_sources(package.rglob("*.py"))}
+    code |= {file.name: _hash_sources([file]) for folder in import_paths for file in Path(folder).glob("*.py")}
+    return {"packages": _versions(), "code": code, "git": _git()}
+
+
+def _versions() -> dict[str, str]:
+    found = (each for name in PACKAGES for each in importlib.metadata.distributions(name=name))
+    return {"python": platform.python_version()} | {each.name: each.version for each in found}
+
+
+def _hash_sources(files: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in sorted(files)))
+
+
+def _git() -> dict[str, str] | None:
+    """Of the working directory, if it is in a repository."""
+
+    def ask(*arguments: str) -> str:
+        done = subprocess.run(["git", *arguments], capture_output=True, encoding="utf-8", errors="replace")
+        return done.stdout if done.returncode == 0 else ""
+
+    if not shutil.which("git") or not (commit := ask("rev-parse", "HEAD").strip()):
+        return None
+    return {"commit": commit, "diff": ask("diff", "--no-ext-diff", "HEAD")[:DIFF_LIMIT_CHARACTERS]}

@@ -1,0 +1,110 @@
+"""Write checkpoints in the background, and remove those that are no longer needed."""
+
+import copy
+import json
+import math
+import shutil
+import warnings
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lmexp.errors import RunError
+from lmexp.store.checkpoint import MANIFEST, Checkpoint, checksum, list_checkpoints, seal
+from lmexp.store.files import FORMAT_VERSION, PARTIAL, write_atomically
+
+
+def snapshot(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy in host memory, which training can no longer change."""
+    return {
+        name: value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+        for name, value in state.items()
+    }
+
+
+def expired(checkpoints: list[Checkpoint], keep: int, keep_every: int | None) -> list[Checkpoint]:
+    """All but the latest, the best and the permanent. One saved amid skipped steps displaces no other."""
+    sound = [each for each in checkpoints if each.manifest.get("sound")]
+    scored = [each for each in sound if math.isfinite(each.manifest["val_loss"] or math.inf)]
+    best = sorted(scored, key=lambda each: each.manifest["val_loss"])[:1]
+    permanent = [each for each in checkpoints if keep_every and each.step % keep_every == 0]
+    return [each for each in checkpoints[:-1] if each not in sound[-keep:] + best + permanent]
+
+
+class Saver:
+    """Every rank makes the same calls. At most one save is under way."""
+
+    def __init__(self, folder: Path, keep: int, keep_every: int | None) -> None:
+        self.folder, self.keep, self.keep_every = folder, keep, keep_every
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        # A group of its own, since its collectives run beside those of training.
+        self.group = dist.new_group(backend="gloo") if dist.is_initialized() else None
+        self.thread = ThreadPoolExecutor(1, "checkpoint")
+        self.pending: Future[None] | None = None
+        if self.rank == 0:
+            for leftover in folder.glob(f"{PARTIAL}*"):
+                shutil.rmtree(leftover)
+
+    def save(self, step: int, state: dict[str, Any], details: dict[str, Any]) -> None:
+        """Takes over `state`, a `snapshot`. `details` go into the manifest."""
+        self.wait()
+        self.pending = self.thread.submit(self._write, step, state, details)
+
+    def check(self) -> None:
+        """Raise if a save has failed by now."""
+        if self.pending and self.pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self.pending = self.pending, None
+        if pending:
+            pending.result()
+
+    def _write(self, step: int, state: dict[str, Any], details: dict[str, Any]) -> None:
+        import torch.distributed.checkpoint as dcp
+
+        final = self.folder / f"step_{step}"
+        partial = final.with_name(PARTIAL + final.name)
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        try:
+            planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
+            writer = dcp.FileSystemWriter(partial)
+            dcp.save(state, storage_writer=writer, planner=planner, process_group=self.group, no_dist=not self.group)
+        except dcp.CheckpointException as failure:  # raised on every rank
+            shutil.rmtree(partial, ignore_errors=True)
+            rank, (error, _) = min(failure.failures.items())
+            while error.__context__ and not isinstance(error, OSError):
+                error = error.__context__
+            raise RunError(
+                f"Rank {rank} could not write {final}: {error}. Earlier checkpoints are untouched: "
+                "free some space or fix the disk, then repeat the command."
+            ) from None
+        state.clear()
+        files = self._checksums(partial)
+        if self.rank == 0:
+            manifest = {"format_version": FORMAT_VERSION, "step": step, "files": files} | details
+            write_atomically(partial / MANIFEST, json.dumps(manifest | {"seal": seal(manifest)}, indent=1))
+            self._publish(partial, final)
+
+    def _checksums(self, folder: Path) -> dict[str, str]:
+        """Each rank reads back only what it wrote."""
+        own = [*folder.glob(f"__{self.rank}_*"), *([folder / ".metadata"] if self.rank == 0 else [])]
+        by_rank = [{path.name: checksum(path) for path in own}]
+        if self.group:
+            by_rank *= dist.get_world_size()
+            dist.all_gather_object(by_rank, by_rank[0], self.group)
+        return {name: value for files in by_rank for name, value in files.items()}
+
+    def _publish(self, partial: Path, final: Path) -> None:
+        if final.exists():  # saved when a signal cut this step's evaluation short
+            replaced = final.rename(final.with_name(f"{PARTIAL}replaced"))
+            partial.rename(final)
+            shutil.rmtree(replaced)
+        else:
+            partial.rename(final)
+        for checkpoint in expired(list_checkpoints(self.folder), self.keep, self.keep_every):
+            checkpoint.remove()
