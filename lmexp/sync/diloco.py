@@ -18,7 +18,7 @@ NESTEROV = partial(SGD, lr=0.7, momentum=0.9, nesterov=True)
 
 
 class DiLoCo:
-    """The outer optimizer moves an fp32 anchor, taking the replicas' mean distance from it as its gradient."""
+    """The outer optimizer moves an fp32 anchor, with the replicas' mean distance from it as its gradient."""
 
     order = 1  # last, so that replicas leave an outer step equal
 

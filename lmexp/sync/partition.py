@@ -37,7 +37,7 @@ class Partition:
         starts, (first_start, last_start) = self._starts(self.round_of(exchange))
         runs = torch.arange(self.runs.start, self.runs.stop, device=self.device)
         flat = ((starts + exchange) % self.groups).add_(runs, alpha=self.groups)
-        # Only the outer runs can reach beyond our rows. Checking those in Python spares a wait for the device.
+        # Only the outer runs can reach beyond our rows. Checking them here spares a wait for the device.
         before = self.runs.start * self.groups + (first_start + exchange) % self.groups < self.first
         beyond = (self.runs.stop - 1) * self.groups + (last_start + exchange) % self.groups >= self.end
         return self._within_columns(flat[int(before) : len(flat) - beyond] - self.first)

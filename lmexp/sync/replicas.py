@@ -23,7 +23,7 @@ class Method(Protocol):
     def after_step(self, step: int) -> None: ...
 
     def state(self) -> dict[str, Any]:
-        """Entries that are shaped like a weight are also sharded like it, so that any layout can load them."""
+        """Entries shaped like a weight are also sharded like it, so that any layout can load them."""
 
     def bytes_per_step(self, local_parameters: int, element_size: int, replicas: int) -> float:
         """What one rank sends, on average."""

@@ -31,7 +31,7 @@ class Exchange(NamedTuple):
 
 @dataclass
 class Sparta:
-    """`method` says what becomes of a replica's own progress during the `delay` exchanges that a mean takes."""
+    """`method` says what becomes of a replica's own progress while a mean is under way."""
 
     total_steps: int
     seed: int

@@ -1,0 +1,109 @@
+"""What the modes share: finding a model's linear layers and taking over their forward pass."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from lmexp.contracts import Weights
+from lmexp.errors import UserError
+from lmexp.models.base import LanguageModel, compute_dtype
+from lmexp.models.loss import Output
+
+if TYPE_CHECKING:
+    from lmexp.parallel.layout import Grid
+
+TRANSFORMERS_LINEARS = ("Conv1D", "FalconLinear")  # Conv1D stores its weight transposed
+
+
+class Quantized(nn.Module):
+    """Mixed into a linear layer's class, so that its parameters keep their names and initialisation."""
+
+    mode: Mode
+    transposed: bool
+    weight: Tensor
+    bias: Tensor | None
+    input_norm: nn.RMSNorm | None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        dtype = compute_dtype(inputs)
+        if self.input_norm is not None:
+            inputs = self.input_norm(inputs.to(self.input_norm.weight.dtype))
+        tokens = inputs.reshape(-1, inputs.size(-1)).to(dtype)
+        outputs = self.mode.project(tokens, self.weight.T if self.transposed else self.weight, self.training)
+        if self.bias is not None:
+            outputs = outputs + self.bias.to(dtype)
+        return outputs.unflatten(0, inputs.shape[:-1])
+
+
+@dataclass
+class Mode(ABC):
+    """The `quantize` node. It acts on every linear layer in the blocks, and on the head if `head` is set."""
+
+    head: bool = False
+
+    synchronises = True  # whether replicas can average its weights
+
+    @abstractmethod
+    def project(self, tokens: Tensor, weight: Tensor, training: bool) -> Tensor:
+        """`tokens @ weight.T` in the dtype of `tokens`. Rounding is stochastic only in training."""
+
+    @abstractmethod
+    def export(self, model: LanguageModel, weights: Weights) -> tuple[Weights | None, str]:
+        """The plain model's weights, or None if none stands for `model`; and a sentence on what they are."""
+
+    def apply(self, model: LanguageModel) -> None:
+        """Convert a whole model whose parameters are on the meta device."""
+        layers = [layer for block in model.block_modules() for layer in _linear_layers(model, block)]
+        if self.head:
+            layers.append(_head(model))
+        for layer in layers:
+            plain = nn.Linear if isinstance(layer, Output) else type(layer)  # whose fused loss would skip us
+            layer.__class__ = _quantized_class(plain)
+            layer.mode, layer.transposed, layer.input_norm = self, plain.__name__ == "Conv1D", None
+        model.quantized = True  # type: ignore[assignment]
+
+    def check(self, optimizer: partial, grid: Grid) -> None:
+        """Refuse what cannot work with this mode. Called after `apply`."""
+        if grid.tensor > 1:
+            raise UserError(
+                "Quantization scales whole rows, which tensor parallelism cuts: "
+                "use parallel=fsdp or quantize=none."
+            )
+
+
+def quantized_layers(model: nn.Module) -> dict[str, Quantized]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, Quantized)}
+
+
+@cache
+def _quantized_class(plain: type) -> type:
+    return type(f"Quantized{plain.__name__}", (Quantized, plain), {})
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    return type(layer).forward is nn.Linear.forward or type(layer).__name__ in TRANSFORMERS_LINEARS
+
+
+def _linear_layers(model: nn.Module, block: nn.Module) -> list[Any]:
+    for layer in block.modules():
+        holds_matrices = any(parameter.ndim > 1 for parameter in layer.parameters(recurse=False))
+        if holds_matrices and not _is_linear(layer) and "norm" not in type(layer).__name__.lower():
+            name = next(name for name, module in model.named_modules() if module is layer)
+            raise UserError(
+                f"{name} is a {type(layer).__name__}, and only plain linear layers can be quantized: "
+                "use quantize=none."
+            )
+    return [layer for layer in block.modules() if _is_linear(layer)]
+
+
+def _head(model: LanguageModel) -> Any:
+    in_blocks = {layer for block in model.block_modules() for layer in block.modules()}
+    for layer in reversed(list(model.modules())):
+        if isinstance(layer, nn.Linear) and layer not in in_blocks and layer.out_features == model.vocab_size:
+            return layer
+    raise UserError("This model has no linear layer onto the vocabulary: set quantize.head=false.")

@@ -1,0 +1,43 @@
+"""int8 with a scale per row, and products of such matrices."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+LARGEST_CODE = 127
+# Noise stays this far from 0 and 1, so that fp32's own error never moves a value that is already on the grid.
+NOISE_MARGIN = 2**-14
+
+
+class Rows(NamedTuple):
+    codes: Tensor  # int8, [rows, columns]
+    scales: Tensor  # fp32, [rows, 1]
+
+    def dequantize(self) -> Tensor:
+        return self.codes * self.scales
+
+
+def quantize_rows(matrix: Tensor, stochastic: bool = False, generator: torch.Generator | None = None) -> Rows:
+    """Quantizing what `dequantize` returns gives the same codes and scales, so floats can stand for them."""
+    largest = matrix.abs().amax(dim=1, keepdim=True).float()
+    scales = largest / torch.full_like(largest, LARGEST_CODE)  # a GPU would multiply by a scalar's reciprocal
+    exact = matrix / scales.clamp_min(torch.finfo(torch.float32).tiny)
+    if not stochastic:
+        return Rows(exact.round_().to(torch.int8), scales)
+    noise = torch.empty_like(exact).uniform_(generator=generator) if generator else torch.rand_like(exact)
+    return Rows(exact.add_(noise.clamp_(NOISE_MARGIN, 1 - NOISE_MARGIN)).floor_().to(torch.int8), scales)
+
+
+def int8_product(left: Rows, right: Rows, dtype: torch.dtype) -> Tensor:
+    """`left @ right.T`, summed in int32."""
+    if left.codes.is_cpu:
+        sums = torch._int_mm(left.codes, right.codes.T)
+        return (sums * left.scales).mul_(right.scales.T).to(dtype)
+    # A Triton kernel that also applies the scales, and that unlike `_int_mm` takes any shape.
+    from torchao.prototype.quantized_training.int8_mixed_precision import scaled_int8_mm
+
+    scale_dtype = torch.float32 if dtype == torch.float16 else dtype  # a gradient's scales underflow fp16
+    left_scales, right_scales = (side.scales.to(scale_dtype).flatten() for side in (left, right))
+    product = scaled_int8_mm(left.codes.contiguous(), right.codes.contiguous().T, left_scales, right_scales)
+    return product.to(dtype)
