@@ -1,0 +1,87 @@
+"""Write DeepSpeed's config from ours, and hold a user's file against it."""
+
+from typing import Any
+
+import torch
+
+from lmexp.parallel.deepspeed.config_file import ConfigFile, Ours
+from lmexp.parallel.deepspeed.file_keys import ZERO
+from lmexp.parallel.layout import PRECISIONS, Grid, Workload
+
+
+def expected_values(workload: Workload, grid: Grid) -> dict[str, Ours]:
+    """What our config makes of the keys that a file may also set."""
+    precision = "precision=" + next(name for name, kind in PRECISIONS.items() if kind == workload.precision)
+    batch = f"train.batch_size={workload.batch_size}"
+    micro_batch = f"train.micro_batch_size={grid.micro_batch_size}"
+    expected = {
+        "train_batch_size": Ours(workload.batch_size, batch),
+        "train_micro_batch_size_per_gpu": Ours(grid.micro_batch_size, micro_batch),
+        "gradient_accumulation_steps": Ours(
+            grid.micro_batches, f"{batch} on {grid.data_ranks} data-parallel rank(s) with {micro_batch}"
+        ),
+        "gradient_clipping": Ours(
+            float(workload.clip_norm or 0), f"train.clip_norm={workload.clip_norm or 'null'}"
+        ),
+        "bf16.enabled": Ours(workload.precision.compute == torch.bfloat16, precision),
+        "fp16.enabled": Ours(workload.precision.compute == torch.float16, precision),
+        ZERO + "stage": Ours(grid.zero_stage, f"parallel.zero_stage={grid.zero_stage}"),
+    }
+    for name in ("lr", "weight_decay", "eps", "momentum", "betas"):
+        if (value := workload.optimizer.keywords.get(name)) is not None:
+            value = list(value) if name == "betas" else float(value)
+            expected[f"optimizer.params.{name}"] = Ours(value, f"optimizer.{name}={value}")
+            if name == "lr":
+                expected["scheduler.params.warmup_max_lr"] = expected["optimizer.params.lr"]
+    return expected
+
+
+def engine_config(workload: Workload, grid: Grid, file: ConfigFile, offloaded: list[str]) -> dict[str, Any]:
+    """The config that DeepSpeed is started with. Call it while the model is still whole."""
+    settings = _buffer_sizes(workload) | file.tuning()
+    settings |= {
+        "train_batch_size": workload.batch_size,
+        "train_micro_batch_size_per_gpu": grid.micro_batch_size,
+        "gradient_accumulation_steps": grid.micro_batches,
+        "gradient_clipping": (workload.clip_norm or 0.0) if grid.zero_stage else 0.0,  # see WholeUpdate
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "timers.throughput.enabled": False,  # it waits for the device
+        ZERO + "stage": grid.zero_stage,
+    }
+    settings |= dict.fromkeys(offloaded, "cpu")
+    # Mixed precision is autocast over fp32 weights, as under every layout, so DeepSpeed sees an fp32 model.
+    if workload.precision.weights == torch.bfloat16:
+        settings.setdefault("communication_data_type", "bf16")
+        if grid.zero_stage:
+            switches = ("enabled", "bf16_master_weights_and_grads", "bf16_optimizer_states")
+            settings |= {f"bf16.{switch}": True for switch in switches}
+    config = _nest(settings)
+    for section in ("offload_optimizer", "offload_param"):
+        if f"{ZERO}{section}.device" not in offloaded:
+            config["zero_optimization"].pop(section, None)
+    return config
+
+
+def _buffer_sizes(workload: Workload) -> dict[str, Any]:
+    """In elements, sized to one block. DeepSpeed's defaults keep a billion weights gathered under ZeRO 3."""
+    model = workload.model
+    block = max(sum(weight.numel() for weight in each.parameters()) for each in model.block_modules())
+    vector = max((weight.numel() for weight in model.parameters() if weight.ndim < 2), default=0)
+    return {
+        ZERO + "reduce_bucket_size": block,
+        ZERO + "stage3_prefetch_bucket_size": block,
+        ZERO + "stage3_max_reuse_distance": 0,
+        ZERO + "stage3_param_persistence_threshold": vector,
+    }
+
+
+def _nest(settings: dict[str, Any]) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    for key, value in settings.items():
+        *sections, leaf = key.split(".")
+        node = config
+        for section in sections:
+            node = node.setdefault(section, {})
+        node[leaf] = value
+    return config

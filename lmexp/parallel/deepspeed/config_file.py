@@ -1,0 +1,121 @@
+"""A user's DeepSpeed file: it may tune speed and memory, but never changes the experiment."""
+
+import math
+from collections import Counter
+from difflib import get_close_matches
+from json import dumps
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from lmexp.errors import UserError
+from lmexp.parallel.deepspeed.file_keys import MOOT_PREFIXES, REPLACED, TUNING, ZERO, ZERO_3_TUNING
+
+
+class Ours(NamedTuple):
+    """What a key of the file has to be, and the setting of ours that makes it so."""
+
+    value: Any
+    setting: str
+
+
+class ConfigFile:
+    """The file's literal values by dotted key. An `"auto"` is left out, since we fill every gap anyway."""
+
+    def __init__(self, source: str | dict[str, Any] | None) -> None:
+        self.name = source if isinstance(source, str) else "parallel.config"
+        self.contents = _read(source) if isinstance(source, str) else source or {}
+        self.given = {_current_name(key): value for key, value in _flatten(self.contents).items()}
+        self.literals = {key: value for key, value in self.given.items() if not _is_auto(value)}
+        for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
+            if self.literals.pop(ZERO + old, False):
+                self.literals[f"{ZERO}{new}.device"] = "cpu"
+
+    def get(self, key: str, kind: type) -> Any:
+        """A literal as a `kind`, or None if there is none."""
+        if key not in self.literals:
+            return None
+        try:
+            value: Any = TypeAdapter(kind).validate_python(self.literals[key])
+        except ValidationError as error:
+            raise UserError(f"{self.quote(key)}: {error.errors()[0]['msg']}.") from None
+        return value.lower() if isinstance(value, str) else value
+
+    def quote(self, key: str) -> str:
+        return f"{self.name} has {key} = {dumps(self.literals[key], ensure_ascii=False)}"
+
+    def check(self, expected: dict[str, Ours]) -> None:
+        """Refuse a literal that contradicts our config, or that asks for something else than tuning."""
+        for key in self.literals:
+            if key in expected:
+                ours = expected[key]
+                if not _same(self.get(key, type(ours.value)), ours.value):
+                    raise UserError(
+                        f"{self.quote(key)}, but {ours.setting} makes it {dumps(ours.value)}: "
+                        'change that setting, or write "auto" in the file.'
+                    )
+            elif key not in TUNING and not self._can_leave_out(key):
+                close = get_close_matches(key, [*TUNING, *expected], n=1, cutoff=0.9)
+                fix = f"did you mean {close[0]}?" if close else "remove it from the file."
+                raise UserError(f"{self.quote(key)}, which lmexp does not support: {fix}")
+
+    def tuning(self) -> dict[str, Any]:
+        return {key: value for key, value in self.literals.items() if key in TUNING}
+
+    def replaced(self) -> dict[str, str]:
+        """The sections that are switched on and go unused, each with the part of our config that is used."""
+        active = {key.partition(".")[0] for key in self.given if not self._is_off(key)}
+        return {
+            section: ours for ours, sections in REPLACED.items() for section in sections if section in active
+        }
+
+    def _can_leave_out(self, key: str) -> bool:
+        return key.partition(".")[0] in self.replaced() or key.startswith(MOOT_PREFIXES) or self._is_off(key)
+
+    def _is_off(self, key: str) -> bool:
+        switch = f"{key.partition('.')[0]}.enabled"
+        return self.given[key] in (False, None) or self.given.get(switch) is False
+
+
+def _read(path: str) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
+                raise UserError(f"{path} sets {key} more than once: keep one.")
+        return dict(pairs)
+
+    import hjson  # DeepSpeed's own reader, which allows comments and trailing commas
+
+    try:
+        contents = hjson.loads(Path(path).read_text(encoding="utf-8-sig"), object_pairs_hook=without_repeats)
+    except OSError as error:
+        raise UserError(f"Cannot read parallel.config={path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
+    except hjson.HjsonDecodeError as error:
+        raise UserError(f"{path}:{error.lineno}: not a DeepSpeed config: {error.msg}.") from None
+    if not isinstance(contents, dict) or not contents:
+        raise UserError(f"{path} holds no DeepSpeed settings: it should be one JSON object of them.")
+    return contents
+
+
+def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in section.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def _current_name(key: str) -> str:
+    if key.removeprefix(ZERO) in ZERO_3_TUNING:
+        return key.replace(ZERO, ZERO + "stage3_")
+    return key.replace("bfloat16.", "bf16.")
+
+
+def _is_auto(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.lower() == "auto")
+
+
+def _same(theirs: Any, ours: Any) -> bool:
+    return math.isclose(theirs, ours) if isinstance(ours, float) else theirs == ours

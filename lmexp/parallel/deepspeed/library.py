@@ -1,0 +1,31 @@
+"""Import DeepSpeed quietly, for the hardware that the run uses."""
+
+import importlib
+import importlib.util
+import logging
+import os
+import warnings
+from types import ModuleType
+from unittest.mock import patch
+
+from lmexp.errors import UserError
+
+
+def require_deepspeed() -> None:
+    if importlib.util.find_spec("deepspeed") is None:
+        raise UserError("DeepSpeed is not installed: pip install 'lmexp[deepspeed]', or use parallel=fsdp.")
+
+
+def load_deepspeed(device_type: str) -> ModuleType:
+    on_cpu = device_type == "cpu"
+    # DeepSpeed picks its device once, while it is imported, and would take any accelerator it finds.
+    with patch.dict(os.environ, {"DS_ACCELERATOR": "cpu"} if on_cpu else {}):
+        deepspeed = importlib.import_module("deepspeed")
+        deepspeed.get_accelerator()
+    deepspeed.logger.setLevel(logging.ERROR)
+    # It still calls two collectives by their old names, and torch says so at every call.
+    warnings.filterwarnings("ignore", r"`torch.distributed.\w+_tensor` is deprecated", FutureWarning)
+    if on_cpu:
+        # Its shared-memory all-reduce takes most of a minute to compile, and leaves files in /dev/shm.
+        deepspeed.ops.__compatible_ops__ = {}
+    return deepspeed

@@ -1,0 +1,128 @@
+"""What the ZeRO and pipeline strategies share: one engine, and the step around it."""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lmexp.contracts import Batch, SavedState, StepResult
+from lmexp.optim import build_optimizer
+from lmexp.parallel.blocks import tune_blocks
+from lmexp.parallel.deepspeed.updates import ShardedUpdate, WholeUpdate
+from lmexp.parallel.layout import Grid, Workload
+from lmexp.parallel.loss_scale import LossScale
+from lmexp.parallel.micro_batches import count_targets_and_tokens, seed_forward, split
+from lmexp.parallel.ranks import Ranks
+from lmexp.parallel.traffic import bytes_per_step
+
+ReadWeight = Callable[[str], Tensor]
+
+
+class EngineStrategy(ABC):
+    replica = 0
+    peers: dist.ProcessGroup | None = None
+
+    def __init__(
+        self, workload: Workload, grid: Grid, config: dict[str, Any], saved: SavedState | None
+    ) -> None:
+        self.workload, self.grid, self.config, self.model = workload, grid, config, workload.model
+        self.device = workload.hardware.device
+        self.ranks = Ranks(grid, self.device.type)
+        self.share, self.micro_batch_size = self.ranks.share, grid.micro_batch_size
+        self.bytes_per_step = bytes_per_step(workload, grid, self.ranks.stage)
+        self.data_group = self.ranks.group("replicate", "shard")
+        self.loss_scale = LossScale() if workload.precision.compute == torch.float16 else None
+        self.parameters = dict(self.model.named_parameters())  # a subclass keeps those that this rank updates
+
+        # DeepSpeed takes LOCAL_RANK for the number of the device.
+        with patch.dict(os.environ, LOCAL_RANK=str(workload.hardware.device_index)):
+            deepspeed.init_distributed()
+            module = self._build(workload.initial_weight if saved is None else saved.under("model/").read)
+            self._tune_model()
+            self.update = self._start_engine(module)
+        self.engine = self.update.engine
+        if saved is not None:
+            self.update.load(saved.under("optimizer/"))
+            if self.loss_scale:
+                self.loss_scale.load(saved)
+
+    @abstractmethod
+    def _build(self, read: ReadWeight) -> nn.Module:
+        """Give this rank's part of the model its values, and return the module that the engine runs."""
+
+    @abstractmethod
+    def _run(self, micro_batches: list[Batch], factor: float) -> Tensor:
+        """Update on the gradients of `factor` times each loss. Returns this rank's summed loss."""
+
+    @abstractmethod
+    def _score(self, batch: Batch) -> Tensor: ...
+
+    def train_step(self, batch: Batch, step: int, lr_factor: float) -> StepResult:
+        targets, tokens = count_targets_and_tokens(batch, self.data_group)
+        seed_forward(self.workload, step, self.share, self.ranks.stage)
+        factor = self.update.prepare(step, lr_factor, self.loss_scale.scale if self.loss_scale else 1.0)
+        factor *= self.grid.data_ranks * self.grid.micro_batches / max(targets, 1)  # DeepSpeed averages both
+        loss = self._run(split(batch.to(self.device), self.micro_batch_size), factor)
+        self.workload.hardware.mark_step()
+        dist.all_reduce(loss)
+        norm = self.update.grad_norm
+        backed_off = self.loss_scale is not None and self.loss_scale.update(math.isfinite(norm))
+        return StepResult(loss.item(), targets, tokens, norm, backed_off)
+
+    @torch.no_grad()
+    def score(self, batch: Batch) -> Tensor:
+        self.engine.eval()
+        losses = self._score(batch.to(self.device))
+        self.engine.train()
+        return losses
+
+    def weights(self) -> dict[str, Tensor]:
+        return self.update.weights()
+
+    def state(self) -> dict[str, Any]:
+        return (
+            {f"model/{name}": weight.detach() for name, weight in self.weights().items()}
+            | {f"optimizer/{key}": value for key, value in self.update.entries().items()}
+            | (self.loss_scale.state() if self.loss_scale else {})
+        )
+
+    def _fill(self, parameter: nn.Parameter, whole: Tensor) -> None:
+        """Swapped in place, which keeps tied weights tied."""
+        value = whole.to(self.device, self.workload.precision.weights, copy=True)
+        torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
+
+    def _tune_model(self) -> None:
+        model, precision = self.model, self.workload.precision
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self.device))
+        tune_blocks(model, self.workload)
+        mixed = precision.compute != precision.weights
+        # Autocast's cache would end each forward pass holding a copy of all that ZeRO 3 had released.
+        autocast = torch.autocast(self.device.type, precision.compute, mixed, cache_enabled=False)
+        model.forward = autocast(model.forward)  # type: ignore[method-assign]
+        model.train()
+
+    def _start_engine(self, module: nn.Module) -> WholeUpdate | ShardedUpdate:
+        workload, own = self.workload, set(self.parameters.values())
+        copies = [each for each in self.model.parameters() if each.requires_grad and each not in own]
+        for copy in copies:  # hidden from the optimizer, since another stage updates it
+            copy.requires_grad_(False)
+        optimizer = build_optimizer(self.model, workload.optimizer, workload.decay_norms_and_biases)
+        for copy in copies:
+            copy.requires_grad_(True)
+        if self.grid.zero_stage:
+            return ShardedUpdate(module, optimizer, self.config, self.parameters)
+        if hasattr(optimizer, "share_work") and self.data_group:
+            optimizer.share_work(self.data_group)
+        self.bytes_per_step += getattr(optimizer, "bytes_per_step", 0)
+        return WholeUpdate(
+            module, optimizer, self.config, self.parameters, workload, self.ranks.group("pipeline")
+        )

@@ -1,0 +1,56 @@
+"""Data parallelism on DeepSpeed's engine, under ZeRO 0 to 3."""
+
+import deepspeed
+import torch
+from deepspeed.utils import set_z3_leaf_module
+from torch import Tensor, nn
+
+from lmexp.contracts import Batch
+from lmexp.parallel.deepspeed.strategy import EngineStrategy, ReadWeight
+
+
+class ZeroStrategy(EngineStrategy):
+    def _build(self, read: ReadWeight) -> nn.Module:
+        for name, parameter in self.parameters.items():
+            self._fill(parameter, read(name))
+            if self.grid.zero_stage == 3:
+                self._partition(parameter)
+        if self.grid.zero_stage == 3:
+            self._gather_by_block()
+        return self.model
+
+    def _run(self, micro_batches: list[Batch], factor: float) -> Tensor:
+        losses = []
+        for batch in micro_batches:
+            loss = self.engine(batch.input_ids, batch.positions, batch.targets)
+            self.engine.backward(loss * factor)
+            self.workload.hardware.mark_step()
+            self.engine.step()  # it counts the calls, and updates in the last
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
+
+    def _score(self, batch: Batch) -> Tensor:
+        return self.engine(batch.input_ids, batch.positions, batch.targets, per_row=True)
+
+    def _partition(self, parameter: nn.Parameter) -> None:
+        """Keep only this rank's part, before the next parameter is read."""
+        first = next(iter(self.parameters.values()))
+        if parameter is first:
+            holder = nn.ParameterList([parameter])
+            deepspeed.zero.Init(holder, config_dict_or_path=self.config, dtype=parameter.dtype)
+        else:
+            first.convert_to_zero_parameters([parameter])  # type: ignore[attr-defined]
+
+    def _gather_by_block(self) -> None:
+        """A block's weights arrive together, and the others for the whole pass, as under FSDP.
+
+        Left alone, ZeRO 3 gathers a layer's weight when the layer is called, and fused code reads weights
+        without calling their layers.
+        """
+        in_blocks = set()
+        for block in self.model.block_modules():
+            set_z3_leaf_module(block, True)
+            in_blocks.update(block.parameters())
+        for parameter in self.parameters.values():
+            if parameter not in in_blocks:
+                deepspeed.zero.register_external_parameter(self.model, parameter)
