@@ -27,6 +27,11 @@ def is_plain_text(file: str) -> bool:
     return format_of(file) in ("text", None)
 
 
+def check_not_tokens(file: str) -> None:
+    if format_of(file) == "tokens":
+        raise UserError(f"{file} holds token ids, not text: use data=tokens.")
+
+
 def text_of(record: Record, column: str) -> str:
     """The record's text, or nothing if it is null or blank."""
     text = record.require(column, "Set data.column.")
@@ -48,8 +53,7 @@ def check_text(record: Record, text: str) -> None:
 def documents(files: Iterable[str], column: str, counts: Counter[str]) -> Iterator[Document]:
     """A text file is one document, and so is a record. The empty ones are counted instead."""
     for file in files:
-        if format_of(file) == "tokens":
-            raise UserError(f"{file} holds token ids, not text: use data=tokens.")
+        check_not_tokens(file)
         each: Iterable[Iterator[str]] = [text_chunks(file)]
         if not is_plain_text(file):
             each = (iter([text_of(record, column)]) for record in file_records(file))

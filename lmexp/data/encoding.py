@@ -84,7 +84,7 @@ class Encoder:
         hasher, counts, largest = xxhash.xxh3_128(), Counter[str](), 0
         jobs = _jobs(piece for document in documents for piece in self.pieces(document))
         with (folder / "tokens").open("wb") as file, Progress("B", expected_chars) as progress:
-            for job, ids in _in_parallel(self.join, jobs):
+            for job, ids in in_parallel(self.join, jobs):
                 stored = ids.astype(self.dtype).tobytes()
                 file.write(stored)
                 hasher.update(stored)
@@ -132,7 +132,7 @@ def _jobs(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield job
 
 
-def _in_parallel(work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+def in_parallel(work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
     """Each job with its result, in order. Unlike `Executor.map`, it reads only a few jobs ahead."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     pending: deque[tuple[Any, Future]] = deque()

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 from typing import IO, Any, NamedTuple
 
-from lmexp.errors import UserError
+from lmexp.errors import RunError, UserError
 
 FORMATS = {
     ".txt": "text",
@@ -143,7 +143,7 @@ def format_of(file: str) -> str | None:
 
 @contextmanager
 def open_bytes(file: str) -> Iterator[IO[bytes]]:
-    """A file's contents, decompressed. A failed read, also in the caller's block, is a UserError."""
+    """A file's contents, decompressed. A failed read, also in the caller's block, is explained."""
     try:
         with ExitStack() as stack:
             stream = stack.enter_context(_open_raw(file))
@@ -154,7 +154,8 @@ def open_bytes(file: str) -> Iterator[IO[bytes]]:
             _check_start(file, stream.peek(512)[:512])
             yield stream
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        raise UserError(f"{without_credentials(file)} cannot be read: {brief(error)}") from None
+        failure = RunError if "://" in file else UserError
+        raise failure(f"{without_credentials(file)} cannot be read: {brief(error)}") from None
 
 
 def _open_raw(file: str) -> Any:

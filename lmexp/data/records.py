@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -235,7 +236,9 @@ class _JsonValues:
         return bool(more)
 
 
-def table_records(file: str, part: tuple[float, float] = (0, 1), skip: int = 0) -> Iterator[Record]:
+def table_records(
+    file: str, part: tuple[Fraction | int, Fraction | int] = (0, 1), skip: int = 0
+) -> Iterator[Record]:
     """The rows in this fraction of a Parquet or Arrow file, less the first `skip`. It seeks to them."""
     import pyarrow.parquet
 

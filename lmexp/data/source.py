@@ -8,8 +8,6 @@ from pydantic import Field
 
 from lmexp.data.files import Found, Paths, find_files
 
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-
 
 class Splits(NamedTuple):
     train: list[str]
@@ -21,7 +19,7 @@ class Splits(NamedTuple):
 class FileSource:
     path: Paths
     val_path: Paths | None = None
-    val_fraction: Fraction = 0.05
+    val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.05
     subset: str | None = None
     revision: str | None = None
     split: str = "train"

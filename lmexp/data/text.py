@@ -1,13 +1,24 @@
 """`data=text`: documents, joined and cut into rows."""
 
+import itertools
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
 
 from pydantic import PositiveInt
 
 from lmexp.contracts import Dataset, Tokenizer
-from lmexp.data.corpus import corpus_dataset, fitted_to_files, tokenized
+from lmexp.data.cache import cached, contents, digest
+from lmexp.data.corpus import corpus_dataset, fitted_to_files, needs_alphabet, no_text, tokenized
 from lmexp.data.encoding import Encoder
+from lmexp.data.parts import Part, portion, read_part, whole_files
+from lmexp.data.rows import TextRows, boundary_id
 from lmexp.data.source import FileSource
+from lmexp.data.stream import TextStream
+from lmexp.errors import UserError
 
 
 @dataclass(kw_only=True)
@@ -24,13 +35,64 @@ class Text(FileSource):
     val_documents: PositiveInt = 1000
 
     def load(self, tokenizer: Tokenizer) -> Dataset:
+        if self.streaming:
+            return self._stream(tokenizer)
         files = self.find_splits()
         tokenizer = fitted_to_files(tokenizer, files.train + files.validation, self.column)
         encoder = Encoder(tokenizer, self.parse_special_tokens)
         train = tokenized(files.train, self.column, encoder)
-        validation = (
-            tokenized(files.validation, self.column, encoder) if files.validation else self.val_fraction
+        held = tokenized(files.validation, self.column, encoder) if files.validation else self.val_fraction
+        return corpus_dataset(train, held, tokenizer, self.seq_len, self.isolate_documents, files.warnings)
+
+    def _stream(self, tokenizer: Tokenizer) -> Dataset:
+        if needs_alphabet(tokenizer):
+            raise UserError("A stream is not read ahead to find its characters: set tokenizer.alphabet.")
+        files = self.find_splits(download=False)
+        if commit := re.match(r"hf://datasets/[^@]+@(\w{40})/", files.train[0]):
+            self.settled = {"revision": commit[1]}  # so that a resume reads the same files
+        train, held = whole_files(files.train), whole_files(files.validation)
+        if not any(self._texts(train)):
+            raise no_text(files.train)
+        if not held:
+            cut = 1 - Fraction(self.val_fraction)
+            train, held = portion(train, Fraction(0), cut), portion(train, cut, Fraction(1))
+            if self.val_fraction and not (any(self._texts(train)) and any(self._texts(held))):
+                raise UserError(
+                    "The stream has too few documents to split: change data.val_fraction, or set it to 0."
+                )
+        encoder = Encoder(tokenizer, self.parse_special_tokens)
+        boundary = boundary_id(tokenizer, self.isolate_documents)
+
+        def build(folder: Path) -> dict[str, Any]:
+            texts = itertools.islice(filter(None, self._texts(held)), self.val_documents)
+            return encoder.write(([text] for text in texts), folder, None)
+
+        validation = cached(("stream", self._identity(held), self.val_documents, encoder.key), build)
+        tokens = validation.array("tokens", encoder.dtype)
+        if files.validation and not len(tokens):
+            raise no_text(files.validation)
+        return Dataset(
+            train=TextStream(
+                train, self.column, encoder, self.seq_len, boundary, self.shards, self.shuffle_buffer
+            ),
+            validation=TextRows([tokens], range(len(tokens)), self.seq_len, boundary),
+            tokenizer=tokenizer,
+            seq_len=self.seq_len,
+            isolated=self.isolate_documents,
+            largest_id=tokenizer.vocab_size - 1,
+            fingerprints={"train": self._identity(train), "validation": validation.summary["digest"]},
+            statistics={
+                "train_files": len(train),
+                "train_bytes": sum(part.stop - part.start for part in train),
+                "validation_documents": validation.summary["documents"],
+                "validation_tokens": len(tokens),
+            },
+            warnings=tuple(files.warnings),
         )
-        return corpus_dataset(
-            train, validation, tokenizer, self.seq_len, self.isolate_documents, files.warnings
-        )
+
+    def _texts(self, parts: Sequence[Part]) -> Iterator[str]:
+        return (text for part in parts for _, text in read_part(part, self.column))
+
+    def _identity(self, parts: Sequence[Part]) -> str:
+        spans = [(part.start, part.stop) for part in parts]
+        return digest([contents([part.file for part in parts]), spans, self.column])

@@ -1,0 +1,7 @@
+# Wikipedia articles, about 100M words. A row is a paragraph or a heading.
+defaults: [text, _self_]
+
+path: Salesforce/wikitext
+subset: wikitext-103-v1
+val_split: validation
+seq_len: 1024

@@ -1,0 +1,170 @@
+"""`data=chat`: conversations, of which only the assistant's part is learnt."""
+
+import itertools
+import json
+import re
+import string
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import PositiveInt
+
+from lmexp.contracts import Dataset, Tokenizer
+from lmexp.data.cache import cached, contents
+from lmexp.data.conversations import conversation_of
+from lmexp.data.corpus import fitted, no_text
+from lmexp.data.encoding import in_parallel
+from lmexp.data.masking import ChatEncoder, Marked
+from lmexp.data.records import Record, file_records, read_text
+from lmexp.data.sequences import Store, sequence_dataset, write_sequences
+from lmexp.data.source import FileSource
+from lmexp.data.vocabulary import Vocabulary
+from lmexp.errors import UserError
+
+SHIPPED = {path.stem: path for path in Path(__file__).with_name("chat_templates").glob("*.jinja")}
+LOSSES = {
+    "dropped_too_long": "Conversations dropped for being over data.seq_len={seq_len}: {count:,}.",
+    "truncated": "Conversations cut to data.seq_len={seq_len}: {count:,}.",
+    "dropped_without_reply": "Conversations dropped for having no reply to learn: {count:,}.",
+    "rendered_in_part": "Conversations whose tools or messages the template leaves out in part: {count:,}.",
+}
+
+
+@dataclass(kw_only=True)
+class Chat(FileSource):
+    """Rows in the `messages`, ShareGPT, Alpaca or prompt-and-completion format."""
+
+    template: str = "auto"
+    special_tokens: list[str] | None = None
+    seq_len: PositiveInt | None = 1024
+    pack: bool = True
+    isolate_documents: bool = True
+    overlong: Literal["drop", "truncate"] = "drop"
+
+    def __post_init__(self) -> None:
+        if self.pack and not self.isolate_documents:
+            raise UserError("Packed conversations must not see each other: set data.isolate_documents=true.")
+
+    def load(self, tokenizer: Tokenizer) -> Dataset:
+        files = self.find_splits()
+        tokenizer = self._with_template(tokenizer, files.train + files.validation)
+        stores = [_tokenized(part, tokenizer) for part in (files.train, files.validation) if part]
+        lengths = np.concatenate([store.lengths for store in stores])
+        seq_len, counts = self.seq_len or int(lengths.max()), Counter[str]()
+        keys = ("data.path", "data.val_path")
+        chosen = [
+            (store, self._choose(store, key, seq_len, counts))
+            for store, key in zip(stores, keys, strict=False)
+        ]
+        quantiles = np.quantile(lengths, [0, 0.5, 0.9, 0.99, 1], method="higher").tolist()
+        statistics = {
+            "conversations": len(lengths),
+            "length_quantiles": dict(zip(("min", "50%", "90%", "99%", "max"), quantiles, strict=True)),
+            **{name: counts[name] for name in LOSSES},
+        }
+        losses = [
+            LOSSES[name].format(count=count, seq_len=seq_len) for name, count in counts.items() if count
+        ]
+        return sequence_dataset(
+            chosen,
+            self.val_fraction,
+            tokenizer,
+            seq_len=seq_len,
+            limit=seq_len,
+            pack=self.pack,
+            statistics=statistics,
+            warnings=files.warnings + losses,
+        )
+
+    def _choose(self, store: Store, key: str, seq_len: int, counts: Counter[str]) -> np.ndarray:
+        has_reply, too_long = store.first_targets < store.lengths, store.lengths > seq_len
+        kept = store.learnable(seq_len) & (~too_long | (self.overlong == "truncate"))
+        if not has_reply.any():
+            raise UserError(f"{key} leaves nothing to learn: no conversation has a reply by the assistant.")
+        if not kept.any():
+            raise UserError(
+                f"{key} leaves nothing to learn: every conversation is over data.seq_len={seq_len}. "
+                f"The shortest has {store.lengths[has_reply].min()} tokens."
+            )
+        counts.update(
+            dropped_too_long=int((has_reply & ~kept).sum()),
+            truncated=int((kept & too_long).sum()),
+            dropped_without_reply=int((~has_reply).sum()),
+            rendered_in_part=store.summary["rendered_in_part"],
+        )
+        return np.flatnonzero(kept)
+
+    def _with_template(self, tokenizer: Tokenizer, files: Sequence[str]) -> Vocabulary:
+        """Changes nothing in a tokenizer that it has returned before, as on resume."""
+        if not isinstance(tokenizer, Vocabulary):
+            raise UserError("data=chat needs tokenizer=bytes, tokenizer=chars or a Hugging Face tokenizer.")
+        source, special_tokens = tokenizer.chat_template, list(self.special_tokens or ())
+        if self.template != "auto" or source is None:
+            source = self._template_source()
+            special_tokens += _special_tokens_in(source)
+        texts = (
+            json.dumps(conversation_of(record), ensure_ascii=False, default=str) for record in _records(files)
+        )
+        texts_to_fit = itertools.chain([source, string.printable], texts)
+        tokenizer = fitted(tokenizer, (contents(files), source), texts_to_fit)
+        assert isinstance(tokenizer, Vocabulary)
+        if self.template == "instructlab":
+            return tokenizer.extended(source, [*special_tokens, "<|pad|>"], pad_token="<|pad|>")
+        return tokenizer.extended(source, special_tokens)
+
+    def _template_source(self) -> str:
+        name = "chatml" if self.template == "auto" else self.template
+        if name in SHIPPED:
+            return read_text(SHIPPED[name])
+        if "{{" in name:
+            return name
+        if not Path(name).expanduser().is_file():
+            raise UserError(
+                f"data.template must be auto, {', '.join(sorted(SHIPPED))} or a Jinja file that exists."
+            )
+        source = read_text(name)
+        if "{{" not in source:
+            raise UserError(f"data.template: {name} is not a Jinja template.")
+        self.settled = {"template": source}  # so that the run folder alone can resume
+        return source
+
+
+def _special_tokens_in(template: str) -> list[str]:
+    """Those that look like `<|this|>`. Templates also spell a role's token as `'<|' + role + '|>'`."""
+    spelled = re.findall(r"<\|[\w.:/-]+\|>", template)
+    if re.search(r"<\|[^|]*\brole\b[^|]*\|>", template):
+        spelled += ["<|system|>", "<|user|>", "<|assistant|>"]
+    return spelled
+
+
+def _records(files: Sequence[str]) -> Iterator[Record]:
+    return itertools.chain.from_iterable(map(file_records, files))
+
+
+def _tokenized(files: Sequence[str], tokenizer: Vocabulary) -> Store:
+    def build(folder: Path) -> dict[str, Any]:
+        encoder, counts = ChatEncoder(tokenizer), Counter[bool]()
+
+        def encode(record: Record) -> Marked:
+            conversation = conversation_of(record)
+            try:
+                return encoder.conversation(conversation)
+            except UserError as error:
+                raise record.error(str(error)) from error
+
+        def sequences() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for _, marked in in_parallel(encode, _records(files)):
+                counts[marked.complete] += 1
+                yield marked.ids, marked.learnt
+
+        summary = write_sequences(sequences(), folder)
+        if not counts:
+            raise no_text(files)
+        return summary | {"rendered_in_part": counts[False]}
+
+    key = ("chat", contents(files), tokenizer.fingerprint, tokenizer.chat_template, tokenizer.named_tokens)
+    return Store(cached(key, build))

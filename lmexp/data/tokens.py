@@ -1,0 +1,144 @@
+"""`data=tokens`: ids that were tokenized elsewhere, as binary shards or as rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import PositiveInt
+
+from lmexp.contracts import IGNORED, Dataset, Tokenizer
+from lmexp.data.cache import cached, contents, digest
+from lmexp.data.corpus import Corpus, corpus_dataset, needs_alphabet, no_text
+from lmexp.data.encoding import id_dtype
+from lmexp.data.files import compression_of, format_of, open_bytes
+from lmexp.data.records import Record, file_records
+from lmexp.data.sequences import Store, sequence_dataset, write_sequences
+from lmexp.data.source import FileSource, Splits
+from lmexp.errors import UserError
+
+LLMC_DTYPES = {20240520: "uint16", 20240801: "uint32"}  # by the first number of the header
+LLMC_HEADER_BYTES = 1024
+
+
+@dataclass(kw_only=True)
+class Tokens(FileSource):
+    """`.bin` shards are joined and cut like text. Rows with `token_ids` or `input_ids` train as they are."""
+
+    dtype: Literal["uint16", "uint32"] | None = None
+    seq_len: PositiveInt | None = 1024
+    isolate_documents: bool = False
+
+    def load(self, tokenizer: Tokenizer) -> Dataset:
+        if needs_alphabet(tokenizer):
+            raise UserError("Token ids cannot tell their characters: set tokenizer.alphabet.")
+        files = self.find_splits()
+        if format_of(files.train[0]) not in ("tokens", None):
+            return self._from_rows(files, tokenizer)
+        if self.seq_len is None:
+            raise UserError("Binary shards have no rows of their own: set data.seq_len.")
+        dtype = self.dtype or id_dtype(tokenizer)
+        train, *validation = (
+            _corpus(part, dtype, guessed=not self.dtype) for part in (files.train, files.validation) if part
+        )
+        held = validation[0] if validation else self.val_fraction
+        return corpus_dataset(train, held, tokenizer, self.seq_len, self.isolate_documents, files.warnings)
+
+    def _from_rows(self, files: Splits, tokenizer: Tokenizer) -> Dataset:
+        stores = [_stored_rows(part) for part in (files.train, files.validation) if part]
+        longest = max(int(store.lengths.max()) for store in stores)
+        seq_len = self.seq_len or longest
+        if longest > seq_len + 1:  # the last token is only a target
+            raise UserError(
+                f"Rows of token ids train as they are, and the longest needs data.seq_len={longest - 1}."
+            )
+        chosen = [(store, np.flatnonzero(store.learnable(longest))) for store in stores]
+        if not all(len(indices) for _, indices in chosen):
+            raise UserError("No row of token ids has a target: check data.path and data.val_path.")
+        dropped = sum(len(store.lengths) - len(indices) for store, indices in chosen)
+        return sequence_dataset(
+            chosen,
+            self.val_fraction,
+            tokenizer,
+            seq_len=seq_len,
+            limit=longest,
+            pack=False,
+            statistics={"longest_row": longest, "dropped_without_target": dropped},
+            warnings=files.warnings
+            + ([f"Rows dropped for having no target: {dropped:,}."] if dropped else []),
+        )
+
+
+def _corpus(files: Sequence[str], dtype: str, guessed: bool) -> Corpus:
+    arrays = [_shard(file, dtype, guessed) for file in files]
+    key = ("shards", contents(files), [array.dtype.name for array in arrays])
+    largest = cached(key, lambda _: {"largest_id": max(int(array.max()) for array in arrays)}).summary
+    return Corpus(arrays, largest | {"tokens": sum(map(len, arrays)), "digest": digest(key)})
+
+
+def _shard(file: str, dtype: str, guessed: bool) -> np.ndarray:
+    if compression_of(file) or format_of(file) not in ("tokens", None):
+        raise UserError(f"{file} is not an uncompressed shard of token ids: leave it out of data.path.")
+    with open_bytes(file) as stream:
+        start = stream.read(2**16)
+    size, offset = Path(file).stat().st_size, 0
+    if start.startswith((b"\x93NUMPY", b"PK\x03\x04")):
+        raise UserError(f"{file} was saved by NumPy or torch, with a header: write it with `array.tofile`.")
+    if (magic := int.from_bytes(start[:4], "little")) in LLMC_DTYPES:
+        dtype, offset, count = LLMC_DTYPES[magic], LLMC_HEADER_BYTES, int.from_bytes(start[8:12], "little")
+        if size != offset + count * np.dtype(dtype).itemsize:
+            raise UserError(
+                f"{file} does not hold the {count:,} tokens that its header names: copy it again."
+            )
+    elif size % np.dtype(dtype).itemsize:
+        raise UserError(f"{file} is not a whole number of {dtype} ids: check data.dtype, or copy it again.")
+    elif guessed and dtype == "uint16" and _looks_like_uint32(start):
+        raise UserError(f"{file} looks like uint32, since every second uint16 is near 0: set data.dtype.")
+    if size == offset:
+        raise no_text([file])
+    return np.asarray(np.memmap(file, dtype, "r", offset))
+
+
+def _looks_like_uint32(start: bytes) -> bool:
+    halves = np.frombuffer(start, np.uint16)
+    return len(halves) >= 16 and halves[1::2].max() < 4 <= halves[::2].max()
+
+
+def _stored_rows(files: Sequence[str]) -> Store:
+    def build(folder: Path) -> dict[str, Any]:
+        if text := [file for file in files if format_of(file) in ("text", "tokens")]:
+            raise UserError(f"{text[0]} has no rows of token ids. For text, use data=text.")
+        return write_sequences((_row(record) for file in files for record in file_records(file)), folder)
+
+    store = Store(cached(("token rows", contents(files)), build))
+    if not len(store.lengths):
+        raise no_text(files)
+    return store
+
+
+def _row(record: Record) -> tuple[np.ndarray, np.ndarray]:
+    """The ids without their padding, and which of them `labels` marks as targets."""
+    name = "token_ids" if record.get("token_ids") is not None else "input_ids"
+    ids = _numbers(record, name, record.require(name, "It needs token_ids or input_ids."))
+    if ids.min(initial=0) < 0 or ids.max(initial=0) >= 2**32:
+        raise record.error(f"{name} holds a number that is no token id.")
+    labels, real = (
+        default if record.get(column) is None else _numbers(record, column, record.get(column))
+        for column, default in (("labels", ids), ("attention_mask", np.ones_like(ids)))
+    )
+    if not len(ids) == len(labels) == len(real):
+        raise record.error(f"labels and attention_mask must be as long as {name}.")
+    if ((labels != ids) & (labels != IGNORED) & (real != 0)).any():
+        raise record.error(f"labels must equal {name}, unshifted, or be {IGNORED}.")
+    return ids[real != 0], labels[real != 0] != IGNORED
+
+
+def _numbers(record: Record, name: str, value: Any) -> np.ndarray:
+    if (
+        not isinstance(value, list)
+        or not set(map(type, value)) <= {int, bool}
+        or max(map(abs, value), default=0) >= 2**63
+    ):
+        raise record.error(f"{name} must be a list of whole numbers, not {value!r:.40}.")
+    return np.array(value, np.int64)
