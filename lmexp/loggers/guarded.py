@@ -1,9 +1,9 @@
 """Keep a tracker's failures away from training."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from lmexp.console import warn
 from lmexp.contracts import Logger, Metrics, RunInfo
 
 
@@ -40,8 +40,7 @@ class Guarded:
                 self.warned = True
                 name = type(self.logger).__name__
                 with suppress(OSError):  # the disk that failed the logger may also hold the job's output
-                    print(
-                        f"Warning: the {name} logger failed ({type(error).__name__}: {error}). "
-                        "Training goes on, and metrics.jsonl has every record.",
-                        file=sys.stderr,
+                    warn(
+                        f"The {name} logger failed ({type(error).__name__}: {error}). "
+                        "Training goes on, and metrics.jsonl has every record."
                     )

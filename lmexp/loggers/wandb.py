@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveFloat
 
+from lmexp.console import warn
 from lmexp.contracts import Metrics, RunInfo
 
 
@@ -39,10 +40,9 @@ class Wandb:
             try:
                 self.run = self._connect(run)
             except (wandb.Error, TimeoutError) as error:
-                print(
-                    f"Warning: wandb is recording offline ({error}). "
-                    f"Upload later with: wandb sync {shlex.quote(str(run.folder))}/wandb/offline-run-*",
-                    file=sys.stderr,
+                warn(
+                    f"wandb is recording offline ({error}). "
+                    f"Upload later with: wandb sync {shlex.quote(str(run.folder))}/wandb/offline-run-*"
                 )
                 wandb.teardown(exit_code=1)  # or the abandoned attempt would keep the run's id in use
                 self.run = self._open(run, "offline")

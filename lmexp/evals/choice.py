@@ -1,0 +1,128 @@
+"""Multiple choice, scored as lm-evaluation-harness does."""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from pydantic import PositiveInt
+
+from lmexp.contracts import Metrics, Row, Scorer, Tokenizer
+from lmexp.data import read_records
+from lmexp.errors import UserError
+from lmexp.evals.questions import ArcFields, Fields, HellaSwagFields, PiqaFields, Question
+from lmexp.evals.windows import Windows, checked_window, encode
+
+
+class HubSplit(NamedTuple):
+    path: str
+    subset: str | None
+    split: str
+
+
+class MultipleChoice:
+    """The model answers with its likeliest choice: in total for `acc`, per character for `acc_norm`."""
+
+    name: ClassVar[str]
+    hub: ClassVar[HubSplit]
+    fields: ClassVar[type[Fields]]
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        context_length: int | None,
+        seq_len: int,
+        path: str | None = None,
+        split: str | None = None,
+        window: PositiveInt | None = None,
+        limit: PositiveInt | None = None,
+    ) -> None:
+        key = f"eval.{self.name}"
+        window = checked_window(window or context_length or seq_len, context_length, key)
+        path, subset, default_split = self.hub if path is None else (path, None, self.hub.split)
+        records = read_records(path, key=f"{key}.path", split=split or default_split, subset=subset)
+
+        self.questions: list[Question] = []
+        self.rows: list[Row] = []
+        self.first_rows: list[int] = []  # of each choice
+        for record in islice(records, limit):
+            question = self.fields.read(record)
+            self.questions.append(question)
+            for context, choice in _tokenize(question, tokenizer, record.where):
+                self.first_rows.append(len(self.rows))
+                self.rows += _rows(context, choice, window)
+        if not self.questions:
+            raise UserError(f"{path} holds no rows: set {key}.path to a file that does.")
+
+    def log_likelihoods(self, score: Scorer) -> list[np.ndarray]:
+        """For each question, the summed log-probability of each choice."""
+        by_choice = -np.add.reduceat(score(self.rows), self.first_rows)
+        return np.split(by_choice, np.cumsum([len(question.choices) for question in self.questions])[:-1])
+
+    def __call__(self, score: Scorer) -> Metrics:
+        count = len(self.questions)
+        right = {"acc": 0.0, "acc_norm": 0.0}
+        for question, totals in zip(self.questions, self.log_likelihoods(score), strict=True):
+            right["acc"] += _credit(totals, question.answer)
+            right["acc_norm"] += _credit(per_character(totals, question), question.answer)
+        metrics = {}
+        for kind, total in right.items():
+            share = metrics[f"{self.name}/{kind}"] = total / count
+            variance = share * (1 - share) / (count - 1) if count > 1 else math.nan
+            metrics[f"{self.name}/{kind}_stderr"] = math.sqrt(variance)
+        return metrics | {f"{self.name}/rows": count}
+
+
+class HellaSwag(MultipleChoice):
+    """Finish a description of an activity (Zellers et al., 2019)."""
+
+    name = "hellaswag"
+    hub = HubSplit("Rowan/hellaswag", None, "validation")
+    fields = HellaSwagFields
+
+
+class ArcEasy(MultipleChoice):
+    """School science questions (Clark et al., 2018)."""
+
+    name = "arc_easy"
+    hub = HubSplit("allenai/ai2_arc", "ARC-Easy", "test")
+    fields = ArcFields
+
+
+class Piqa(MultipleChoice):
+    """Choose how to reach a physical goal (Bisk et al., 2020)."""
+
+    name = "piqa"
+    hub = HubSplit("baber/piqa", None, "validation")  # the authors' copy needs a loading script
+    fields = PiqaFields
+
+
+def per_character(totals: np.ndarray, question: Question) -> np.ndarray:
+    with np.errstate(divide="ignore"):  # cleaning can leave a choice empty, and then it never wins
+        return totals / [len(choice) for choice in question.choices]
+
+
+def _credit(scores: np.ndarray, answer: int) -> float:
+    # argmax would turn a diverged model's NaN into a plausible accuracy at chance level.
+    return math.nan if np.isnan(scores).any() else float(scores.argmax() == answer)
+
+
+def _tokenize(
+    question: Question, tokenizer: Tokenizer, where: str
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The ids of the context and of each choice. A choice is tokenized in place, as it would be in a text."""
+    whole_texts = [f"{question.context} {choice}" for choice in question.choices]
+    context, *wholes = encode(tokenizer, [question.context.rstrip(), *whole_texts], where)
+    choices = [whole[len(context) :] for whole in wholes]
+    if tokenizer.start_id is not None:
+        context = np.insert(context, 0, tokenizer.start_id)
+    if not len(context) or not all(map(len, choices)):
+        raise UserError(f"{where}: the context or a choice has no tokens of its own.")
+    return ((context, choice) for choice in choices)
+
+
+def _rows(context: np.ndarray, choice: np.ndarray, window: int) -> Windows:
+    """One row, whose context is cut from the left to fit; or several, if the choice alone is too long."""
+    context = context[-max(1, window + 1 - len(choice)) :]
+    return Windows(np.concatenate([context, choice]), window, max(1, window // 2), first_target=len(context))

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+import torch
+
+from lmexp.contracts import IGNORED, Row, Share
+from lmexp.evals import scorer
+from tests.harness import on_ranks
+
+
+class Summing:
+    """Scores a row by the sum of its targets, and records the batches."""
+
+    def __init__(self, share=None, silent=False):
+        self.share = share or Share()
+        self.silent = silent  # like a pipeline stage other than the last
+        self.batches = []
+
+    def score(self, batch):
+        self.batches.append(batch)
+        return batch.targets.clamp(min=0).sum(1).float() * (not self.silent)
+
+
+def row(value, tokens, padded_to=None, positions=None):
+    ids = np.full(padded_to or tokens, value)
+    targets = np.where(np.arange(len(ids)) < tokens, ids, IGNORED)
+    return Row(ids, targets, np.arange(len(ids)) if positions is None else np.array(positions), tokens)
+
+
+def score_with(strategy, rows, static_length=None, between_batches=lambda: None):
+    return scorer(
+        strategy, static_length=static_length, tokens_per_batch=16, between_batches=between_batches
+    )(rows)
+
+
+def shapes(strategy):
+    return [tuple(batch.input_ids.shape) for batch in strategy.batches]
+
+
+LENGTHS = [3, 8, 2, 20, 7, 3, 4]
+ROWS = [row(value, tokens, padded_to=20) for value, tokens in enumerate(LENGTHS, 1)]
+SCORES = [value * tokens for value, tokens in enumerate(LENGTHS, 1)]
+
+
+def test_rows_are_grouped_by_length_and_scores_keep_the_given_order():
+    strategy = Summing()
+    assert score_with(strategy, ROWS).tolist() == SCORES
+    assert shapes(strategy) == [(1, 20), (2, 8), (4, 4)]
+
+
+@pytest.mark.parametrize(("static_length", "shape"), [(5, (3, 5)), (2, (4, 4))])
+def test_a_static_length_gives_one_shape_that_cuts_no_row(static_length, shape):
+    strategy = Summing()
+    rows = [row(1, tokens) for tokens in (1, 4, 2, 3, 1)]
+    assert score_with(strategy, rows, static_length).tolist() == [1, 4, 2, 3, 1]
+    assert shapes(strategy) == [shape, shape]
+
+
+def test_positions_are_passed_only_where_a_document_restarts():
+    strategy = Summing()
+    score_with(strategy, [row(1, 2, padded_to=4, positions=[0, 1, 0, 0])])
+    score_with(strategy, [row(1, 4, positions=[0, 1, 0, 1]), row(1, 3)])
+    assert strategy.batches[0].positions is None
+    assert strategy.batches[1].positions.tolist() == [[0, 1, 0, 1], [0, 1, 2, 0]]
+
+
+def test_it_can_be_interrupted_between_batches():
+    strategy = Summing()
+
+    def stop_after_one():
+        if strategy.batches:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        score_with(strategy, ROWS, between_batches=stop_after_one)
+    assert len(strategy.batches) == 1
+
+
+def two_pipelines_of_two_stages():
+    rank = torch.distributed.get_rank()
+    strategy = Summing(Share(rank // 2, 2), silent=rank % 2 == 0)
+    return [score_with(strategy, ROWS[:count]).tolist() for count in (7, 1, 0)], shapes(strategy)
+
+
+def test_every_rank_makes_the_same_calls_and_gets_every_score_once():
+    results = on_ranks(4, two_pipelines_of_two_stages)
+    assert results[0][0] == [SCORES, SCORES[:1], []]
+    assert results == [results[0]] * 4
