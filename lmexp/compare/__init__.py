@@ -1,0 +1,7 @@
+"""Which setting won, and whether the gap is more than seed noise."""
+
+from lmexp.compare.comparison import Comparison, compare_runs
+from lmexp.compare.page import write_page
+from lmexp.compare.table import print_comparison
+
+__all__ = ["Comparison", "compare_runs", "print_comparison", "write_page"]

@@ -1,0 +1,65 @@
+"""Reasons not to take a ranking at face value."""
+
+from collections.abc import Iterator
+
+from lmexp.compare.groups import Group
+from lmexp.compare.settings import Settings, label, show
+from lmexp.compare.trials import Trial, is_number
+
+# Rows of chat data vary in length, so seeds alone move the token count a little.
+TOKEN_TOLERANCE = 0.01
+
+
+def cautions(groups: list[Group], metric: str) -> Iterator[str]:
+    """Warnings about `groups`, which are ranked best first."""
+    if not groups[0].n:
+        yield f"No run has finished with a value of {show(metric)}, so nothing is ranked."
+        return
+    yield from _edges(groups)
+    yield from _unequal_ground([trial for group in groups for trial in group.trials if trial.counts(metric)])
+    for group in groups:
+        yield from _within(group)
+
+
+def _edges(groups: list[Group]) -> Iterator[str]:
+    best = groups[0].settings
+    # Each optimizer, say, has its own grid of rates. A rate that diverged is part of it.
+    grid = [group.settings for group in groups if _categories(group.settings) == _categories(best)]
+    for key, value in best.items():
+        tried = {settings[key] for settings in grid if is_number(settings.get(key))}
+        if len(tried) < 2 or key.startswith(("hw.", "parallel.")) or value == 0:
+            continue
+        if value in (min(tried), max(tried)):
+            side = "lower" if value == min(tried) else "higher"
+            yield f"The best {label({key: value})} is at the edge of the grid: try {side} values."
+
+
+def _categories(settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if not is_number(value)}
+
+
+def _unequal_ground(trials: list[Trial]) -> Iterator[str]:
+    tokens = [count for trial in trials if (count := trial.value("tokens"))]
+    if tokens and max(tokens) > min(tokens) * (1 + TOKEN_TOLERANCE):
+        yield f"The runs differ in their training tokens, from {min(tokens):,.0f} to {max(tokens):,.0f}."
+    if _differ(trials, "tokenizer"):
+        yield "The runs differ in their tokenizer, so losses do not compare: use --metric val/bits_per_byte."
+    if _differ(trials, "validation"):
+        yield "The runs differ in their validation data, or in how it is tokenized."
+
+
+def _within(group: Group) -> Iterator[str]:
+    name = label(group.settings)
+    counted = [trial for trial in group.trials if trial.counts(group.metric)]
+    diverged = sum(trial.status == "diverged" for trial in group.trials)
+    if counted and diverged:
+        yield f"{name}: {diverged} of {len(group.trials)} runs diverged, so the mean of the rest flatters it."
+    if len(counted) > group.n:
+        yield f"{name}: runs that repeat a seed are averaged and count as one."
+    if _differ(counted, "train"):
+        yield f"{name}: the seeds differ in their training data."
+
+
+def _differ(trials: list[Trial], fingerprint: str) -> bool:
+    found = {(trial.provenance.get("fingerprints") or {}).get(fingerprint) for trial in trials}
+    return len(found - {None}) > 1

@@ -1,0 +1,135 @@
+"""The page's charts, as SVG."""
+
+import io
+import textwrap
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from lmexp.compare.comparison import Comparison
+from lmexp.compare.groups import Group
+from lmexp.compare.settings import label, show
+from lmexp.compare.trials import Trial, is_number
+
+COLOURS = 10  # groups beyond matplotlib's palette are grey
+POINTS_PER_CURVE = 500
+STYLE = {
+    "text.parse_math": False,  # a `$` in a setting is text
+    "svg.fonttype": "none",  # the browser has fonts for more scripts than matplotlib
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+}
+
+
+def curve_charts(comparison: Comparison) -> Iterator[tuple[str, bytes]]:
+    """The metric, and the training loss, against tokens."""
+    for metric in dict.fromkeys([comparison.metric, "train/loss"]):
+        with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+            axes = _axes("tokens", metric)
+            _draw_curves(axes, comparison.groups, metric)
+            yield f"{show(metric)} against tokens", _svg(axes)
+
+
+def setting_charts(comparison: Comparison) -> Iterator[tuple[str, bytes]]:
+    """The metric against each setting that differs."""
+    for key in comparison.keys:
+        with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+            axes = _axes(key, comparison.metric)
+            _draw_setting(axes, [group for group in comparison.groups if key in group.settings], key)
+            yield f"{show(comparison.metric)} against {show(key)}", _svg(axes)
+
+
+def mean_curve(trials: list[Trial], metric: str) -> np.ndarray:
+    """Rows of tokens and the mean, least and greatest value, at the steps that all of `trials` logged."""
+    curves = [
+        {r["step"]: (r["tokens"], r[metric]) for r in trial.records if is_number(r.get(metric))}
+        for trial in trials
+    ]
+    steps = sorted(set.intersection(*map(set, curves))) if curves else []
+    if not steps:
+        return np.empty((4, 0))
+    kept = np.unique(np.linspace(0, len(steps) - 1, POINTS_PER_CURVE).round().astype(int))
+    tokens, values = np.array([[curve[steps[index]] for index in kept] for curve in curves]).T
+    return np.array([tokens.mean(1), values.mean(1), values.min(1), values.max(1)])
+
+
+def _draw_curves(axes: Axes, groups: list[Group], metric: str) -> None:
+    late_values = []
+    for rank, group in enumerate(groups):
+        style = {"color": _colour(rank), "zorder": 3 - rank / len(groups)}
+        tokens, mean, least, greatest = mean_curve([t for t in group.trials if t.finished], metric)
+        name = _legend(f"{rank + 1}. {label(group.settings)}") if rank < COLOURS else None
+        axes.plot(tokens, mean, marker="o" if len(tokens) < 20 else "", markersize=4, label=name, **style)
+        axes.fill_between(tokens, least, greatest, alpha=0.2, linewidth=0, **style)
+        late = tokens >= 0.1 * tokens.max(initial=0)
+        late_values += [*least[late], *greatest[late]]
+        for trial in group.trials:
+            if not trial.finished:
+                axes.plot(*mean_curve([trial], metric)[:2], ":x", markevery=slice(-1, None), **style)
+    # The first steps, or a run that blew up, would flatten everything else.
+    if late_values and (margin := 0.05 * (max(late_values) - min(late_values))):
+        axes.set_ylim(min(late_values) - margin, max(late_values) + margin)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def _draw_setting(axes: Axes, groups: list[Group], key: str) -> None:
+    """One line for each combination of the other settings."""
+    values = [group.settings[key] for group in groups]
+    numeric = all(map(is_number, values))
+    if numeric:
+        places = {show(value): value for value in values}
+        if min(values) > 0 and max(values) >= 8 * min(values):
+            axes.set_xscale("log")
+    else:
+        places = {name: place for place, name in enumerate(sorted(set(map(show, values))))}
+
+    lines = defaultdict(list)
+    for group in groups:
+        others = {name: value for name, value in group.settings.items() if name != key}
+        if group.n:
+            lines[label(others)].append((places[show(group.settings[key])], group))
+    for rank, (name, points) in enumerate(lines.items()):
+        points.sort(key=lambda point: point[0])
+        name = _legend(name) if len(lines) > 1 and rank < COLOURS else ""
+        means = [(place, group.mean) for place, group in points]
+        axes.plot(*np.array(means).T, "o-" if numeric else "o--", color=_colour(rank), label=name)
+        seeds = [(place, value) for place, group in points for value in group.by_seed.values()]
+        axes.plot(*np.array(seeds).T, ".", color=_colour(rank), alpha=0.4)
+
+    # A value whose runs all failed keeps its tick. A random search has too many values to name each.
+    ticks = sorted(places.items(), key=lambda tick: tick[1])[:: -(-len(places) // 8) if numeric else 1]
+    names = [f"{place:.4g}" if numeric else textwrap.fill(name, 18) for name, place in ticks]
+    axes.set_xticks([place for _, place in ticks], names)
+    axes.minorticks_off()
+
+
+def _colour(rank: int) -> str:
+    return f"C{rank}" if rank < COLOURS else "0.8"
+
+
+def _legend(text: str) -> str:
+    return textwrap.fill(f" {text}", 45)  # matplotlib hides a label that starts with an underscore
+
+
+def _axes(x: str, y: str) -> Axes:
+    return Figure(figsize=(6.4, 3.6)).add_subplot(xlabel=show(x), ylabel=show(y))
+
+
+def _svg(axes: Axes) -> bytes:
+    if axes.get_legend_handles_labels()[1]:
+        axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        axes.figure.figure.savefig(buffer, format="svg", bbox_inches="tight", metadata={"Date": None})
+    return buffer.getvalue()

@@ -1,0 +1,98 @@
+"""Describe each run by the few settings that tell it from the others."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from lmexp.compare.trials import Trial
+
+Settings = dict[str, Any]
+
+# These name a run, place it or pause it, and leave every metric as it is.
+INCIDENTAL = ("seed", "run", "logger", "train.stop_at", "hw.master_addr", "hw.master_port", "hw.device_ids")
+
+
+def distinguish(trials: list[Trial]) -> tuple[list[Settings], list[str]]:
+    """Each trial's settings, and the other keys that differ only along with those.
+
+    What the user chose (a group's option, an overridden key) is shown if it differs. Any other key is shown
+    unless those choices determine its value, so trials with equal settings differ in their seed alone.
+    """
+    options = _options(trials)
+    flats = [dict(_flatten(trial.config)) for trial in trials]
+    overrides = [pair for trial in trials for pair in _overrides(trial) if pair[0] not in options[0]]
+    overridden = {key for key, value in overrides if "${" not in value}
+
+    def follows_seed(key: str) -> bool:
+        typed = {value for name, value in overrides if name == key}
+        if typed:
+            return len(typed) == 1 and "${seed}" in typed.pop()
+        return [flat.get(key) for flat in flats] == [trial.seed for trial in trials]
+
+    groups = _differing(options)
+    keys = [key for key in _differing(flats) if not follows_seed(key)]
+    chosen = [
+        _select(option, groups) | _select(flat, [key for key in keys if _is_under(key, overridden)])
+        for option, flat in zip(options, flats, strict=True)
+    ]
+    others = [key for key in keys if not _is_under(key, overridden)]
+    free = [key for key in others if not _determined(key, flats, chosen)]
+    following = [key for key in others if key not in free and not _is_under(key, groups)]
+    settings = [mine | _select(flat, free) for mine, flat in zip(chosen, flats, strict=True)]
+    return settings, [] if "experiment" in groups else following
+
+
+def identity(value: Any) -> str:
+    """A hashable stand-in for a config value."""
+    return json.dumps(value, sort_keys=True, default=str)
+
+
+def show(value: Any) -> str:
+    """A value as it would be typed in an override, on one line."""
+    if isinstance(value, list):
+        return f"[{','.join(map(show, value))}]"
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def label(settings: Settings) -> str:
+    return " ".join(f"{show(key)}={show(value)}" for key, value in settings.items()) or "all runs"
+
+
+def _options(trials: list[Trial]) -> list[Settings]:
+    """Each trial's option in the config groups that all of them record."""
+    recorded = [trial.provenance.get("choices") or {} for trial in trials]
+    shared = [group for group in recorded[0] if all(group in choices for choices in recorded)]
+    return [_select(choices, shared) for choices in recorded]
+
+
+def _overrides(trial: Trial) -> list[tuple[str, str]]:
+    parts = (override.partition("=") for override in trial.provenance.get("overrides") or [])
+    return [(key.lstrip("+~"), value) for key, _, value in parts]
+
+
+def _flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in node.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            # So that 0 and 0.0, or 1000 and 1e3, are one setting.
+            yield f"{prefix}{key}", int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _differing(rows: list[Settings]) -> list[str]:
+    keys = dict.fromkeys(key for row in rows for key in row if not _is_under(key, INCIDENTAL))
+    return [key for key in keys if len({identity(row.get(key)) for row in rows}) > 1]
+
+
+def _determined(key: str, flats: list[Settings], chosen: list[Settings]) -> bool:
+    pairs = {(identity(mine), identity(flat.get(key))) for mine, flat in zip(chosen, flats, strict=True)}
+    return len(pairs) == len({mine for mine, _ in pairs})
+
+
+def _select(row: Settings, keys: list[str]) -> Settings:
+    return {key: row[key] for key in keys if key in row}
+
+
+def _is_under(key: str, nodes: Iterable[str]) -> bool:
+    return any(key == node or key.startswith(f"{node}.") for node in nodes)

@@ -1,0 +1,113 @@
+"""A comparison as tables of plain text, for the console and the page."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from lmexp.compare.comparison import Comparison, compare_runs
+from lmexp.compare.groups import CONFIDENCE, Gap, Group
+from lmexp.compare.settings import label, show
+from lmexp.compare.trials import Trial
+
+KEYS_NAMED = 8
+
+
+class Cells(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+
+
+def print_comparison(
+    folders: Iterable[str | Path], metric: str | None = None, higher_is_better: bool | None = None
+) -> Comparison:
+    """Compare the runs in or below `folders`, and print the ranking with its warnings."""
+    comparison = compare_runs(folders, metric, higher_is_better)
+    # Names and values are the user's text. In a log file, nothing needs to be folded.
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000
+    console.print(title(comparison), style="bold")
+    _print(console, ranking(comparison))
+    left_out = [trial for trial in all_trials(comparison) if not trial.counts(comparison.metric)]
+    if left_out:
+        console.print("Not counted", style="bold")
+        _print(console, runs(left_out, comparison.metric))
+    for note in notes(comparison):
+        console.print(note)
+    for warning in comparison.warnings:
+        console.print(f"warning: {warning}", style="yellow")
+    return comparison
+
+
+def title(comparison: Comparison) -> str:
+    return f"{show(comparison.metric)}, {'higher' if comparison.higher_is_better else 'lower'} is better"
+
+
+def ranking(comparison: Comparison) -> Cells:
+    header = ["settings", "n", "mean", "std", "gap", f"{CONFIDENCE:.0%} interval", "verdict"]
+    rows = []
+    for group in comparison.groups:
+        gap = group.gap_from(comparison.groups[0])
+        interval = "" if gap is None or gap.low is None else f"{gap.low:+.3g} to {gap.high:+.3g}"
+        verdict = ", ".join(filter(None, [_verdict(group, gap, comparison), *_left_out(group)]))
+        summary = [label(group.settings), str(group.n), _number(group.mean), _number(group.std, digits=2)]
+        rows.append([*summary, f"{gap.difference:+.3g}" if gap else "", interval, verdict])
+    return Cells(header, rows)
+
+
+def all_trials(comparison: Comparison) -> list[Trial]:
+    return [trial for group in comparison.groups for trial in group.trials]
+
+
+def runs(trials: list[Trial], metric: str) -> Cells:
+    rows = [
+        [show(t.name), str(t.seed), show(t.status), f"{t.value('step') or 0:,.0f}", _number(t.value(metric))]
+        for t in trials
+    ]
+    return Cells(["run", "seed", "status", "step", f"last {show(metric)}"], rows)
+
+
+def notes(comparison: Comparison) -> list[str]:
+    lines = []
+    if keys := comparison.also_differ:
+        more = f" and {len(keys) - KEYS_NAMED} more" if len(keys) > KEYS_NAMED else ""
+        lines.append(f"Changing along with these settings: {', '.join(map(show, keys[:KEYS_NAMED]))}{more}.")
+    if len(comparison.groups) > 1 and any(group.n == 1 for group in comparison.groups):
+        lines.append("One seed cannot tell a gap from noise: sweep seed=0,1,2 as well.")
+    return lines
+
+
+def _verdict(group: Group, gap: Gap | None, comparison: Comparison) -> str:
+    if gap is None:
+        return "best" if group.n and len(comparison.groups) > 1 else ""
+    if gap.within_noise is None:
+        return "too few seeds"
+    if gap.within_noise:
+        verdict = "within noise"
+    else:
+        verdict = "better on shared seeds" if (gap.difference > 0) == comparison.higher_is_better else "worse"
+    return verdict if gap.paired_seeds else f"{verdict} (unpaired)"
+
+
+def _left_out(group: Group) -> list[str]:
+    missing = [trial for trial in group.trials if not trial.counts(group.metric)]
+    reasons = Counter("without a value" if trial.finished else show(trial.status) for trial in missing)
+    return [f"{count} {reason}" for reason, count in reasons.items()]
+
+
+def _number(value: float | None, digits: int = 5) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e15 else f"{value:#.{digits}g}"
+
+
+def _print(console: Console, cells: Cells) -> None:
+    table = Table(*(Column(name, overflow="fold") for name in cells.header), box=box.SIMPLE_HEAD)
+    for row in cells.rows:
+        table.add_row(*row)
+    console.print(table)

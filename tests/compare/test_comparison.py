@@ -1,0 +1,167 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from lmexp.compare import compare_runs
+from lmexp.errors import UserError
+
+LOSSES = {0.1: [2.31, 2.52, 2.40], 0.01: [2.10, 2.33, 2.18], 0.001: [2.13, 2.31, 2.22]}
+
+
+@pytest.fixture
+def grid(write_run, sweep):
+    for lr, losses in LOSSES.items():
+        for seed, loss in enumerate(losses):
+            write_run(loss, seed, {"optimizer.lr": lr})
+    return sweep
+
+
+def report(*folders, **options):
+    return compare_runs(folders, **options).as_json()
+
+
+def settings(folder, **options):
+    return [group["settings"] for group in report(folder, **options)["groups"]]
+
+
+def test_statistics_equal_scipys(grid):
+    groups = report(grid)["groups"]
+    assert [group["settings"] for group in groups] == [{"optimizer.lr": lr} for lr in (0.01, 0.001, 0.1)]
+    for group in groups:
+        described = stats.describe(LOSSES[group["settings"]["optimizer.lr"]])
+        assert (group["n"], group["mean"], group["std"] ** 2) == pytest.approx(
+            (described.nobs, described.mean, described.variance), rel=1e-12
+        )
+    for group in groups[1:]:
+        differences = np.subtract(LOSSES[group["settings"]["optimizer.lr"]], LOSSES[0.01])
+        interval = stats.t.interval(0.95, 2, differences.mean(), stats.sem(differences))
+        gap = group["gap"]
+        assert (gap["difference"], gap["low"], gap["high"]) == pytest.approx((differences.mean(), *interval))
+    # The seeds' spread hides the gap of 0.1 unless they are paired.
+    assert [group["gap"] and group["gap"]["within_noise"] for group in groups] == [None, True, False]
+    assert report(grid)["warnings"] == []
+
+
+def test_runs_are_paired_by_seed_and_not_by_order(write_run, sweep):
+    for seed, loss in {0: 1.0, 1: 2.0, 2: 3.0}.items():
+        write_run(loss, seed, {"a": "best"})
+    for seed, loss in {5: 9.0, 2: 3.5, 0: 1.5}.items():
+        write_run(loss, seed, {"a": "other"})
+    gap = report(sweep)["groups"][1]["gap"]
+    assert gap == {"difference": 0.5, "low": 0.5, "high": 0.5, "paired_seeds": 2, "within_noise": False}
+
+
+def test_without_shared_seeds_the_interval_is_welchs(write_run, sweep):
+    best, other = [1.0, 1.2, 1.1], [1.5, 1.9]
+    for seed, loss in enumerate(best + other):
+        write_run(loss, seed, {"a": loss in best})
+    gap = report(sweep)["groups"][1]["gap"]
+    expected = stats.ttest_ind(other, best, equal_var=False).confidence_interval()
+    assert (gap["low"], gap["high"], gap["paired_seeds"]) == pytest.approx((*expected, 0))
+
+
+@pytest.mark.parametrize(("seeds", "within_noise"), [([0], None), ([0, 1], True)])
+def test_equal_results(write_run, sweep, seeds, within_noise):
+    for layout in ("ddp", "fsdp"):
+        for seed in seeds:
+            write_run(2.0 + seed, seed, choices={"parallel": layout})
+    assert report(sweep)["groups"][1]["gap"]["within_noise"] is within_noise
+
+
+def test_direction_follows_the_metric_unless_given(grid):
+    assert settings(grid, metric="piqa/acc")[0] == {"optimizer.lr": 0.1}
+    assert settings(grid, metric="piqa/acc", higher_is_better=False)[0] == {"optimizer.lr": 0.01}
+
+
+def test_a_changed_group_shows_as_its_option(write_run, sweep):
+    muon = {"optimizer._target_": "Muon", "optimizer.lr": 0.02, "optimizer.adamw.lr": 3e-4}
+    write_run(1, derived=muon, choices={"optimizer": "muon", "model": "tiny"})
+    adamw = {"optimizer._target_": "AdamW", "optimizer.lr": 1e-3}
+    write_run(2, derived=adamw, choices={"optimizer": "adamw", "model": "tiny"})
+    assert settings(sweep) == [{"optimizer": "muon"}, {"optimizer": "adamw"}]
+    assert report(sweep)["also_differ"] == []
+
+
+def test_a_derived_key_is_named_but_is_no_setting(write_run, sweep):
+    for width in (32, 64):
+        for seed in (0, 1):
+            write_run(width, seed, {"model.width": width}, {"model.mlp_width": 4 * width, "data.seed": seed})
+    assert settings(sweep) == [{"model.width": 32}, {"model.width": 64}]
+    assert report(sweep)["also_differ"] == ["model.mlp_width"]
+
+
+def test_a_path_built_from_the_seed_does_not_split_a_group(write_run, sweep):
+    for seed in (0, 1):
+        write_run(1, seed, derived={"init_from": f"base/{seed}"}, overrides=["init_from=base/${seed}"])
+    assert [group["n"] for group in report(sweep)["groups"]] == [2]
+
+
+def test_a_difference_made_in_a_file_is_never_taken_for_seed_noise(write_run, sweep):
+    write_run(1, seed=0, derived={"optimizer.lr": 0.1, "train.steps": 5})
+    write_run(2, seed=1, derived={"optimizer.lr": 0.2, "train.steps": 5})
+    assert settings(sweep) == [{"optimizer.lr": 0.1}, {"optimizer.lr": 0.2}]
+
+
+def test_runs_that_did_not_finish_stay_visible_and_are_not_counted(write_run, sweep):
+    write_run(2.0, 0, {"a": "x"})
+    write_run(None, 1, {"a": "x"}, status="diverged")
+    write_run(0.1, 0, {"a": "y"}, status=None)
+    write_run(0.1, 1, {"a": "y"}, status="stopped")
+    write_run(None, 2, {"a": "y"}, status="failed", steps=0)
+    write_run(None, 3, {"a": "y"})
+    result = report(sweep)
+    assert [(group["n"], group["mean"]) for group in result["groups"]] == [(1, 2.0), (0, None)]
+    statuses = [run["status"] for run in result["groups"][1]["runs"]]
+    assert statuses == ["unfinished", "stopped", "failed", "finished"]
+    assert "1 of 2 runs diverged" in result["warnings"][0]
+
+
+def test_a_repeated_seed_counts_once(write_run, sweep):
+    for seed, loss in [(0, 1.0), (0, 2.0), (1, 3.5)]:
+        write_run(loss, seed)
+    result = report(sweep)
+    assert (result["groups"][0]["n"], result["groups"][0]["mean"]) == (2, 2.5)
+    assert "repeat a seed" in result["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("losses", "advice"), [([1, 2, 3], "lower"), ([3, 2, 1], "higher"), ([2, 1, None], None)]
+)
+def test_a_best_value_at_the_edge_of_its_own_grid_is_flagged(write_run, sweep, losses, advice):
+    for lr, loss in zip([0.01, 0.02, 0.04], losses, strict=True):
+        write_run(loss, 0, {"lr": lr}, status="finished" if loss else "diverged", choices={"o": "muon"})
+    write_run(9, 0, {"lr": 0.001}, choices={"o": "adamw"})
+    warnings = report(sweep)["warnings"]
+    assert [f"edge of the grid: try {advice}" in warning for warning in warnings] == [True] * bool(advice)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"steps": 8}, "tokens, from 400 to 800"),
+        ({"fingerprints": {"tokenizer": "other"}}, "tokenizer"),
+        ({"fingerprints": {"validation": "other"}}, "validation data"),
+        ({"fingerprints": {"train": "other"}}, "training data"),
+    ],
+)
+def test_unequal_ground_is_flagged(write_run, sweep, change, words):
+    write_run(1, 0, fingerprints={"train": "a", "validation": "b", "tokenizer": "c"})
+    write_run(2, 1, **change)
+    (warning,) = report(sweep)["warnings"]
+    assert words in warning
+
+
+def test_a_run_reached_in_several_ways_is_read_once(grid):
+    (grid / "loop").symlink_to(grid)
+    groups = report(grid.parent, grid, grid / "job00")["groups"]
+    assert [len(group["runs"]) for group in groups] == [3, 3, 3]
+
+
+def test_bad_arguments_name_the_cause(grid, tmp_path):
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(UserError, match="empty holds no run"):
+        report(grid, tmp_path / "empty")
+    with pytest.raises(UserError, match="absent is not a folder"):
+        report(tmp_path / "absent")
+    with pytest.raises(UserError, match=r"val/los\. .* val/loss"):
+        report(grid, metric="val/los")
