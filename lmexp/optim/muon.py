@@ -71,6 +71,10 @@ class Muon(torch.optim.Optimizer):
         if param_group.get("matrices", Storage()) is None:
             param_group = {**self.companion, **param_group}
         super().add_param_group(param_group)
+        if param_group["matrices"] and any(parameter.ndim != 2 for parameter in param_group["params"]):
+            raise ValueError(
+                "Muon takes only matrices: mark the rest for AdamW with parameter_groups(model)."
+            )
 
     def share_work(self, group: dist.ProcessGroup) -> None:
         """Divide the matrices among these ranks, each of which holds a part or a copy of all of them."""
