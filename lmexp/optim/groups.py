@@ -82,7 +82,7 @@ def state_bytes(factory: Factory, model: nn.Module, dtype: torch.dtype) -> int:
     """The size of the optimizer state, scaled up from one step on a small stand-in for each group."""
     total = 0.0
     for group in parameter_groups(model):
-        probe = nn.Parameter(torch.ones(64, 64, dtype=dtype))
+        probe = nn.Parameter(torch.ones(64, 256, dtype=dtype))
         probe.grad = torch.ones_like(probe)
         optimizer = factory([{"params": [probe], "matrices": group["matrices"] and Storage()}])
         with torch.compiler.set_stance("force_eager"):

@@ -22,7 +22,7 @@ def quantize_rows(matrix: Tensor, stochastic: bool = False, generator: torch.Gen
     """Quantizing what `dequantize` returns gives the same codes and scales, so floats can stand for them."""
     largest = matrix.abs().amax(dim=1, keepdim=True).float()
     scales = largest / torch.full_like(largest, LARGEST_CODE)  # a GPU would multiply by a scalar's reciprocal
-    exact = matrix / scales.clamp_min(torch.finfo(torch.float32).tiny)
+    exact = matrix.to(torch.float32, copy=True).div_(scales.clamp_min(torch.finfo(torch.float32).tiny))
     if not stochastic:
         return Rows(exact.round_().to(torch.int8), scales)
     noise = torch.empty_like(exact).uniform_(generator=generator) if generator else torch.rand_like(exact)
@@ -33,7 +33,7 @@ def int8_product(left: Rows, right: Rows, dtype: torch.dtype) -> Tensor:
     """`left @ right.T`, summed in int32."""
     if left.codes.is_cpu:
         sums = torch._int_mm(left.codes, right.codes.T)
-        return (sums * left.scales).mul_(right.scales.T).to(dtype)
+        return sums.float().mul_(left.scales).mul_(right.scales.T).to(dtype)
     # A Triton kernel that also applies the scales, and that unlike `_int_mm` takes any shape.
     from torchao.prototype.quantized_training.int8_mixed_precision import scaled_int8_mm
 
