@@ -23,6 +23,9 @@ class LanguageModel(nn.Module):
     vocab_size: int
     context_length: int | None = None  # None where positions have no limit
     trained_length: int | None = None  # without a limit, how far back generation looks
+    # Given the model, opens the weights that it starts from instead of drawn ones.
+    open_pretrained: Callable[[Any], Weights] | None = None
+    settled: dict[str, Any]  # optional: what the constructor derived, to be frozen with the config
 
     def forward(
         self,
@@ -49,10 +52,6 @@ class LanguageModel(nn.Module):
         if len(shape) < 2:
             raise UserError(f"No rule draws {name}: override initial_weight in {type(self).__name__}.")
         return torch.empty(shape).normal_(std=INIT_STD, generator=generator)
-
-    def pretrained_weights(self) -> Weights | None:
-        """What to start from instead of drawing, under canonical names."""
-        return None
 
     def vocabulary_names(self) -> set[str]:
         """The parameters that have a row per token, and so may grow when tokens are added."""

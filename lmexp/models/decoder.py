@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ class Decoder(Shape, StagedModel):
         StagedModel.__init__(self, embedding, [Block(self) for _ in range(self.layers)], head, self.width)
         self.trained_length = self.seq_len
         derived = ("kv_heads", "mlp_width", "context_length")
-        self.settled: dict[str, Any] = {key: getattr(self, key) for key in derived}
+        self.settled = {key: getattr(self, key) for key in derived}
 
     def block_context(self, hidden: Tensor, positions: Tensor | None) -> Context:
         length, packed = hidden.size(1), positions is not None

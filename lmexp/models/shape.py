@@ -94,14 +94,18 @@ class Shape:
             )
         if self.positions == "learned" and self.context_length is None:
             raise UserError("Learned positions need a length: set model.context_length.")
-        if self.context_length and self.seq_len and self.seq_len > self.context_length:
-            raise UserError(
-                f"data.seq_len={self.seq_len} is longer than the model's context length: "
-                f"use data.seq_len={self.context_length} or less."
-            )
+        check_length(self.context_length, self.seq_len)
         if self.rotary_scaling is not None and not is_known_scaling(self.rotary_scaling):
             forms = " or ".join(f"type {kind} with {sorted(keys)}" for kind, keys in ROTARY_SCALINGS.items())
             raise UserError(f"model.rotary_scaling={self.rotary_scaling} is not understood: give {forms}.")
+
+
+def check_length(context_length: int | None, seq_len: int | None) -> None:
+    if context_length and seq_len and seq_len > context_length:
+        raise UserError(
+            f"data.seq_len={seq_len} is longer than the model's context length: "
+            f"use data.seq_len={context_length} or less."
+        )
 
 
 def is_known_scaling(scaling: dict) -> bool:

@@ -26,8 +26,8 @@ def starting_weights(
 
     The tensors are `source`'s, else the model's own pretrained ones, else drawn from the seed and the name.
     """
-    if source is None:
-        source = model.pretrained_weights()
+    if source is None and model.open_pretrained:
+        source = model.open_pretrained(model)
     if source is None:
         return partial(draw, copy.deepcopy(model), seed)
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
@@ -73,31 +73,34 @@ def read(source: Weights, shapes: dict[str, tuple[int, ...]], seed: int, name: s
     return torch.cat([tensor, tensor.mean(dim=0) + ADDED_TOKEN_NOISE * tensor.std(dim=0) * noise])
 
 
-def check_names(wanted: Collection[str], found: Collection[str]) -> None:
+def check_names(wanted: Collection[str], found: Collection[str], label: str = "the checkpoint") -> None:
     missing = [name for name in wanted if name not in found]
     extra = [name for name in found if name not in wanted]
-    faults = [f"lacks {some(missing)}"] * bool(missing) + [f"has the unused {some(extra)}"] * bool(extra)
+    faults = [f"Missing from {label}: {some(missing)}."] if missing else []
+    faults += [f"In {label} but not in the model: {some(extra)}."] if extra else []
+    fix = "Use a whole checkpoint, and the model.* settings that it was trained with."
     if missing + extra == ["head.output.weight"]:
-        fix = f"if its head is {'' if missing else 'not '}tied, set model.tie_embeddings={bool(missing)}"
-    else:
-        fix = "choose the model.* settings that it was trained with, or a complete checkpoint"
+        fix = f"It seems to have been trained with model.tie_embeddings={'true' if missing else 'false'}."
     if faults:
-        raise UserError(f"The checkpoint {' and '.join(faults)}: {fix}.")
+        raise UserError(" ".join([*faults, fix]))
 
 
-def check_shapes(shapes: dict[str, tuple[int, ...]], source: Weights, growing: set[str]) -> None:
-    known_tokens = max((source.shapes[name][0] for name in growing & shapes.keys()), default=0)
+def check_shapes(
+    shapes: dict[str, tuple[int, ...]], source: Weights, growing: set[str], label: str = "the checkpoint"
+) -> None:
+    """The tensors in `growing` may lack a few rows, if all lack the same."""
+    known_tokens = max(
+        (rows for name in growing & shapes.keys() for rows in source.shapes[name][:1]), default=0
+    )
     for name, wanted in shapes.items():
         found = tuple(source.shapes[name])
-        fix = "choose the model.* settings that it was trained with"
+        fix = "use the model.* settings that it was trained with"
         if name in growing and found == (known_tokens, *wanted[1:]):
             if 0 <= wanted[0] - known_tokens <= MOST_ADDED_TOKENS:
                 continue
             fix = f"use the tokenizer that it was trained with, and model.vocab_size={known_tokens}"
         if found != wanted:
-            raise UserError(
-                f"{name} is {list(found)} in the checkpoint and {list(wanted)} in the model: {fix}."
-            )
+            raise UserError(f"{name} is {list(found)} in {label} and {list(wanted)} in the model: {fix}.")
 
 
 def some(names: list[str], shown: int = 3) -> str:

@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints, in and out. transformers is imported only when one is opened."""

@@ -1,0 +1,133 @@
+"""Open someone else's checkpoint as a model's weights, strictly and one tensor at a time."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from lmexp.console import warn
+from lmexp.contracts import Weights
+from lmexp.errors import UserError
+from lmexp.models.base import LanguageModel
+from lmexp.models.decoder import Decoder
+from lmexp.models.hub import configs
+from lmexp.models.hub.conversions import convert_stored
+from lmexp.models.hub.files import Repository, Stored, StoredWeights, open_tensors
+from lmexp.models.hub.names import RECOMPUTED, Format, Place, full_key, place
+from lmexp.models.hub.wrapped import Wrapped
+from lmexp.models.shape import Shape
+from lmexp.models.weights import check_names, check_shapes
+
+# Options that change what the same tensors compute.
+DECODER_BEHAVIOUR = (
+    *("width", "layers", "heads", "kv_heads", "mlp_width", "positions", "rotary_base", "rotary_scaling"),
+    *("norm", "post_norm", "qk_norm", "activation", "bias", "tie_embeddings"),
+)
+# The keys of a transformers config that do not.
+HARMLESS_KEYS = {"_name_or_path", "architectures", "auto_map", "dtype", "initializer_range", "use_cache"}
+
+
+def open_weights(name: str, model: LanguageModel, revision: str | None = None) -> Weights:
+    """A Hugging Face folder or hub name, an export or DeepSpeed's layer files, under `model`'s names."""
+    repository = Repository(str(name), revision)
+    if repository.folder and (layers := sorted(repository.folder.glob("layer_*-model_states.pt"))):
+        if not (isinstance(model, Decoder) and model.positions == "rotary" and model.gated):
+            raise UserError(f"{name} holds a Llama's layers: choose a Llama shape, such as model=llama_7b.")
+        stored = {f"{path.name}:{key}": value for path in layers for key, value in open_tensors(path).items()}
+        return arrange(stored, model, "layers", name)
+    raw = repository.config()
+    if raw.get("model_type") == configs.OWN_TYPE:
+        if options := configs.own_options(raw, name):
+            check_decoder(options, model, name)
+        return arrange(repository.tensors(), model, "own", name)
+    if isinstance(model, Wrapped):
+        config = configs.parse_config(raw, repository, model.trust_remote_code)
+        check_wrapped(config, model, name)
+        stored = convert_stored(repository.tensors(), model.transformer)
+        return arrange(stored, model, "own", name, config.get_text_config().vocab_size)
+    config = configs.parse_config(raw, repository)
+    configs.set_dropout(config, 0.0)
+    check_decoder(configs.decoder_options(config), model, name)
+    form: Format = "gpt2" if config.model_type == "gpt2" else "llama"
+    stored = {full_key(key, form): value for key, value in repository.tensors().items()}
+    return arrange(stored, model, form, name, config.vocab_size)
+
+
+def check_decoder(options: dict[str, Any] | None, model: LanguageModel, name: str) -> None:
+    if options is None or not isinstance(model, Decoder):
+        raise UserError(f"{name} is another architecture than this model: use model=hf model.name={name}.")
+    theirs = Shape(**options)
+    differing = [key for key in DECODER_BEHAVIOUR if getattr(theirs, key) != getattr(model, key)]
+    if differing:
+        overrides = " ".join(f"model.{key}={as_override(getattr(theirs, key))}" for key in differing)
+        raise UserError(
+            f"{name} is not this model: it was trained with {overrides}. "
+            f"Match these, or use model=hf model.name={name}."
+        )
+    if theirs.norm_eps != model.norm_eps:
+        warn(
+            f"{name} was trained with model.norm_eps={theirs.norm_eps}, and this model has {model.norm_eps}."
+        )
+
+
+def as_override(value: Any) -> str:
+    if isinstance(value, dict):
+        return "'{" + ",".join(f"{key}:{entry}" for key, entry in value.items()) + "}'"
+    return "null" if value is None else str(value).lower()
+
+
+def check_wrapped(config: Any, model: Wrapped, name: str) -> None:
+    theirs = config.get_text_config().to_dict()
+    ours = model.transformer.config.get_text_config().to_dict()
+    for key in sorted(theirs.keys() & ours.keys() - HARMLESS_KEYS):
+        free = key == "vocab_size" or key.endswith("_token_id") or configs.DROPOUT_KEY.search(key)
+        if not free and theirs[key] != ours[key]:
+            raise UserError(
+                f"{name} has {key}={theirs[key]}, and this model has {ours[key]}: use model.name={name}."
+            )
+
+
+def arrange(
+    stored: dict[str, Stored], model: LanguageModel, form: Format, source: str, vocab_size: int | None = None
+) -> Weights:
+    """Check the tensors under the names that the files use, so that an error names them as the user would."""
+    canonical = model.canonical_names()
+    places = {name: place(name, form, len(model.block_modules())) for name in canonical}
+    keys = {where.key for where in places.values()}
+    stored = {key: value for key, value in stored.items() if key in keys or not RECOMPUTED.search(key)}
+    for name, first in canonical.items():
+        if name != first:
+            merge_tied(stored, places[first].key, places[name].key, source)
+    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    expected = {places[name].key: places[name].stored_shape(shape) for name, shape in shapes.items()}
+    growing = model.vocabulary_names() & shapes.keys()
+    check_names(expected, stored, source)
+    check_shapes(expected, StoredWeights(stored), {places[name].key for name in growing}, source)
+    for name in growing:
+        shapes[name] = stored[places[name].key].shape
+        if vocab_size not in (None, shapes[name][0]):
+            raise UserError(
+                f"{places[name].key} has {shapes[name][0]} rows in {source}, "
+                f"whose config.json has a vocab_size of {vocab_size}."
+            )
+    return StoredWeights(
+        {name: Stored(shape, partial(extract, stored, places[name])) for name, shape in shapes.items()}
+    )
+
+
+def extract(stored: dict[str, Stored], where: Place) -> Tensor:
+    return where.extract(stored[where.key].read())
+
+
+def merge_tied(stored: dict[str, Stored], first: str, second: str, source: str) -> None:
+    """A tied weight may have been saved under either name, or under both."""
+    if second not in stored:
+        return
+    duplicate = stored.pop(second)
+    if stored.setdefault(first, duplicate) is not duplicate and not stored[first].read().equal(
+        duplicate.read()
+    ):
+        raise UserError(
+            f"{second} differs from {first} in {source}, and this model ties them: set "
+            "model.tie_embeddings=false or, under model=hf, tie_word_embeddings in its config.json."
+        )

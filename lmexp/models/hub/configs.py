@@ -1,0 +1,197 @@
+"""Translate between a `config.json` and the built-in decoder's options, only where they mean the same."""
+
+import dataclasses
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from lmexp.errors import UserError
+from lmexp.models.hub.files import Repository
+from lmexp.models.shape import Shape, is_known_scaling
+
+OWN_TYPE = "lmexp"  # the `model_type` of an export that transformers has no class for
+OWN_FORMAT_VERSION = 1
+
+LLAMA_CLASSES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
+# Our option, and their key.
+LLAMA_KEYS = {
+    "vocab_size": "vocab_size",
+    "width": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "mlp_width": "intermediate_size",
+    "norm_eps": "rms_norm_eps",
+    "tie_embeddings": "tie_word_embeddings",
+    "attention_dropout": "attention_dropout",
+    "init_std": "initializer_range",
+}
+GPT2_KEYS = {
+    "vocab_size": "vocab_size",
+    "width": "n_embd",
+    "layers": "n_layer",
+    "heads": "n_head",
+    "mlp_width": "n_inner",
+    "context_length": "n_positions",
+    "norm_eps": "layer_norm_epsilon",
+    "tie_embeddings": "tie_word_embeddings",
+    "dropout": "resid_pdrop",
+    "attention_dropout": "attn_pdrop",
+    "init_std": "initializer_range",
+}
+GPT2_ACTIVATIONS = {"gelu": "gelu_new", "gelu_exact": "gelu", "relu": "relu", "squared_relu": "relu2"}
+DROPOUT_KEY = re.compile(r"dropout|pdrop")
+
+
+def parse_config(raw: dict[str, Any], repository: Repository, trust_remote_code: bool = False) -> Any:
+    """transformers' config object, which fills in defaults and reads every older spelling."""
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    name, kind = repository.name, raw.get("model_type")
+    if raw.get("quantization_config"):
+        raise UserError(f"{name} is stored quantized, which cannot be trained: use its float checkpoint.")
+    if "auto_map" in raw and trust_remote_code:
+        return AutoConfig.from_pretrained(name, revision=repository.revision, trust_remote_code=True)
+    if "auto_map" in raw and kind not in CONFIG_MAPPING:
+        raise UserError(
+            f"{name} needs its own Python code to run: read it, then set model.trust_remote_code=true."
+        )
+    if kind not in CONFIG_MAPPING:
+        raise UserError(
+            f"transformers does not know the model_type of {name}, {kind!r}: upgrade transformers."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(raw))
+        try:
+            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # its validators raise many types
+            raise UserError(f"transformers refuses the config.json of {name}: {error}") from None
+
+
+def set_dropout(config: Any, dropout: float) -> None:
+    for key, value in config.to_dict().items():
+        if DROPOUT_KEY.search(key) and type(value) in (int, float):
+            setattr(config, key, dropout)
+
+
+def decoder_options(config: Any) -> dict[str, Any] | None:
+    """The options that make the decoder compute exactly this model, if there are any."""
+    if not type(config).__module__.startswith("transformers."):
+        return None
+    if not getattr(config, "is_causal", True):
+        return None
+    if config.model_type == "gpt2":
+        return gpt2_options(config)
+    return llama_options(config) if config.model_type in LLAMA_CLASSES else None
+
+
+def llama_options(config: Any) -> dict[str, Any] | None:
+    scaling = {key: value for key, value in config.rope_parameters.items() if key != "rope_theta"}
+    scaling["type"] = scaling.pop("rope_type", "default")
+    scaled = scaling != {"type": "default"}
+    bias = getattr(config, "attention_bias", False)
+    if (
+        config.hidden_act != "silu"
+        or getattr(config, "sliding_window", None) is not None
+        or bias != getattr(config, "mlp_bias", False)
+        or (bias and config.model_type != "llama")
+        or (scaled and not is_known_scaling(scaling))
+    ):
+        return None
+    return {ours: getattr(config, theirs) for ours, theirs in LLAMA_KEYS.items()} | {
+        "head_width": getattr(config, "head_dim", None),
+        "rotary_base": config.rope_parameters["rope_theta"],
+        "rotary_scaling": scaling if scaled else None,
+        "qk_norm": config.model_type == "qwen3",
+        "bias": "qkv" if config.model_type == "qwen2" else bias,
+    }
+
+
+def gpt2_options(config: Any) -> dict[str, Any] | None:
+    activations = {theirs: ours for ours, theirs in GPT2_ACTIVATIONS.items()} | {"gelu_pytorch_tanh": "gelu"}
+    if (
+        config.activation_function not in activations
+        or not config.scale_attn_weights
+        or config.scale_attn_by_inverse_layer_idx
+        or config.reorder_and_upcast_attn
+        or config.add_cross_attention
+        or config.embd_pdrop != config.resid_pdrop
+    ):
+        return None
+    options = {ours: getattr(config, theirs) for ours, theirs in GPT2_KEYS.items()}
+    activation = activations[config.activation_function]
+    return options | {"positions": "learned", "norm": "layer", "bias": True, "activation": activation}
+
+
+def transformers_config(shape: Shape) -> dict[str, Any] | None:
+    """A `config.json` under which transformers computes this decoder, if it has a class for it."""
+    if shape.post_norm or shape.width % shape.heads:
+        return None
+    if (shape.positions, shape.norm, shape.gated) == ("rotary", "rms", True):
+        return llama_config(shape)
+    plain_heads = shape.width == shape.query_width == shape.key_width and not shape.qk_norm
+    if (shape.positions, shape.norm, shape.gated) == ("learned", "layer", False) and plain_heads:
+        return {theirs: getattr(shape, ours) for ours, theirs in GPT2_KEYS.items()} | {
+            "model_type": "gpt2",
+            "architectures": ["GPT2LMHeadModel"],
+            "activation_function": GPT2_ACTIVATIONS[shape.activation],
+            "embd_pdrop": shape.dropout,
+        }
+    return None
+
+
+def llama_config(shape: Shape) -> dict[str, Any] | None:
+    if shape.qk_norm and shape.bias:
+        return None
+    kind = "qwen3" if shape.qk_norm else "qwen2" if shape.bias == "qkv" else "llama"
+    # Rotary settings go under their older keys, which every version of transformers reads.
+    config = {theirs: getattr(shape, ours) for ours, theirs in LLAMA_KEYS.items()} | {
+        "model_type": kind,
+        "architectures": [LLAMA_CLASSES[kind]],
+        "hidden_act": "silu",
+        "head_dim": shape.head_size,
+        "attention_bias": shape.bias is True,
+        "mlp_bias": shape.bias is True,
+        "rope_theta": shape.rotary_base,
+    }
+    if length := shape.context_length or shape.seq_len:
+        config["max_position_embeddings"] = length
+    if shape.rotary_scaling:
+        config["rope_scaling"] = {
+            "rope_type" if key == "type" else key: value for key, value in shape.rotary_scaling.items()
+        }
+    return config
+
+
+def options_of(shape: Shape) -> dict[str, Any]:
+    return {field.name: getattr(shape, field.name) for field in dataclasses.fields(Shape)}
+
+
+def own_config(shape: Shape | None) -> dict[str, Any]:
+    """For a decoder that transformers cannot run or, without `shape`, for a user's own model."""
+    decoder = shape and options_of(shape)
+    return {"model_type": OWN_TYPE, "format_version": OWN_FORMAT_VERSION, "decoder": decoder}
+
+
+def own_options(raw: dict[str, Any], name: str) -> dict[str, Any] | None:
+    if raw.get("format_version") != OWN_FORMAT_VERSION:
+        raise UserError(
+            f"{name} has export format {raw.get('format_version')}, and this lmexp reads "
+            f"format {OWN_FORMAT_VERSION}: upgrade lmexp."
+        )
+    if raw.get("decoder") is None:
+        return None
+    try:
+        return options_of(TypeAdapter(Shape).validate_python(raw["decoder"]))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise UserError(f"The config.json of {name} has a bad {fault['loc']}: {fault['msg']}.") from None

@@ -1,0 +1,96 @@
+"""transformers keeps some tensors in another form than it stores them, such as experts stacked into one.
+
+Its own rules translate between the two here, a few tensors at a time.
+"""
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmexp.contracts import Weights
+from lmexp.errors import UserError
+from lmexp.models.hub.files import Stored
+
+PREFIX = "transformer."  # of the names in a wrapped model
+
+Part = tuple[str, str, Stored]  # a stored key, the pattern that it matched, and its tensor
+
+
+def convert_stored(stored: dict[str, Stored], transformer: Any) -> dict[str, Stored]:
+    """A checkpoint's tensors under the wrapped model's names."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+
+    rules = get_model_conversion_mapping(transformer)
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+    own = transformer.state_dict()
+    tensors: dict[str, Stored] = {}
+    groups: dict[str, list[Part]] = defaultdict(list)
+    for key in sorted(stored, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, transformer.base_model_prefix, own)
+        if name not in own:
+            tensors[key] = stored[key]
+        elif pattern is None:
+            tensors[name] = stored[key]
+        else:
+            groups[name].append((key, pattern, stored[key]))
+    template = copy.deepcopy(transformer)  # tensors are read after the model itself has been sharded
+    for first, parts in groups.items():
+        converter = next(rule for rule in converters if parts[0][1] in rule.source_patterns)
+        run = partial(convert, converter, template, first, parts)
+        for name, empty in run(meta=True).items():
+            tensors[name] = Stored(tuple(empty.shape), partial(lambda run, name: run()[name], run, name))
+    return {
+        PREFIX + name: tensor for name, tensor in tensors.items() if not unused(name, tensor, transformer)
+    }
+
+
+def convert(
+    converter: Any, model: Any, first: str, parts: list[Part], meta: bool = False
+) -> dict[str, Tensor]:
+    converter = copy.deepcopy(converter)
+    for key, pattern, tensor in parts:
+        converter.add_tensor(
+            first, key, pattern, torch.empty(tensor.shape, device="meta") if meta else tensor.read()
+        )
+    try:
+        converted = converter.convert(first, model=model, config=model.config)
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"The checkpoint's parts of {first} are missing or misshapen: {error}") from None
+    return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
+
+
+def unused(name: str, tensor: Stored, transformer: Any) -> bool:
+    """Whether the model says that it has no use for a stored tensor, or already holds the same."""
+    buffer = dict(transformer.named_buffers()).get(name)
+    if (
+        buffer is not None
+        and not buffer.is_floating_point()
+        and not buffer.equal(tensor.read().to(buffer.dtype))
+    ):
+        raise UserError(f"The checkpoint's {name} is an integer buffer, which lmexp cannot load.")
+    patterns = transformer._keys_to_ignore_on_load_unexpected or ()
+    ignored = any(re.search(pattern, name) for pattern in patterns) and name not in transformer.state_dict()
+    return buffer is not None or ignored
+
+
+def stored_form(weights: Weights, transformer: Any) -> Iterator[tuple[str, Tensor]]:
+    """The wrapped model's tensors as `save_pretrained` would write them, a block at a time."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    blocks: dict[str, list[str]] = defaultdict(list)
+    for name in weights.shapes:
+        block = re.match(r".*?\.\d+\.", name)
+        blocks[block[0] if block else name].append(name)
+    for names in blocks.values():
+        tensors = {name.removeprefix(PREFIX): weights.read(name) for name in names}
+        yield from revert_weight_conversion(transformer, tensors).items()
+    persistent = transformer.state_dict()
+    yield from ((name, buffer) for name, buffer in transformer.named_buffers() if name in persistent)

@@ -1,0 +1,89 @@
+"""`model=hf`: a Hugging Face model, as the built-in decoder wherever that computes the same."""
+
+import json
+import re
+from functools import partial
+from typing import Any
+
+from pydantic import PositiveInt
+
+from lmexp.errors import UserError
+from lmexp.models.base import LanguageModel
+from lmexp.models.decoder import Decoder
+from lmexp.models.hub import configs
+from lmexp.models.hub.checkpoints import open_weights
+from lmexp.models.hub.files import Repository
+from lmexp.models.hub.wrapped import Wrapped
+from lmexp.models.shape import Probability, check_length
+
+# The config is frozen into the run's YAML, where these would be evaluated.
+ACTIVE_IN_YAML = re.compile(r'"_target_"|\$\{')
+
+
+def hugging_face(
+    name: str,
+    pretrained: bool = True,
+    freeze_embeddings: bool = False,
+    dropout: Probability | None = None,
+    trust_remote_code: bool = False,
+    vocab_size: PositiveInt | None = None,
+    revision: str | None = None,
+    config: dict[str, Any] | None = None,
+    seq_len: PositiveInt | None = None,
+) -> LanguageModel:
+    """`vocab_size` is a lower bound. Given `config`, only the pretrained weights need `name` to exist."""
+    repository = Repository(name, revision)
+    if config is None:
+        repository = repository.pinned()
+        config = repository.config()
+        if active := ACTIVE_IN_YAML.search(json.dumps(config)):
+            raise UserError(
+                f"The config.json of {name} contains {active[0]}, which could run code: remove it."
+            )
+    if config.get("model_type") == configs.OWN_TYPE:
+        model: LanguageModel = from_export(config, name, vocab_size or 0, dropout)
+    else:
+        parsed = configs.parse_config(config, repository, trust_remote_code)
+        model = from_transformers(parsed, vocab_size or 0, dropout, trust_remote_code)
+    check_length(model.context_length, seq_len)
+    if freeze_embeddings:
+        tokens = model.transformer.get_input_embeddings() if isinstance(model, Wrapped) else None
+        (tokens or model.get_submodule("embedding.tokens")).requires_grad_(False)
+    if pretrained:
+        model.open_pretrained = partial(open_weights, repository.name, revision=repository.revision)
+    model.settled = {
+        "name": repository.name,
+        "revision": repository.revision,
+        "vocab_size": model.vocab_size,
+        "config": config,
+    }
+    return model
+
+
+def from_export(config: dict[str, Any], name: str, vocab_size: int, dropout: float | None) -> Decoder:
+    options = configs.own_options(config, name)
+    if options is None:
+        raise UserError(
+            f"{name} holds only weights: choose the model and quantize settings "
+            f"that they were trained with, and init_from={name}."
+        )
+    options["vocab_size"] = max(options["vocab_size"], vocab_size)
+    if dropout is not None:
+        options |= {"dropout": dropout, "attention_dropout": dropout}
+    return Decoder(**options)
+
+
+def from_transformers(
+    config: Any, vocab_size: int, dropout: float | None, trust_remote_code: bool
+) -> Decoder | Wrapped:
+    text = config.get_text_config()
+    if hasattr(text, "vocab_size"):
+        text.vocab_size = max(text.vocab_size, vocab_size)
+    if dropout is not None:
+        configs.set_dropout(text, dropout)
+    options = configs.decoder_options(config)
+    if options is None:
+        return Wrapped(config, trust_remote_code)
+    model = Decoder(**options)
+    model.trained_length = config.max_position_embeddings
+    return model

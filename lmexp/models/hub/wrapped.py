@@ -1,0 +1,160 @@
+"""Any other causal model of transformers, run by its own code."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lmexp.errors import UserError
+from lmexp.models.base import LanguageModel
+from lmexp.models.loss import chunked_loss
+
+# Those that a test shows to keep packed documents apart by their positions. Others get a row per document.
+ISOLATES_BY_POSITION = {
+    *(
+        "cohere",
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "gpt2",
+        "gpt_neox",
+        "granite",
+        "llama",
+        "mistral",
+        "mixtral",
+    ),
+    *("olmo", "olmo2", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "stablelm", "starcoder2"),
+}
+
+
+class Wrapped(LanguageModel):
+    def __init__(self, config: Any, trust_remote_code: bool = False) -> None:
+        from transformers import AutoModelForCausalLM
+
+        super().__init__()
+        check_causal(config)
+        text = config.get_text_config()
+        # SDPA has no place for a cap on the scores, and transformers would silently leave it out.
+        kernel = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
+        self.transformer = AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, trust_remote_code=trust_remote_code, **kernel
+        )
+        self.trust_remote_code = trust_remote_code
+        self.vocab_size = text.vocab_size
+        self.trained_length = getattr(text, "max_position_embeddings", None)
+        self.context_length = None if hasattr(text, "rope_parameters") else self.trained_length
+        self.packs = text.model_type in ISOLATES_BY_POSITION and not self.transformer.is_custom_code()
+        self.constants = self._freeze_stored_buffers()
+
+    def _freeze_stored_buffers(self) -> dict[str, Tensor]:
+        """Checkpoints hold only parameters, so a buffer that was learned becomes a frozen one."""
+        stored = self.state_dict()
+        buffers = {name: value for name, value in self.named_buffers() if name in stored}
+        buffers = {name: value for name, value in buffers.items() if value.is_floating_point()}
+        for name, value in buffers.items():
+            self._replace(name, nn.Parameter(value, requires_grad=False))
+        return buffers
+
+    def _replace(self, name: str, parameter: nn.Parameter) -> None:
+        owner, _, leaf = name.rpartition(".")
+        setattr(self.get_submodule(owner), leaf, parameter)
+
+    def forward(
+        self,
+        inputs: Tensor,
+        positions: Tensor | None = None,
+        targets: Tensor | None = None,
+        per_row: bool = False,
+    ) -> Tensor:
+        # With a cache, transformers would ignore the document boundaries.
+        if positions is None:
+            logits = self.transformer(input_ids=inputs, use_cache=False).logits
+        elif self.packs:
+            logits = self.transformer(input_ids=inputs, position_ids=positions, use_cache=False).logits
+        else:
+            logits = self._logits_by_document(inputs, positions)
+        if targets is None:
+            return logits
+        return chunked_loss(nn.Identity(), self.vocab_size, logits, targets, per_row)
+
+    def _logits_by_document(self, inputs: Tensor, positions: Tensor) -> Tensor:
+        """Each document in a padded row of its own, which isolates it in any causal model."""
+        starts = positions == 0
+        starts[:, 0] = True
+        document = starts.flatten().cumsum(dim=0) - 1
+        offset = torch.arange(len(document), device=inputs.device) - starts.flatten().nonzero()[document, 0]
+        rows = inputs.new_zeros(int(document[-1]) + 1, int(offset.max()) + 1)
+        rows[document, offset] = inputs.flatten()
+        logits = self.transformer(input_ids=rows, use_cache=False).logits
+        return logits[document, offset].unflatten(0, inputs.shape)
+
+    def next_logits(self, input_ids: Tensor, cache: dict) -> Tensor:
+        if not self.packs:  # the others' caches take too many forms
+            return super().next_logits(input_ids, cache)
+        new_ids = input_ids[:, -1:] if cache else input_ids
+        output = self.transformer(input_ids=new_ids, use_cache=True, logits_to_keep=1, **cache)
+        cache["past_key_values"] = output.past_key_values
+        return output.logits[:, -1]
+
+    def block_modules(self) -> list[nn.Module]:
+        lists = [module for module in self.modules() if isinstance(module, nn.ModuleList)]
+        largest = max(
+            lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()), default=()
+        )
+        return list(largest) or [self.transformer]
+
+    def initial_weight(self, name: str, generator: torch.Generator) -> Tensor:
+        """By the model's own rules, run on the modules that hold it while it alone has memory."""
+        if name in self.constants:
+            return self.constants[name].float()
+        placeholder = self.get_parameter(name)
+        weight = nn.Parameter(torch.full(placeholder.shape, torch.nan))
+        self._replace(name, weight)
+        path = name.split(".")
+        holders = [self.get_submodule(".".join(path[:depth])) for depth in range(1, len(path))]
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.set_state(generator.get_state())
+            for depth in reversed(range(len(holders))):
+                models = [holder for holder in holders[: depth + 1] if hasattr(holder, "_init_weights")]
+                models[-1]._init_weights(holders[depth])  # type: ignore[operator]
+        self._replace(name, placeholder)
+        return super().initial_weight(name, generator) if weight.isnan().any() else weight.detach()
+
+    def vocabulary_names(self) -> set[str]:
+        layers = self.transformer.get_input_embeddings(), self.transformer.get_output_embeddings()
+        weights = {weight for layer in layers if layer is not None for weight in layer.parameters()}
+        return {name for name, weight in self.named_parameters(remove_duplicate=False) if weight in weights}
+
+    def flops_per_token(self, seq_len: int) -> float:
+        text = self.transformer.config.get_text_config()
+        blocks = self.block_modules()
+        experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None) or 1
+        active = (getattr(text, "num_experts_per_tok", None) or experts) / experts
+        weights = sum(
+            weight.numel() * (active if "experts." in name else 1)
+            for block in blocks
+            for name, weight in block.named_parameters()
+        )
+        width = self.transformer.get_input_embeddings().weight.size(1)
+        attention = len(blocks) * width * seq_len * hasattr(text, "num_attention_heads")
+        return 6.0 * (weights + width * self.vocab_size) + 12.0 * attention
+
+
+def check_causal(config: Any) -> None:
+    """An encoder would read the answer from the next position, and its loss would fall to nothing."""
+    from transformers.models.auto import modeling_auto
+
+    kind, text = config.model_type, config.get_text_config()
+    known = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
+        text, "is_decoder", False
+    )
+    two_way = getattr(text, "use_bidirectional_attention", False) in (True, "all") or kind == "xlnet"
+    if not (known or "AutoModelForCausalLM" in getattr(config, "auto_map", ())):
+        raise UserError(
+            f"model.name is a {kind} model, which transformers cannot run as a causal language model."
+        )
+    if encoder or two_way or not getattr(text, "is_causal", True):
+        raise UserError(
+            f"model.name is a {kind} model that sees later tokens: choose a causal language model."
+        )

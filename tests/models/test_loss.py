@@ -1,0 +1,127 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lmexp.contracts import IGNORED
+from lmexp.models import loss
+from tests.models.helpers import VOCABULARY, decoder, token_ids, uneven_targets
+
+IDS = token_ids(rows=3)
+TARGETS = uneven_targets(IDS)
+
+
+@pytest.fixture(autouse=True)
+def several_chunks_and_tiles(monkeypatch):
+    monkeypatch.setattr(loss, "CHUNK_LOGITS_ON_CPU", 8 * VOCABULARY)
+    monkeypatch.setattr(loss, "TILE_LOGITS_ON_CPU", 3 * VOCABULARY)
+
+
+def plain_loss(model, targets=TARGETS):
+    return functional.cross_entropy(model(IDS).float().mT, targets, reduction="sum")
+
+
+def gradients(model, value):
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    return torch.cat([part.flatten() for part in torch.autograd.grad(value, trained, retain_graph=True)])
+
+
+def distance(ours, theirs):
+    return (ours - theirs).norm() / theirs.norm()
+
+
+@pytest.mark.parametrize("head", ["untied", "tied", "frozen", "replaced"])
+@pytest.mark.parametrize("targets", [TARGETS, IDS.roll(1)], ids=["masked", "whole"])
+def test_loss_and_gradients_equal_plain_torch(head, targets):
+    model = decoder(tie_embeddings=head == "tied")
+    model.head.output.requires_grad_(head != "frozen")
+    if head == "replaced":
+        model.head.output.__class__ = nn.Linear
+    ours, theirs = model(IDS, None, targets), plain_loss(model, targets)
+    torch.testing.assert_close(ours, theirs)
+    for upstream in (0.37, -2.0):  # the second pass finds the gradients anew
+        assert distance(gradients(model, ours * upstream), gradients(model, theirs * upstream)) < 1e-5
+    rows = functional.cross_entropy(model(IDS).mT, targets, reduction="none").sum(dim=1)
+    torch.testing.assert_close(model(IDS, None, targets, per_row=True), rows)
+
+
+def test_masking_as_accelerators_do_equals_plain_torch():
+    logits = torch.randn(48, VOCABULARY, requires_grad=True)
+    expected = functional.cross_entropy(logits, TARGETS.flatten(), reduction="none")
+    gradient = logits.detach().clone()
+    torch.testing.assert_close(loss.cross_entropy_(gradient, TARGETS.flatten(), 3.0), expected)
+    torch.testing.assert_close(gradient, torch.autograd.grad(3 * expected.sum(), logits)[0])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.02), (torch.float16, 0.003)])
+def test_mixed_precision_takes_the_loss_in_fp32(dtype, tolerance):
+    model = decoder()
+    with torch.autocast("cpu", dtype):
+        ours, theirs = model(IDS, None, TARGETS), plain_loss(model)
+    torch.testing.assert_close(ours, theirs)
+    assert distance(gradients(model, ours), gradients(model, theirs)) < tolerance
+
+
+def test_a_lower_loss_scale_brings_fp16_gradients_into_range():
+    output, hidden = loss.Output(4, VOCABULARY), torch.full((1, 8, 4), 30000.0)
+    nn.init.zeros_(output.weight)
+    targets = torch.zeros(1, 8, dtype=torch.long)
+    exact = gradients(output, output(hidden, targets))
+    with torch.autocast("cpu", torch.float16):
+        value = output(hidden, targets)
+    assert not gradients(output, value).isfinite().all()
+    assert distance(16 * gradients(output, value / 16), exact) < 0.003
+
+
+def test_chunks_of_the_weight_gradient_are_summed_in_fp32():
+    output, hidden = loss.Output(4, VOCABULARY), torch.ones(1, 8 * 400, 4)
+    nn.init.zeros_(output.weight)
+    with torch.autocast("cpu", torch.bfloat16):
+        output(hidden, torch.zeros(1, 8 * 400, dtype=torch.long)).backward()
+    assert output.weight.grad[0, 0].item() == pytest.approx(-8 * 400, rel=0.01)  # bf16 would stall at 2048
+
+
+def test_an_unlikely_target_has_a_finite_loss():
+    logits = torch.tensor([[0.0, -300.0]])
+    assert loss.tiled_cross_entropy_(logits, torch.tensor([1]), 1.0).item() == 300
+    assert logits.tolist() == [[1, -1]]
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_batch_without_targets_gives_zero_and_still_reaches_every_weight(replaced):
+    model = decoder()
+    if replaced:
+        model.head.output.__class__ = nn.Linear
+    value = model(IDS, None, torch.full_like(IDS, IGNORED))
+    assert value == 0 and not gradients(model, value).any()
+
+
+def test_logits_exist_a_chunk_at_a_time_and_only_for_targets():
+    heights = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func is torch.ops.aten.mm.default and result.size(1) == VOCABULARY:
+                heights.append(len(result))
+            return result
+
+    model = decoder()
+    with Watch():
+        model(IDS, None, TARGETS).backward()
+    assert max(heights) == 8 and sum(heights) == (TARGETS != IGNORED).sum()
+
+
+@pytest.mark.full
+def test_the_compiled_loss_and_blocks_equal_the_eager_ones():
+    model = decoder(kv_heads=2, layers=1)
+    positions = torch.arange(16).repeat(3, 1) % 7
+    expected = model(IDS, positions, TARGETS)
+    model.compile_loss(lambda function: torch.compile(function, fullgraph=True))
+    model.blocks["0"].compile(fullgraph=True)
+    compiled = model(IDS, positions, TARGETS)
+    torch.testing.assert_close(compiled, expected)
+    compiled.backward()
+    ours = torch.cat([weight.grad.flatten() for weight in model.parameters()])
+    assert distance(ours, gradients(model, expected)) < 1e-5
