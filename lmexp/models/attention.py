@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lmexp.models.base import compute_dtype
+from lmexp.models.kernels import RMSNorm
 from lmexp.models.positions import rotate
 from lmexp.models.shape import Shape
 
@@ -37,8 +38,8 @@ class Attention(nn.Module):
         self.q = nn.Linear(shape.width, shape.query_width, bias=bool(shape.bias))
         self.k = nn.Linear(shape.width, shape.key_width, bias=bool(shape.bias))
         self.v = nn.Linear(shape.width, shape.key_width, bias=bool(shape.bias))
-        self.q_norm = nn.RMSNorm(shape.head_size, shape.norm_eps) if shape.qk_norm else None
-        self.k_norm = nn.RMSNorm(shape.head_size, shape.norm_eps) if shape.qk_norm else None
+        self.q_norm = RMSNorm(shape.head_size, shape.norm_eps) if shape.qk_norm else None
+        self.k_norm = RMSNorm(shape.head_size, shape.norm_eps) if shape.qk_norm else None
         self.out = nn.Linear(shape.query_width, shape.width, bias=shape.bias is True)
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:

@@ -20,17 +20,11 @@ def flops_per_token(shape: Shape, seq_len: int) -> float:
     return 6.0 * weights + 12.0 * shape.layers * shape.query_width * seq_len
 
 
-def norm_bytes(kind: str, element_size: int, device_type: str, mixed: bool) -> int:
-    """Saved per feature: the input, and where RMSNorm is not fused, two fp32 intermediates instead."""
-    if kind == "rms" and device_type == "cpu":
-        return 2 * FP32_BYTES
-    return FP32_BYTES if mixed else element_size
-
-
 def block_bytes(
     shape: Shape, rows: int, seq_len: int, element_size: int, device_type: str, mixed: bool
 ) -> int:
     """What one block saves for the backward pass, without compilation."""
+    stream_size = FP32_BYTES if mixed else element_size  # of the residual stream, which the norms save
     dtype = torch.float32 if element_size == FP32_BYTES else torch.bfloat16
     attention = 2 * shape.query_width + 2 * shape.key_width
     products = choose_kernel(shape, seq_len, dtype, device_type, packed=False) == "products"
@@ -38,11 +32,9 @@ def block_bytes(
         attention = 4 * shape.query_width + shape.heads * seq_len * (3 if shape.attention_dropout else 1)
     mlp = {"swiglu": 4, "relu": 1}.get(shape.activation, 2) * shape.inner_width
     per_token = (2 * shape.width + attention + mlp) * element_size
-    per_token += 2 * shape.width * norm_bytes(shape.norm, element_size, device_type, mixed)
+    per_token += 2 * shape.width * stream_size
     if shape.qk_norm:
-        per_token += (shape.query_width + shape.key_width) * norm_bytes(
-            "rms", element_size, device_type, mixed
-        )
+        per_token += (shape.query_width + shape.key_width) * stream_size
     if shape.dropout:
         per_token += 2 * shape.width * (element_size if device_type == "cpu" else 1)
     return rows * seq_len * per_token + mixed * block_weights(shape) * element_size
@@ -52,6 +44,6 @@ def head_bytes(shape: Shape, tokens: int, element_size: int, device_type: str, m
     """The most that the head and loss hold at once."""
     logits = min(tokens, chunk_tokens(shape.vocab_size, device_type)) * shape.vocab_size
     per_logit = element_size if device_type == "cpu" else element_size + 2 * FP32_BYTES
-    per_feature = norm_bytes(shape.norm, element_size, device_type, mixed) + element_size + FP32_BYTES
+    per_feature = (FP32_BYTES if mixed else element_size) + element_size + FP32_BYTES
     per_weight = FP32_BYTES + element_size * (1 + mixed)  # the gradient, a chunk's part of it, a cast copy
     return logits * per_logit + shape.width * (tokens * per_feature + shape.vocab_size * per_weight)

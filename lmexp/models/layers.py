@@ -9,14 +9,10 @@ from torch.nn import functional
 
 from lmexp.models.attention import Attention, Context
 from lmexp.models.base import compute_dtype
+from lmexp.models.kernels import RMSNorm, squared_relu
 from lmexp.models.loss import Output, chunked_loss
 from lmexp.models.positions import sinusoids
 from lmexp.models.shape import Shape
-
-
-def squared_relu(inputs: Tensor) -> Tensor:
-    return inputs.relu().square()
-
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": functional.silu,
@@ -29,7 +25,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def make_norm(shape: Shape) -> nn.Module:
     if shape.norm == "rms":
-        return nn.RMSNorm(shape.width, shape.norm_eps)
+        return RMSNorm(shape.width, shape.norm_eps)
     return nn.LayerNorm(shape.width, shape.norm_eps, bias=shape.bias is True)
 
 

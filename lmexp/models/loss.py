@@ -24,13 +24,14 @@ def chunk_tokens(vocab_size: int, device_type: str) -> int:
 
 def cross_entropy_(logits: Tensor, targets: Tensor, scale: Tensor | float | None) -> Tensor:
     """Each token's fp32 loss. Given `scale`, `logits` is overwritten by that multiple of its gradient."""
-    log_probabilities = logits.float().log_softmax(dim=-1)
-    counted = (targets != IGNORED)[:, None]
-    chosen = targets.clamp(min=0)[:, None]
-    losses = -log_probabilities.gather(1, chosen) * counted
+    exact = logits.float()
+    probabilities = exact.softmax(dim=1)
+    counted, chosen = (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]
+    # Measured from the likeliest token, since the target's own probability may underflow.
+    behind_best = exact.amax(dim=1, keepdim=True) - exact.gather(1, chosen)
+    losses = (behind_best - probabilities.amax(dim=1, keepdim=True).log()) * counted
     if scale is not None:
-        gradient = log_probabilities.exp_().scatter_add_(1, chosen, -torch.ones_like(losses))
-        logits.copy_(gradient.mul_(counted * scale))
+        logits.copy_(probabilities.scatter_add_(1, chosen, -torch.ones_like(losses)).mul_(counted * scale))
     return losses[:, 0]
 
 

@@ -83,13 +83,12 @@ def test_each_family_trusted_with_packed_rows_isolates_them(kind):
         {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8} if "moe" in kind else {}
     )
     theirs = transformers_model(kind, **experts)
-    ours = Wrapped(theirs.config).eval()
+    ours = Wrapped(type(theirs.config).from_dict(theirs.config.to_dict())).eval()  # with the default kernel
     ours.transformer.load_state_dict(theirs.state_dict())
-    ours.transformer.set_attn_implementation("sdpa")
     assert_documents_are_isolated(ours, ours)
-    torch.testing.assert_close(
-        ours.next_logits(token_ids(), {}), ours(token_ids())[:, -1], atol=1e-4, rtol=1e-4
-    )
+    ids, cache = token_ids(), {}
+    ours.next_logits(ids[:, :-1], cache)
+    torch.testing.assert_close(ours.next_logits(ids, cache), ours(ids)[:, -1], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.full

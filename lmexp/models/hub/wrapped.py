@@ -34,10 +34,8 @@ class Wrapped(LanguageModel):
         super().__init__()
         check_causal(config)
         text = config.get_text_config()
-        # SDPA has no place for a cap on the scores, and transformers would silently leave it out.
-        kernel = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
         self.transformer = AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, trust_remote_code=trust_remote_code, **kernel
+            config, dtype=torch.float32, trust_remote_code=trust_remote_code
         )
         self.trust_remote_code = trust_remote_code
         self.vocab_size = text.vocab_size
@@ -93,7 +91,7 @@ class Wrapped(LanguageModel):
             return super().next_logits(input_ids, cache)
         new_ids = input_ids[:, -1:] if cache else input_ids
         output = self.transformer(input_ids=new_ids, use_cache=True, logits_to_keep=1, **cache)
-        cache["past_key_values"] = output.past_key_values
+        cache["cache"] = output.cache
         return output.logits[:, -1]
 
     def block_modules(self) -> list[nn.Module]:

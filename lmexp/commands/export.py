@@ -1,0 +1,58 @@
+"""Write a run's model as a Hugging Face folder: safetensors, config and tokenizer."""
+
+import copy
+import shlex
+from pathlib import Path
+
+from lmexp.commands.common import add_overrides, model_config, parser, print_json, stdout_reserved
+from lmexp.console import say
+from lmexp.errors import UserError
+from lmexp.run.evaluation import Evaluation
+from lmexp.store import RunFolder, find_checkpoint, is_run
+
+
+def main(argv: list[str]) -> None:
+    command = parser("export", __doc__)
+    command.add_argument("run", metavar="RUN")
+    command.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+    command.add_argument("--step", type=int, help="by default the latest checkpoint")
+    command.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default as trained")
+    command.add_argument("--json", action="store_true")
+    add_overrides(command)
+    args = command.parse_args(argv)
+    checkpoint = RunFolder(args.run).checkpoint(args.step) if is_run(args.run) else find_checkpoint(args.run)
+    if checkpoint is None or args.step not in (None, checkpoint.step):
+        raise UserError(f"{args.run} is not a run folder: give the folder that training wrote.")
+    with stdout_reserved():
+        config = model_config(
+            str(checkpoint.path), ["eval=none", "hw=cpu", *args.overrides], None, args.config_dirs
+        )
+        run = Evaluation(copy.deepcopy(config))
+        import torch
+
+        from lmexp.models import export_model
+
+        model, weights, note = run.model, checkpoint.tensors.under("model/"), None
+        if run.quantize:
+            plain_weights, note = run.quantize.export(model, weights)
+            if plain_weights is not None:
+                model, weights = Evaluation(config | {"quantize": None}).model, plain_weights
+        dtype = args.dtype and getattr(torch, args.dtype)
+        exported = export_model(model, weights, run.tokenizer, args.out.expanduser(), dtype)
+    if args.json:
+        print_json({"path": str(args.out), "step": checkpoint.step, "note": note} | exported._asdict())
+        return
+    say(f"Wrote step {checkpoint.step} to {args.out}{how_to_load(shlex.quote(str(args.out)), *exported)}")
+    if note:
+        say(note)
+
+
+def how_to_load(out: str, architecture: str | None, self_contained: bool) -> str:
+    if architecture:
+        return f" as a {architecture}, which plain transformers loads."
+    how = (
+        f"`lmexp generate {out}` or model=hf model.name={out}"
+        if self_contained
+        else f"this run's settings and init_from={out}"
+    )
+    return f" in lmexp's own format, since transformers has no class for this model.\nLoad it with {how}."
