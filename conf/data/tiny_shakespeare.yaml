@@ -3,4 +3,4 @@ defaults: [text, _self_]
 
 path: Trelis/tiny-shakespeare
 column: Text
-val_split: test
+val_fraction: 0.1

@@ -4,7 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from lmexp.data.corpus import check_text
-from lmexp.data.records import Record
+from lmexp.data.record import Record
 from lmexp.data.template import Message
 
 ROLES = {

@@ -12,7 +12,8 @@ from lmexp.contracts import Dataset, Tokenizer
 from lmexp.data.cache import cached, contents, digest
 from lmexp.data.encoding import Document, Encoder
 from lmexp.data.files import compression_of, format_of
-from lmexp.data.records import MAX_RECORD_CHARS, Record, file_records, text_chunks, too_large
+from lmexp.data.record import MAX_RECORD_CHARS, Record, too_large
+from lmexp.data.records import file_records, text_chunks
 from lmexp.data.rows import TextRows, boundary_id
 from lmexp.data.tokenizer import Chars
 from lmexp.errors import UserError
@@ -58,9 +59,9 @@ def documents(files: Iterable[str], column: str, counts: Counter[str]) -> Iterat
         if not is_plain_text(file):
             each = (iter([text_of(record, column)]) for record in file_records(file))
         for chunks in each:
-            start = "".join(itertools.islice(chunks, 2))
-            if start and not start.isspace():
-                yield itertools.chain([start], chunks)
+            start = list(itertools.islice(chunks, 2))
+            if len(start) > 1 or "".join(start).strip():
+                yield itertools.chain(start, chunks)
             else:
                 counts["empty_documents"] += 1
 

@@ -13,6 +13,7 @@ from lmexp.data.cache import digest
 from lmexp.data.chat import Chat
 from lmexp.data.corpus import needs_alphabet
 from lmexp.data.order import row_at, shuffled
+from lmexp.data.rows import Rows
 from lmexp.errors import UserError
 
 
@@ -147,18 +148,16 @@ class MixedRows:
             yield rows, Cursor(start + batch_size, dict(states))
 
 
-class Joined(Sequence[Row]):
+class Joined(Rows):
     def __init__(self, parts: Sequence[Sequence[Row]]) -> None:
         self.parts = parts
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
 
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[one] for one in range(len(self))[index]]
-        index = range(len(self))[index]
+    def row(self, index: int) -> Row:
         for part in self.parts:
             if index < len(part):
-                return part[index]
+                break
             index -= len(part)
+        return part[index]

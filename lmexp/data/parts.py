@@ -9,15 +9,10 @@ from typing import NamedTuple
 
 from lmexp.data.corpus import check_not_tokens, is_plain_text, text_of
 from lmexp.data.files import compression_of, format_of, open_bytes
-from lmexp.data.records import (
-    MAX_RECORD_CHARS,
-    file_records,
-    is_json_array,
-    open_text,
-    parse_line,
-    table_records,
-    too_large,
-)
+from lmexp.data.json_records import is_json_array, parse_line
+from lmexp.data.record import MAX_RECORD_CHARS, too_large
+from lmexp.data.records import file_records, open_text
+from lmexp.data.tables import table_records
 from lmexp.errors import UserError
 
 TEXT_DOCUMENT_BYTES = 2**16  # a stream ends a text file's document at the first line end after this many
@@ -62,7 +57,7 @@ def read_part(part: Part, column: str, position: int = 0) -> Iterator[tuple[int,
     check_not_tokens(part.file)
     if format_of(part.file) in ("parquet", "arrow"):
         records = table_records(
-            part.file, (Fraction(part.start, part.size), Fraction(part.stop, part.size)), position
+            part.file, Fraction(part.start, part.size), Fraction(part.stop, part.size), position
         )
         return enumerate((text_of(record, column) for record in records), position)
     if not compression_of(part.file) and (is_plain_text(part.file) or _is_json_lines(part.file)):

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,7 +52,18 @@ def boundary_id(tokenizer: Tokenizer, isolate_documents: bool) -> int | None:
     return tokenizer.separator_id if isolate_documents else None
 
 
-class TextRows(Sequence[Row]):
+class Rows(Sequence[Row]):
+    """Rows that are made when asked for."""
+
+    @abstractmethod
+    def row(self, index: int) -> Row: ...
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        return [self.row(one) for one in chosen] if isinstance(chosen, range) else self.row(chosen)
+
+
+class TextRows(Rows):
     """A span of tokens, which may lie in several arrays. Each one but the first is a target once."""
 
     def __init__(
@@ -64,9 +76,7 @@ class TextRows(Sequence[Row]):
     def __len__(self) -> int:
         return len(self.row_starts)
 
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[one] for one in range(len(self))[index]]
+    def row(self, index: int) -> Row:
         start = self.row_starts[index]
         stop = min(start + self.seq_len + 1, self.span.stop)
         parts = [

@@ -14,7 +14,7 @@ from lmexp.contracts import Dataset, Row, Tokenizer
 from lmexp.data.cache import Entry, digest
 from lmexp.data.corpus import held_out
 from lmexp.data.encoding import Progress
-from lmexp.data.rows import whole_row
+from lmexp.data.rows import Rows, whole_row
 
 
 def write_sequences(sequences: Iterable[tuple[np.ndarray, np.ndarray]], folder: Path) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
     return rows
 
 
-class WholeRows(Sequence[Row]):
+class WholeRows(Rows):
     """The chosen sequences, each cut to `limit` tokens: packed, or one to a row."""
 
     def __init__(self, store: Store, chosen: np.ndarray, seq_len: int, limit: int, pack: bool) -> None:
@@ -91,10 +91,7 @@ class WholeRows(Sequence[Row]):
     def __len__(self) -> int:
         return len(self.edges) - 1
 
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[one] for one in range(len(self))[index]]
-        index = range(len(self))[index]
+    def row(self, index: int) -> Row:
         members = self.members[self.edges[index] : self.edges[index + 1]]
         return whole_row([self.store.read(member, self.limit) for member in members], self.seq_len)
 
