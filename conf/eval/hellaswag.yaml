@@ -5,3 +5,4 @@ hellaswag:
   split: validation # of a hub or saved data set
   window: null # tokens that the model sees at once; null for its context
   limit: null # questions; null for all
+  answers_file: null # JSON lines to write, with each question's log-likelihoods

@@ -53,10 +53,10 @@ def ranking(comparison: Comparison) -> Cells:
     rows = []
     for group in comparison.groups:
         gap = group.gap_from(comparison.groups[0])
-        interval = "" if gap is None or gap.low is None else f"{gap.low:+.3g} to {gap.high:+.3g}"
+        interval = "" if gap is None or gap.low is None else f"{gap.low:+#.3g} to {gap.high:+#.3g}"
         verdict = ", ".join(filter(None, [_verdict(group, gap, comparison), *_left_out(group)]))
         summary = [label(group.settings), str(group.n), _number(group.mean), _number(group.std, digits=2)]
-        rows.append([*summary, f"{gap.difference:+.3g}" if gap else "", interval, verdict])
+        rows.append([*summary, f"{gap.difference:+#.3g}" if gap else "", interval, verdict])
     return Cells(header, rows)
 
 
@@ -77,7 +77,7 @@ def notes(comparison: Comparison) -> list[str]:
     if keys := comparison.also_differ:
         more = f" and {len(keys) - KEYS_NAMED} more" if len(keys) > KEYS_NAMED else ""
         lines.append(f"Changing along with these settings: {', '.join(map(show, keys[:KEYS_NAMED]))}{more}.")
-    if len(comparison.groups) > 1 and any(group.n == 1 for group in comparison.groups):
+    if len(comparison.groups) > 1 and any(group.n == len(group.trials) == 1 for group in comparison.groups):
         lines.append("One seed cannot tell a gap from noise: sweep seed=0,1,2 as well.")
     return lines
 
@@ -107,7 +107,8 @@ def _number(value: float | None, digits: int = 5) -> str:
 
 
 def _print(console: Console, cells: Cells) -> None:
-    table = Table(*(Column(name, overflow="fold") for name in cells.header), box=box.SIMPLE_HEAD)
+    columns = (Column(name, overflow="fold") for name in cells.header)
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for row in cells.rows:
         table.add_row(*row)
     console.print(table)

@@ -1,9 +1,12 @@
 """Multiple choice, scored as lm-evaluation-harness does."""
 
+import json
 import math
+import os
 from collections.abc import Iterator
 from itertools import islice
-from typing import ClassVar, NamedTuple
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import PositiveInt
@@ -37,10 +40,12 @@ class MultipleChoice:
         split: str | None = None,
         window: PositiveInt | None = None,
         limit: PositiveInt | None = None,
+        answers_file: str | None = None,
     ) -> None:
         key = f"eval.{self.name}"
         window = checked_window(window or context_length or seq_len, context_length, key)
         path, subset, default_split = self.hub if path is None else (path, None, self.hub.split)
+        self.answers_file = _checked_output(answers_file, f"{key}.answers_file") if answers_file else None
         records = read_records(path, key=f"{key}.path", split=split or default_split, subset=subset)
 
         self.questions: list[Question] = []
@@ -61,17 +66,17 @@ class MultipleChoice:
         return np.split(by_choice, np.cumsum([len(question.choices) for question in self.questions])[:-1])
 
     def __call__(self, score: Scorer) -> Metrics:
-        count = len(self.questions)
-        right = {"acc": 0.0, "acc_norm": 0.0}
-        for question, totals in zip(self.questions, self.log_likelihoods(score), strict=True):
-            right["acc"] += _credit(totals, question.answer)
-            right["acc_norm"] += _credit(per_character(totals, question), question.answer)
+        answers = list(map(_answer, self.questions, self.log_likelihoods(score)))
+        if self.answers_file and os.environ.get("RANK", "0") == "0":
+            self.answers_file.write_text("".join(json.dumps(answer) + "\n" for answer in answers))
+
         metrics = {}
-        for kind, total in right.items():
-            share = metrics[f"{self.name}/{kind}"] = total / count
-            variance = share * (1 - share) / (count - 1) if count > 1 else math.nan
-            metrics[f"{self.name}/{kind}_stderr"] = math.sqrt(variance)
-        return metrics | {f"{self.name}/rows": count}
+        for kind, pick in (("acc", "choice"), ("acc_norm", "choice_norm")):
+            right = [math.nan if each[pick] is None else each[pick] == each["answer"] for each in answers]
+            share = sum(right) / len(right)
+            variance = share * (1 - share) / (len(right) - 1) if len(right) > 1 else math.nan
+            metrics |= {f"{self.name}/{kind}": share, f"{self.name}/{kind}_stderr": math.sqrt(variance)}
+        return metrics | {f"{self.name}/rows": len(answers)}
 
 
 class HellaSwag(MultipleChoice):
@@ -98,14 +103,24 @@ class Piqa(MultipleChoice):
     fields = PiqaFields
 
 
-def per_character(totals: np.ndarray, question: Question) -> np.ndarray:
+def _answer(question: Question, totals: np.ndarray) -> dict[str, Any]:
     with np.errstate(divide="ignore"):  # cleaning can leave a choice empty, and then it never wins
-        return totals / [len(choice) for choice in question.choices]
-
-
-def _credit(scores: np.ndarray, answer: int) -> float:
+        per_character = totals / [len(choice) for choice in question.choices]
     # argmax would turn a diverged model's NaN into a plausible accuracy at chance level.
-    return math.nan if np.isnan(scores).any() else float(scores.argmax() == answer)
+    sound = np.isfinite(totals).all()
+    return {
+        "answer": question.answer,
+        "choice": int(totals.argmax()) if sound else None,
+        "choice_norm": int(per_character.argmax()) if sound else None,
+        "log_likelihoods": totals.tolist() if sound else None,
+    }
+
+
+def _checked_output(name: str, key: str) -> Path:
+    file = Path(name).expanduser().absolute()
+    if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
+        raise UserError(f"{key}={name} cannot be written: name a file in a folder that exists.")
+    return file
 
 
 def _tokenize(

@@ -76,6 +76,14 @@ def test_accuracies_and_their_standard_errors(write_rows, one_nat_each):
     )
 
 
+def test_each_answer_can_be_saved(write_rows, one_nat_each, tmp_path):
+    build(Piqa, write_rows(PIQA), answers_file=str(tmp_path / "out.jsonl"))(one_nat_each)
+    saved = json.loads((tmp_path / "out.jsonl").read_text())
+    assert saved == {"answer": 0, "choice": 0, "choice_norm": 1, "log_likelihoods": [-4, -5]}
+    with pytest.raises(UserError, match="answers_file"):
+        build(Piqa, write_rows(PIQA), answers_file=str(tmp_path / "absent" / "out.jsonl"))
+
+
 def test_a_model_that_gives_nan_has_no_accuracy(write_rows):
     assert math.isnan(build(Piqa, write_rows(PIQA))(lambda rows: np.full(len(rows), np.nan))["piqa/acc"])
 
