@@ -187,7 +187,7 @@ class Strategy(Protocol):
         """Summed loss per row, of any length. Of the ranks that share the rows, all but one return zeros."""
 
     def weights(self) -> dict[str, Tensor]:
-        """The live weights that this rank holds, for replicas to synchronise in place."""
+        """The live, trainable weights that this rank holds, for replicas to synchronise in place."""
 
     def state(self) -> dict[str, Any]:
         """`model/<name>`, `optimizer/<name>/<key>` and, under fp16, `scaler/scale` and `scaler/good_steps`."""

@@ -1,0 +1,40 @@
+"""The `lmexp` command: a module for each subcommand, which parses, calls and prints."""
+
+import importlib
+import os
+import sys
+
+from lmexp import signals
+from lmexp.errors import RunError, UserError, explain
+
+__all__ = ["main"]
+
+COMMANDS = [
+    "train",
+    "resume",
+    "fork",
+    "reproduce",
+    "plan",
+    "data",
+    "verify",
+    "eval",
+    "generate",
+    "export",
+    "compare",
+]
+
+
+def main() -> None:
+    signals.handle(signals.exit_stopped)
+    # DeepSpeed's launcher adds --local_rank, which the environment also gives.
+    arguments = [each for each in sys.argv[1:] if not each.startswith(("--local_rank=", "--local-rank="))]
+    name = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "train"
+    try:
+        importlib.import_module(f"lmexp.commands.{name}").main(arguments)
+    except (UserError, RunError) as error:
+        from lmexp.store.secrets import redact
+
+        status, message = explain(error)
+        if os.environ.get("LOCAL_RANK", "0") == "0":  # a launcher's other ranks have the same to say
+            print(f"error: {redact(message)}", file=sys.stderr)
+        sys.exit(status)

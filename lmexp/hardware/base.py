@@ -39,7 +39,9 @@ class Hardware:
             raise UserError(f"hw.node_rank={self.node_rank} needs hw.nodes={self.node_rank + 1} or more.")
         if self.device_ids is not None:
             if len(set(self.device_ids)) < max(len(self.device_ids), self.devices or 1):
-                raise UserError(f"hw.device_ids={self.device_ids} must name a different device for each process.")
+                raise UserError(
+                    f"hw.device_ids={self.device_ids} must name a different device for each process."
+                )
             self.devices = self.devices or len(self.device_ids)
         self.backend = self.backend or self.default_backend
 
@@ -55,9 +57,6 @@ class Hardware:
         return None
 
     def prefers_bf16(self) -> bool:
-        return True
-
-    def supports_fp16(self) -> bool:
         return True
 
     @property

@@ -83,6 +83,7 @@ class Grid:
 class Layout(ABC):
     needs_process_group = False  # even on one process
     data_parallel = "auto"  # "never" leaves spare devices idle
+    live_weights = True  # whether a change to `Strategy.weights()` reaches the model
     notes: Sequence[str] = ()  # what `arrange` has to tell the user
 
     @property

@@ -29,6 +29,13 @@ def fill(weights: Mapping[str, Tensor], whole: Callable[[str], Tensor]) -> None:
         local(weight).copy_(whole(name)[region(weight)])
 
 
+def as_saved(weight: Tensor) -> Tensor:
+    """An int8 weight is saved as the fp32 values that it stands for, which restore it exactly."""
+    if hasattr(local(weight), "codes"):
+        return torch.zeros_like(weight, dtype=torch.float32).copy_(weight.detach())
+    return weight.detach()
+
+
 def restore(weights: Mapping[str, Tensor], saved: SavedState) -> None:
     for name, weight in weights.items():
         local(weight).copy_(local(saved.read_like({name: weight})[name]))

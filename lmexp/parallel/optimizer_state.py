@@ -15,6 +15,8 @@ class NamedOptimizerState:
     def __init__(self, optimizer: torch.optim.Optimizer, weights: Mapping[str, Tensor]) -> None:
         self.optimizer = optimizer
         self.names = {weight: name for name, weight in weights.items()}
+        for group in optimizer.param_groups:  # torch's own key; stochastic rounding draws by name
+            group["param_names"] = [self.names[parameter] for parameter in group["params"]]
         self.settings = [dict(group) for group in optimizer.param_groups]
 
     def entries(self) -> dict[str, Any]:
@@ -36,7 +38,11 @@ class NamedOptimizerState:
             steps_on_device = group.get("fused") or group.get("capturable")
             for parameter in group["params"]:
                 own = saved.under(f"{self.names[parameter]}/")
-                for key, value in own.read_like(dict.fromkeys(own.shapes, parameter)).items():
+                # Quantized state is not shaped like its weight, so such an optimizer offers templates.
+                offered = getattr(self.optimizer, "new_state", lambda _: {})(parameter) if own.shapes else {}
+                for key, value in own.read_like(
+                    {key: offered.get(key, parameter) for key in own.shapes}
+                ).items():
                     if key.startswith(GROUP):
                         group[key.removeprefix(GROUP)] = value
                     elif key == "step" and steps_on_device and isinstance(value, Tensor):

@@ -73,7 +73,13 @@ class Saver:
         try:
             planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
             writer = dcp.FileSystemWriter(partial)
-            dcp.save(state, storage_writer=writer, planner=planner, process_group=self.group, no_dist=not self.group)
+            dcp.save(
+                state,
+                storage_writer=writer,
+                planner=planner,
+                process_group=self.group,
+                no_dist=not self.group,
+            )
         except dcp.CheckpointException as failure:  # raised on every rank
             shutil.rmtree(partial, ignore_errors=True)
             rank, (error, _) = min(failure.failures.items())
@@ -100,11 +106,6 @@ class Saver:
         return {name: value for files in by_rank for name, value in files.items()}
 
     def _publish(self, partial: Path, final: Path) -> None:
-        if final.exists():  # saved when a signal cut this step's evaluation short
-            replaced = final.rename(final.with_name(f"{PARTIAL}replaced"))
-            partial.rename(final)
-            shutil.rmtree(replaced)
-        else:
-            partial.rename(final)
+        partial.rename(final)
         for checkpoint in expired(list_checkpoints(self.folder), self.keep, self.keep_every):
             checkpoint.remove()

@@ -1,0 +1,90 @@
+"""Check and size a run without training or allocating it."""
+
+import os
+import re
+from functools import cached_property
+from typing import Any
+
+from lmexp.commands.common import add_overrides, parser, print_json
+from lmexp.config import Config, compose
+from lmexp.config.keys import flatten, is_path
+from lmexp.console import abbreviate, say, warn
+from lmexp.contracts import Dataset
+from lmexp.data import Bytes
+from lmexp.errors import UserError
+from lmexp.run import Run
+from lmexp.run.summary import describe_grid
+
+HUB_NAME = re.compile(r"[\w-]+/[\w-]+")
+
+
+class UnreadRun(Run):
+    """A run whose data and tokenizer stay closed, so that only the config says how large they are."""
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        data = self.config["data"]
+        if not data.get("seq_len") or self.config["train"]["epochs"]:
+            raise UserError(
+                "This run's length depends on its data: add --download, or set train.steps and data.seq_len."
+            )
+        return Dataset([], [], Bytes(), data["seq_len"], bool(data.get("isolate_documents")), 0, {})
+
+
+def main(argv: list[str]) -> None:
+    command = parser("plan", __doc__)
+    command.add_argument("--download", action="store_true", help="fetch hub data, and a preset's tokenizer")
+    command.add_argument("--json", action="store_true")
+    add_overrides(command)
+    args = command.parse_args(argv)
+    config = compose(args.overrides, args.config_dirs)
+    run = Run(config) if args.download else run_without_downloads(config)
+    from lmexp.run.sizing import size
+
+    _ = run.schedule
+    report = size(run)
+    print_json(report) if args.json else say(describe(run, report))
+
+
+def run_without_downloads(config: Config) -> Run:
+    """A preset knows its tokenizer's size, which is all that a plan needs when that is not at hand."""
+    preset = config["model"].get("default_tokenizer") or {}
+    takes_preset = config["tokenizer"] == {"_target_": "auto"} and preset.get("size")
+    paths = [value for key, value in flatten(config["data"], "data.").items() if is_path(key)]
+    on_hub = any(HUB_NAME.fullmatch(str(path)) and not os.path.exists(path) for path in paths)  # noqa: PTH110
+    if takes_preset and (on_hub or config["init_from"] or not _is_downloaded(preset["name"])):
+        config["model"]["vocab_size"] = config["model"]["vocab_size"] or preset["size"]
+        config["tokenizer"] = {"_target_": "lmexp.data.Bytes"}
+    elif on_hub:
+        run = Run(config)
+        if "vocab_size" in config["model"]:
+            config["model"]["vocab_size"] = config["model"]["vocab_size"] or run.given_tokenizer.vocab_size
+    else:
+        return Run(config)
+    warn(
+        "The data was not read, since that needs a download: add --download to check it and count its passes."
+    )
+    return UnreadRun(config)
+
+
+def _is_downloaded(name: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    return isinstance(try_to_load_from_cache(name, "tokenizer.json"), str)
+
+
+def describe(run: Run, report: dict[str, Any]) -> str:
+    from rich.filesize import decimal
+
+    passes = f", {report['passes']:.3g} passes over the data" if report["passes"] else ""
+    lines = {
+        "parameters": f"{report['parameters']:,}",
+        "tokens per step": f"{report['tokens_per_step']:,}",
+        "length": f"{report['steps']:,} steps, {abbreviate(report['tokens'])} tokens{passes}",
+        "layout": f"{describe_grid(run.grid, run.hardware.device_type)}; {run.config['precision']}",
+        "memory per device": decimal(report["bytes_per_device"]),
+        **{f"  {name}": decimal(value) for name, value in report["memory"].items() if value},
+        "checkpoint": decimal(report["checkpoint_bytes"]),
+        "sent per step": f"{decimal(report['bytes_sent_per_step'])} by each rank",
+    }
+    return "\n".join(f"{name:<18} {text}" for name, text in lines.items())

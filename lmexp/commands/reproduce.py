@@ -1,0 +1,92 @@
+"""Train again from a frozen config, and say what differs from the original."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from lmexp import launch
+from lmexp.commands.common import add_overrides, inherited, parser, print_json, stdout_reserved
+from lmexp.config.keys import differences, experiment_of, flatten
+from lmexp.config.schema import check_plain_keys
+from lmexp.console import say
+from lmexp.contracts import Metrics
+from lmexp.errors import UserError
+from lmexp.launch.jobs import is_leader
+from lmexp.run.opening import Origin, derived_origin
+from lmexp.store import RunFolder, is_run
+from lmexp.store.files import read_yaml
+
+NOT_ARITHMETIC = ("perf/", "sync/bytes")
+
+
+def main(argv: list[str]) -> None:
+    command = parser("reproduce", __doc__)
+    command.add_argument("source", metavar="RUN_OR_YAML")
+    command.add_argument("--json", action="store_true")
+    add_overrides(command)
+    args = command.parse_args(argv)
+    source = Path(args.source)
+    if not source.exists():
+        raise UserError(f"{source} does not exist: give a run's folder, or its config.yaml.")
+    beside_run = source.name == "config.yaml" and is_run(source.parent)
+    original = RunFolder(source.parent if beside_run else source) if beside_run or source.is_dir() else None
+    frozen = original.config if original else check_plain_keys(read_yaml(source))
+    config = inherited(
+        frozen, args.overrides, args.config_dirs, run_dir=None, stop_at=frozen["train"]["stop_at"]
+    )
+    if original and config["run"]["dir"] and Path(config["run"]["dir"]).resolve() == original.path.resolve():
+        raise UserError("run.dir is the original's own folder: give the new run another one.")
+    origin = derived_origin(original, args.overrides) if original else Origin(args.overrides)
+    with stdout_reserved(args.json):
+        outcome = launch.train(config, origin)
+    if not is_leader():
+        return
+    report = {"folder": outcome["folder"], "status": outcome["status"]}
+    if original:
+        report |= compare_runs(original, RunFolder(outcome["folder"]))
+    print_json(report) if args.json else say(describe(report))
+    if outcome["status"] == "diverged":
+        sys.exit(1)
+
+
+def compare_runs(original: RunFolder, repeat: RunFolder) -> dict[str, Any]:
+    before, after = original.provenance, repeat.provenance
+    changes = {"experiment": differences(experiment_of(original.config), experiment_of(repeat.config))}
+    topics = {
+        "data": ["fingerprints"],
+        "code": ["code", "git"],
+        "packages": ["packages"],
+        "hardware": ["hardware"],
+    }
+    for topic, keys in topics.items():
+        changes[topic] = differences(
+            *(flatten({key: side[key] or {} for key in keys}) for side in (before, after))
+        )
+    repeated = {record["step"]: record for record in repeat.metrics()}
+    pairs = [
+        (record, repeated[record["step"]]) for record in original.metrics() if record["step"] in repeated
+    ]
+    first = next(filter(None, (_difference(*pair) for pair in pairs)), None)
+    return {"compared_steps": len(pairs), "first_difference": first, "changes": changes}
+
+
+def _difference(before: Metrics, after: Metrics) -> dict[str, Any] | None:
+    for key, value in before.items():
+        if not key.startswith(NOT_ARITHMETIC) and after.get(key, value) != value:
+            return {"step": before["step"], "metric": key, "original": value, "repeated": after[key]}
+    return None
+
+
+def describe(report: dict[str, Any]) -> str:
+    lines = [f"\n{report['folder']}: {report['status']}."]
+    if first := report.get("first_difference"):
+        lines.append(
+            "First difference at step {step}: {metric} was {original!r}, and is {repeated!r}.".format(**first)
+        )
+    elif report.get("compared_steps"):
+        lines.append(f"All {report['compared_steps']} logged steps are identical to the original's.")
+    else:
+        lines.append("There are no earlier metrics to compare with.")
+    for topic, changes in report.get("changes", {}).items():
+        lines += [f"Changed {topic}:", *(f"  {change}" for change in changes)] if changes else []
+    return "\n".join(lines)

@@ -1,0 +1,143 @@
+"""A node with a `_target_` is a call. Its signature is the schema: there is no second list of keys."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Collection
+from functools import cache, partial
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from lmexp.config.composition import Config, suggestion
+from lmexp.errors import UserError
+
+MARKS = ("_target_", "_partial_")
+TYPE_SETTINGS = ConfigDict(
+    arbitrary_types_allowed=True, coerce_numbers_to_str=True, allow_inf_nan=False, extra="forbid"
+)
+
+
+def is_component(value: Any) -> bool:
+    return isinstance(value, dict) and "_target_" in value
+
+
+def locate(target: Any, key: str = "") -> Callable[..., Any]:
+    module, _, name = str(target).rpartition(".")
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"Cannot import {key}._target_={target}: {error}. Check the name, and give the folder of your own "
+            "code as --config-dir."
+        ) from None
+
+
+def check_node(key: str, node: Any, injected: Collection[str] = (), reserved: Collection[str] = ()) -> Config:
+    """The node with its values checked and converted, and its target's defaults written out."""
+    if not is_component(node):
+        group, _, name = key.partition(".")
+        fix = f"choose it with {group}={name}" if name else f"choose an option with {group}=NAME"
+        raise UserError(
+            f"{key} is not a selected component (it has no _target_): check the spelling, or {fix}."
+        )
+    target = locate(node["_target_"], key)
+    parameters, takes_any = _parameters(target)
+    own = {name: parameter for name, parameter in parameters.items() if name not in injected}
+    checked = {}
+    for name, value in node.items():
+        if name in MARKS or name in reserved or (takes_any and name not in own):
+            checked[name] = value
+        elif name in own:
+            checked[name] = _plain(_check_value(f"{key}.{name}", value, own[name].annotation))
+        else:
+            hint = suggestion(name, [*own, *reserved], f"{key}.")
+            raise UserError(f"{key}.{name} is not a setting of {node['_target_']}.{hint}")
+    for name, parameter in own.items():
+        if name in checked:
+            continue
+        if parameter.default is parameter.empty and not node.get("_partial_"):
+            raise UserError(f"{key}.{name} is required: set {key}.{name}=...")
+        if isinstance(parameter.default, bool | int | float | str | tuple):
+            checked[name] = _plain(parameter.default)
+    return checked
+
+
+def build(node: Config, key: str = "", **offered: Any) -> Any:
+    """Call the node's target, with each offered value that its signature names."""
+    target = locate(node["_target_"], key)
+    parameters, _ = _parameters(target)
+    arguments = {name: value for name, value in offered.items() if name in parameters}
+    for name, value in node.items():
+        if name not in MARKS:
+            annotation = parameters[name].annotation if name in parameters else Any
+            arguments[name] = _build_inside(f"{key}.{name}", _check_value(f"{key}.{name}", value, annotation))
+    if node.get("_partial_"):
+        return partial(target, **arguments)
+    try:
+        return target(**arguments)
+    except ValueError as error:
+        raise UserError(f"{key or node['_target_']}: {error}") from None
+
+
+def takes(node: Config, name: str) -> bool:
+    return name in _parameters(locate(node["_target_"]))[0]
+
+
+def check_type(key: str, value: Any, annotation: Any) -> Any:
+    """The value as that type, so 1e9 as an int."""
+    try:
+        # In a tuple, because pydantic takes no settings for a type that might carry its own.
+        (checked,) = TypeAdapter(tuple[annotation], config=TYPE_SETTINGS).validate_python([value])
+    except ValidationError as error:
+        problems = error.errors()
+        inner = [part for part in problems[0]["loc"] if isinstance(value, dict) and part in value]
+        where = ".".join([key, *map(str, inner[:1])])
+        if problems[0]["type"] == "extra_forbidden":
+            raise UserError(f"{where} is not a setting: check its spelling.") from None
+        reasons = " or ".join(
+            dict.fromkeys(each["msg"].removeprefix("Input should be ") for each in problems)
+        )
+        raise UserError(f"{where}={problems[0]['input']!r} is not valid. Expected {reasons}.") from None
+    if isinstance(value, bool) and not isinstance(checked, bool):
+        raise UserError(f"{key}={value} is not valid: it is not a switch.")
+    return checked
+
+
+def _check_value(key: str, value: Any, annotation: Any) -> Any:
+    if is_component(value):
+        return check_node(key, value)
+    if isinstance(value, dict) and any(map(is_component, value.values())):
+        return {name: _check_value(f"{key}.{name}", item, Any) for name, item in value.items()}
+    return value if annotation in (Any, inspect.Parameter.empty) else check_type(key, value, annotation)
+
+
+def _build_inside(key: str, value: Any) -> Any:
+    if is_component(value):
+        return build(value, key)
+    if isinstance(value, dict):
+        return {name: _build_inside(f"{key}.{name}", item) for name, item in value.items()}
+    return value
+
+
+def _plain(value: Any) -> Any:
+    """As YAML would give it back."""
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, bool | int | float | str | None) else str(value)
+
+
+@cache
+def _parameters(target: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The named parameters, and whether it takes any other."""
+    try:
+        signature = inspect.signature(target, eval_str=True)
+    except NameError:  # annotations that exist only for a type checker
+        signature = inspect.signature(target)
+    named = {
+        name: each.replace(annotation=Any) if isinstance(each.annotation, str) else each
+        for name, each in signature.parameters.items()
+        if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    }
+    return named, any(each.kind == each.VAR_KEYWORD for each in signature.parameters.values())

@@ -1,0 +1,193 @@
+"""Hydra's composition, with lmexp's rules for overrides and its own words for what goes wrong."""
+
+import argparse
+import copy
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import _run_hydra, create_config_search_path, get_args_parser
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+import lmexp.conf
+from lmexp.config.keys import ALTERNATIVES, key_of
+from lmexp.errors import UserError
+from lmexp.store.files import escape
+
+Config = dict[str, Any]
+
+BUILT_IN = Path(lmexp.conf.__file__).parent
+SEARCH_PATH = "pkg://lmexp.conf"
+
+
+class Composer:
+    """Composes from the built-in groups, and from a user's `--config-dir`."""
+
+    def __init__(self, config_dirs: Sequence[str] = (), config_name: str = "config") -> None:
+        setup_globals()
+        self.config_dirs = [str(Path(folder).absolute()) for folder in config_dirs]
+        self.config_name = config_name
+        search_path = create_config_search_path(SEARCH_PATH)
+        for folder in self.config_dirs:
+            _check_config_dir(Path(folder))
+            search_path.append("command-line", f"file://{folder}")
+        self.loader = ConfigLoaderImpl(search_path)
+        self.new_keys: set[str] = set()
+
+    def admitted(self, overrides: Sequence[str]) -> list[str]:
+        """The overrides, with Hydra's `++` on the keys that no YAML lists."""
+        return [f"++{each.lstrip('+')}" if key_of(each) in self.new_keys else each for each in overrides]
+
+    def with_hydra(self, overrides: Sequence[str], sweep: bool = False) -> DictConfig:
+        """A key that no YAML lists needs no `+`: it is checked later, against what its component takes."""
+        mode = RunMode.MULTIRUN if sweep else RunMode.RUN
+        parse(overrides)
+        with explained():
+            while True:
+                try:
+                    return self.loader.load_configuration(self.config_name, self.admitted(overrides), mode)
+                except HydraException as error:
+                    unlisted = re.match(r"Could not override '([^']+)'\.\s+To append", str(error))
+                    if not unlisted or unlisted[1] in self.new_keys or unlisted[1].startswith("hydra"):
+                        raise
+                    self.new_keys.add(unlisted[1])
+
+    def job_of(self, composed: DictConfig) -> DictConfig:
+        HydraConfig.instance().set_config(composed)
+        return OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+
+    def resolve(self, composed: DictConfig) -> Config:
+        return finish(self.job_of(composed), composed.hydra.overrides.task, self.config_dirs)
+
+
+def compose(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Config:
+    composer = Composer(config_dirs)
+    return composer.resolve(composer.with_hydra(overrides))
+
+
+def apply_overrides(config: Config, overrides: Sequence[str], config_dirs: Sequence[str] = ()) -> Config:
+    """Change a frozen config. A group's option replaces that whole node; nothing else meets today's defaults."""
+    config = copy.deepcopy(config)
+    known_dirs = [folder for folder in config["run"]["import_paths"] if Path(folder).is_dir()]
+    composer = Composer([*config_dirs, *known_dirs])
+    parsed = parse(overrides)
+    options = [each for each in parsed if (BUILT_IN / each.key_or_group).is_dir()]
+    if any(each.key_or_group == "experiment" for each in options):
+        raise UserError("A frozen config takes no experiment=...: override its keys, or start a new run.")
+    with explained():
+        changed = OmegaConf.create(escape(config))
+        if options:
+            chosen = composer.with_hydra([str(each.input_line) for each in options])
+            for each in options:
+                node = chosen[each.key_or_group]
+                changed[each.key_or_group] = (
+                    OmegaConf.to_container(node) if OmegaConf.is_config(node) else node
+                )
+        for each in parsed:
+            if each not in options:
+                value = None if each.is_delete() else each.value()
+                OmegaConf.update(changed, each.key_or_group, value, force_add=True)
+    return finish(changed, overrides, composer.config_dirs)
+
+
+def finish(job: DictConfig, overrides: Sequence[str], config_dirs: Sequence[str]) -> Config:
+    """Plain values, in which an override of one alternative key has replaced the recipe's choice."""
+    with explained():
+        config = cast(Config, OmegaConf.to_container(job, resolve=True, throw_on_missing=True))
+    overridden = {key_of(each) for each in overrides if not each.endswith("=null")}
+    for keys in ALTERNATIVES:
+        for node, _, name in (key.partition(".") for key in keys if key not in overridden):
+            if overridden.intersection(keys) and isinstance(config.get(node), dict) and name in config[node]:
+                config[node][name] = None
+    if config_dirs:
+        config["run"]["import_paths"] = list(dict.fromkeys([*config_dirs, *config["run"]["import_paths"]]))
+    return config
+
+
+def hand_to_hydra(args: argparse.Namespace, overrides: list[str], task: Callable[[DictConfig], Any]) -> None:
+    """Let Hydra's own application serve its flags, or run a sweep of `task`."""
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or it would print our errors as tracebacks
+    args.overrides = overrides
+    with explained():
+        _run_hydra(args, get_args_parser(), task, SEARCH_PATH, "config")
+
+
+def choices_of(composed_hydra: Any) -> dict[str, Any]:
+    """The option that each group took."""
+    choices = cast(Config, OmegaConf.to_container(composed_hydra.runtime.choices))
+    return {group: option for group, option in choices.items() if (BUILT_IN / group).parent == BUILT_IN}
+
+
+def parse(overrides: Sequence[str]) -> list[Override]:
+    parser = OverridesParser.create()
+    parsed = []
+    for override in overrides:
+        try:
+            parsed += parser.parse_overrides([override])
+        except OverrideParseException:
+            raise UserError(
+                f"Cannot read the override {override!r}. Write key=value, and quote a value that holds commas, "
+                f"brackets or other marks: \"{key_of(override)}='...'\"."
+            ) from None
+    return parsed
+
+
+def quote(value: object) -> str:
+    """A string as the value of an override."""
+    return (
+        "'"
+        + re.sub(r"(\\*)('|$)", lambda found: found[1] * 2 + "\\'" * len(found[2]), escape(str(value)))
+        + "'"
+    )
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key} is required: set {error.full_key}=...") from None
+    except MissingConfigException as error:
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
+        options = error.options or sorted(file.stem for file in (BUILT_IN / group).glob("*.yaml"))
+        raise UserError(
+            f"{group or 'The config'} has no option {option!r}.{suggestion(option, options)}"
+        ) from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+        if ambiguous := re.match(r"(?:Ambiguous value for argument|Sweep parameters) '(.*)'", str(error)):
+            key = key_of(ambiguous[1])
+            raise UserError(
+                f"{ambiguous[1]} names several values: add -m to sweep over them, write {key}=[a,b] for a list, "
+                f"or quote it as \"{key}='a,b'\"."
+            ) from None
+        cause = f" ({error.__cause__})" if error.__cause__ else ""
+        raise UserError(f"Cannot compose the config: {str(error).strip()}{cause}") from None
+
+
+def suggestion(wrong: str, known: Sequence[str], prefix: str = "") -> str:
+    if close := difflib.get_close_matches(wrong.lower(), known, n=1):
+        return f" Did you mean {prefix}{close[0]}?"
+    return f" It has: {', '.join(known)}."
+
+
+def _check_config_dir(folder: Path) -> None:
+    if not folder.is_dir():
+        raise UserError(f"--config-dir {folder} is not a folder.")
+    for file in folder.glob("*/*.yaml"):
+        if (BUILT_IN / file.relative_to(folder)).exists() and folder.resolve() != BUILT_IN.resolve():
+            raise UserError(
+                f"{file} has a built-in option's name, so Hydra would ignore it: rename the file."
+            )

@@ -1,0 +1,53 @@
+"""Dotted keys, and which of them make up the experiment."""
+
+from typing import Any
+
+from lmexp.store.secrets import redact
+
+ALTERNATIVES = (
+    ("train.steps", "train.epochs", "train.tokens"),
+    ("schedule.warmup_steps", "schedule.warmup_fraction"),
+)
+LAYOUT_NODES = ("parallel", "hw", "logger", "eval", "checkpoint", "profile", "run", "hydra")
+LAYOUT_KEYS = (
+    *("train.micro_batch_size", "train.stop_at", "train.log_every", "train.max_skipped_steps"),
+    *("train.compile", "train.activation_checkpointing", "train.deterministic"),
+)
+
+
+def flatten(node: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in node.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def is_path(key: str) -> bool:
+    return key.endswith((".path", "_path")) or key in ("init_from", "fork_from", "tokenizer.name")
+
+
+def is_layout(key: str) -> bool:
+    """Whether the key only says how a run is carried out or watched."""
+    return key.replace("/", ".").partition(".")[0] in LAYOUT_NODES or key in LAYOUT_KEYS
+
+
+def experiment_of(config: dict[str, Any]) -> dict[str, Any]:
+    """The keys that a resume may not change. Files are held to their fingerprints, and not to their paths."""
+    return {
+        key: value
+        for key, value in flatten(redact(config)).items()
+        if value is not None
+        and not is_layout(key)
+        and not key.startswith(("tokenizer.", "model.default_tokenizer."))
+        and not (is_path(key) and key not in ("init_from", "fork_from"))
+    }
+
+
+def differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """One line for each key that differs between two flat dictionaries."""
+    keys = sorted(key for key in before | after if before.get(key) != after.get(key))
+    return [f"{key}: {before.get(key)!r:.80} -> {after.get(key)!r:.80}" for key in keys]

@@ -1,0 +1,133 @@
+"""Check a whole config's keys and types, before any data is read."""
+
+import glob
+import sys
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from lmexp.config.components import check_node, check_type
+from lmexp.config.composition import BUILT_IN, Config, suggestion
+from lmexp.config.keys import ALTERNATIVES, flatten, is_path
+from lmexp.errors import UserError
+
+PLAIN_KEYS: dict[str, Any] = {
+    "seed": int,
+    "init_from": str | None,
+    "fork_from": str | None,
+    "precision": Literal["auto", "fp32", "bf16_mixed", "bf16", "fp16_mixed"],
+    "train": {
+        "steps": PositiveInt | None,
+        "epochs": PositiveFloat | None,
+        "tokens": PositiveInt | None,
+        "batch_size": PositiveInt,
+        "micro_batch_size": PositiveInt | None,
+        "clip_norm": NonNegativeFloat | None,
+        "decay_norms_and_biases": bool,
+        "max_skipped_steps": PositiveInt,
+        "stop_at": PositiveInt | None,
+        "log_every": PositiveInt,
+        "compile": bool,
+        "activation_checkpointing": bool,
+        "deterministic": bool,
+    },
+    "checkpoint": {
+        "every": NonNegativeInt | None,
+        "every_minutes": PositiveFloat | None,
+        "keep": PositiveInt,
+        "keep_every": NonNegativeInt | None,
+    },
+    "profile": {
+        "enabled": bool,
+        "wait": NonNegativeInt,
+        "warmup": NonNegativeInt,
+        "active": PositiveInt,
+        "shapes": bool,
+        "memory": bool,
+        "stacks": bool,
+    },
+    "run": {
+        "dir": str | None,
+        "name": str | None,
+        "metric": str,
+        "sample_tokens": NonNegativeInt,
+        "import_paths": list[str],
+    },
+}
+
+# The arguments that a run gives to a component of each group, if its signature names them.
+INJECTED = {
+    "hw": (),
+    "parallel": (),
+    "tokenizer": (),
+    "data": ("static_shapes",),
+    "model": ("seq_len",),
+    "optimizer": ("params", "compute_dtype", "seed"),
+    "schedule": ("total_steps",),
+    "quantize": (),
+    "sync": ("total_steps", "seed"),
+    "eval": ("dataset", "tokenizer", "context_length", "seq_len"),
+    "logger": (),
+}
+# The keys of a component's node that the run reads, and the component never sees.
+RESERVED = {"model": ("default_tokenizer",), "eval": ("every",)}
+LIST_GROUPS = ("sync", "eval", "logger")
+
+
+def check_plain_keys(config: Config) -> Config:
+    """Needs no import, and makes the user's own code importable."""
+    checked = _check_section(config, PLAIN_KEYS | dict.fromkeys(INJECTED, Any), "")
+    flat = flatten(checked)
+    for keys in ALTERNATIVES:
+        if len(chosen := [f"{key}={flat[key]}" for key in keys if flat.get(key) is not None]) > 1:
+            raise UserError(f"{' and '.join(chosen)} are alternatives: give only one.")
+    sys.path += [folder for folder in checked["run"]["import_paths"] if folder not in sys.path]
+    return _with_absolute_paths(checked, "")
+
+
+def check_group(group: str, node: Any) -> Any:
+    def check(key: str, component: Any) -> Config:
+        unsized = group == "model" and isinstance(component, dict) and component.get("vocab_size") is None
+        later = ["vocab_size"] if unsized else []  # the tokenizer will say
+        return check_node(key, component, [*INJECTED[group], *later], [*RESERVED.get(group, ()), *later])
+
+    if group not in LIST_GROUPS:
+        return None if group == "quantize" and node is None else check(group, node)
+    checked = {}
+    for name, entry in check_type(group, node, dict[str, Any]).items():
+        key = f"{group}.{name}"
+        if key == "sync.replicas":
+            checked[name] = check_type(key, entry, PositiveInt | None)
+        elif entry is not None:
+            checked[name] = check(key, entry)
+            if group == "eval":
+                checked[name]["every"] = check_type(f"{key}.every", entry.get("every"), NonNegativeInt | None)
+    return checked
+
+
+def _check_section(node: Config, types: dict[str, Any], prefix: str) -> Config:
+    for name in node.keys() - types.keys():
+        known = [*types, *([] if prefix else [each.name for each in BUILT_IN.glob("experiment")])]
+        raise UserError(f"{prefix}{name} is not a setting.{suggestion(str(name), known, prefix)}")
+    for name in types.keys() - node.keys():
+        raise UserError(f"The config has no {prefix}{name}: it must be whole, like a run's config.yaml.")
+    return {
+        name: _check_section(check_type(name, node[name], dict[str, Any]), kind, f"{name}.")
+        if isinstance(kind, dict)
+        else check_type(prefix + name, node[name], kind)
+        for name, kind in ((name, types[name]) for name in node)
+    }
+
+
+def _with_absolute_paths(value: Any, key: str) -> Any:
+    """So that a frozen config works from any directory. What is not on disk may be a hub's name."""
+    if isinstance(value, dict):
+        return {name: _with_absolute_paths(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_absolute_paths(item, key) for item in value]
+    if value and isinstance(value, str) and (is_path(key) or key in ("parallel.config", "data.template")):
+        path = Path(value).expanduser()
+        if any(glob.iglob(glob.escape(str(path)))) or any(glob.iglob(str(path), recursive=True)):  # noqa: PTH207
+            return str(path.absolute())
+    return value

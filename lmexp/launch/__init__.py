@@ -1,0 +1,5 @@
+"""Carry out a run: in this process, in workers of our own, or as one rank of someone else's launch."""
+
+from lmexp.launch.jobs import evaluate, train
+
+__all__ = ["evaluate", "train"]

@@ -1,0 +1,130 @@
+"""One job of a sweep: its folder, its devices, and the number that it returns."""
+
+import math
+import time
+import urllib.parse
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import xxhash
+from filelock import FileLock, Timeout
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from lmexp.config import Config
+from lmexp.config.composition import choices_of, finish
+from lmexp.config.keys import is_layout, key_of
+from lmexp.console import say, warn
+from lmexp.errors import UserError
+from lmexp.launch.jobs import is_leader, make_run, train
+from lmexp.run import Run
+from lmexp.run.opening import Origin, experiment_hash
+from lmexp.store import RunFolder, is_run
+from lmexp.store.secrets import redact
+
+NAME_LIMIT_BYTES = 120
+
+
+@dataclass
+class Sweep:
+    """Hydra calls it for each job, perhaps in another process or on another node."""
+
+    folder: Path
+    swept_keys: list[str]
+    config_dirs: list[str]
+    side_by_side: bool  # jobs share this node's devices
+    worst: float  # what a job without a score returns
+
+    def __call__(self, job: DictConfig) -> float:
+        (self.folder / "multirun.yaml").unlink(missing_ok=True)  # Hydra's copy of the config, secrets and all
+        hydra = HydraConfig.get()
+        overrides = [each for each in hydra.overrides.task if key_of(each) != "run.dir"]
+        config = self.job_config(job, overrides)
+        label = self.label(overrides)
+        if is_leader():
+            say(f"\nJob {hydra.job.num + 1}: {label}")
+        origin = Origin(overrides, choices_of(hydra), self.folder.name)
+        with self._own_devices(config):
+            choose = partial(self.folder_of, overrides=overrides)
+            outcome = train(config, origin, fresh_workers=True, choose_folder=choose)
+        if outcome["status"] in ("failed", "diverged"):
+            warn(f"The job {label} {outcome['status']}. {outcome.get('error', '')}".rstrip())
+            return self.worst
+        score = outcome["metrics"].get(config["run"]["metric"])
+        return self.worst if score is None or not math.isfinite(score) else score
+
+    def job_config(self, job: DictConfig, overrides: Sequence[str]) -> Config:
+        config = finish(job, overrides, self.config_dirs)
+        config["run"]["dir"] = None
+        if self.side_by_side:
+            config["hw"]["devices"] = config["hw"]["devices"] or _fewest_processes(config)
+        return config
+
+    def label(self, overrides: Sequence[str]) -> str:
+        return ",".join(f"{key}={value}" for key, value in self._swept_values(overrides).items()) or "job"
+
+    def folder_of(self, run: Run, overrides: Sequence[str]) -> Path:
+        """The folder that already holds this job, under whatever grid made it, or else a new one."""
+        run.check()
+        experiment, wanted = experiment_hash(run), self._swept_values(overrides)
+        for folder in sorted(filter(is_run, self.folder.glob("*"))):
+            provenance = RunFolder(folder).provenance
+            theirs = self._swept_values(provenance["overrides"])
+            if provenance["experiment"] == experiment and all(
+                theirs.get(key, None if is_layout(key) else value) == value for key, value in wanted.items()
+            ):
+                return folder
+        name = urllib.parse.quote(self.label(overrides), safe="=,+")
+        if len(name) > NAME_LIMIT_BYTES or is_run(self.folder / name):
+            name = f"{name[:NAME_LIMIT_BYTES]}_{xxhash.xxh32_hexdigest((name + experiment).encode())}"
+        return self.folder / name
+
+    def _swept_values(self, overrides: Sequence[str]) -> dict[str, str]:
+        values = {key_of(each): each.partition("=")[2] for each in redact(list(overrides))}
+        return {key: values[key] for key in self.swept_keys if key in values}
+
+    @contextmanager
+    def _own_devices(self, config: Config) -> Iterator[None]:
+        """Wait for accelerators that no other job of the sweep is using."""
+        hardware = (
+            make_run(config | {"hw": config["hw"] | {"device_ids": None}}).hardware
+            if self.side_by_side
+            else None
+        )
+        if hardware is None or (present := hardware.device_count()) is None:
+            yield
+            return
+        with claim_devices(
+            self.folder, config["hw"]["device_ids"] or range(present), config["hw"]["devices"]
+        ) as ids:
+            config["hw"]["device_ids"] = ids
+            yield
+
+
+def _fewest_processes(config: Config) -> int:
+    return Run(config | {"hw": {"_target_": "lmexp.hardware.Cpu"}}).processes
+
+
+@contextmanager
+def claim_devices(folder: Path, pool: Sequence[int], count: int) -> Iterator[list[int]]:
+    """All of them or none, so that two jobs never each hold a part of what both need."""
+    if count > len(pool):
+        raise UserError(f"A job needs {count} devices, and the sweep has {len(pool)}: lower hw.devices.")
+    while True:
+        with ExitStack() as locks:
+            claimed = []
+            with FileLock(folder / ".devices.lock"):
+                for index in pool:
+                    with suppress(Timeout):
+                        if len(claimed) < count:
+                            locks.enter_context(FileLock(folder / f".device_{index}.lock", blocking=False))
+                            claimed.append(index)
+                if len(claimed) < count:
+                    locks.close()
+            if len(claimed) == count:
+                yield claimed
+                return
+        time.sleep(0.5)

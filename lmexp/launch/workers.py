@@ -1,0 +1,112 @@
+"""Start this node's workers with torchrun's launcher or DeepSpeed's, and wait for them."""
+
+import base64
+import json
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from lmexp import signals
+from lmexp.errors import RunError, UserError
+from lmexp.hardware import Hardware
+from lmexp.launch.place import LOOPBACK
+from lmexp.launch.rank import OUT_OF_MEMORY, Orders, Task, work
+
+
+def run_in_workers(
+    task: Task | None, hardware: Hardware, processes: int, needs_group: bool
+) -> dict[str, Any]:
+    """The task's outcome. Signals are passed on to the workers, and are the caller's to defer."""
+    with tempfile.TemporaryDirectory(prefix="lmexp-") as scratch:
+        orders = Orders(task, hardware, os.getpid(), needs_group, Path(scratch))
+        sys.stdout.flush()  # or a forked worker would print it again
+        launcher = _torchrun if hardware.launcher == "torchrun" else _deepspeed
+        rank, status = launcher(orders, processes)
+        if (orders.scratch / "outcome").exists():
+            return pickle.loads((orders.scratch / "outcome").read_bytes())
+        if (orders.scratch / "error").exists() and status >= 0:
+            message = pickle.loads((orders.scratch / "error").read_bytes())
+            raise UserError(message) if status == 2 else RunError(message)
+    if signals.received or -status in signals.STOP_SIGNALS:  # before the workers had anything to save
+        signals.exit_stopped()
+    who = "A worker" if rank is None else f"Rank {rank}"
+    if status == -signal.SIGKILL:
+        raise RunError(f"{who} was killed by SIGKILL. If the system ran out of memory: {OUT_OF_MEMORY}")
+    raise RunError(f"{who} ended with {signal.Signals(-status).name if status < 0 else f'status {status}'}.")
+
+
+def ask_workers_to_stop() -> None:
+    """Only processes that have joined a launch get the signal, and not the launcher between us and them."""
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            for worker in child.children() if "deepspeed.launcher.launch" in child.cmdline() else [child]:
+                worker.terminate()
+
+
+def _torchrun(orders: Orders, processes: int) -> tuple[int | None, int]:
+    """The first rank to fail and its status, if one does."""
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher import LaunchConfig, elastic_launch
+
+    hardware = orders.hardware
+    if hardware.nodes == 1:  # meet through a file: no port to collide on, and nothing that listens
+        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        backend, endpoint, settings = "c10d", str(orders.scratch / "agent"), {"store_type": "file"}
+    else:
+        backend, endpoint = "static", f"{hardware.master_addr}:{hardware.master_port}"
+        settings = {"rank": str(hardware.node_rank), "timeout": str(round(60 * hardware.timeout_minutes))}
+    config = LaunchConfig(
+        min_nodes=hardware.nodes,
+        max_nodes=hardware.nodes,
+        nproc_per_node=processes,
+        logs_specs=DefaultLogsSpecs(str(orders.scratch / "logs")),
+        run_id="lmexp",
+        rdzv_backend=backend,
+        rdzv_endpoint=endpoint,
+        rdzv_configs=settings,
+        local_addr=LOOPBACK if hardware.nodes == 1 else None,
+        max_restarts=0,
+        start_method="fork" if hardware.can_fork else "spawn",
+        signals_to_handle="SIGQUIT",  # for those that it handles, it gives the workers only 30 s to save
+    )
+    for name in ("torch.distributed.elastic", "torch.distributed.launcher", "torch.multiprocessing"):
+        for logger in [name, *(each for each in logging.root.manager.loggerDict if each.startswith(name))]:
+            logging.getLogger(logger).disabled = True  # the rank's own error says it all
+    try:
+        elastic_launch(config, work)(orders)
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        if (
+            isinstance(failure.message, dict) and not (orders.scratch / "error").exists()
+        ):  # before it had joined
+            raise RunError(failure.message["extraInfo"]["py_callstack"]) from None
+        return rank, failure.exitcode
+    return None, 0
+
+
+def _deepspeed(orders: Orders, processes: int) -> tuple[int | None, int]:
+    hardware = orders.hardware
+    (orders.scratch / "orders").write_bytes(pickle.dumps(orders))
+    nodes = {f"node{index}": list(range(processes)) for index in range(hardware.nodes)}
+    options = {
+        "world_info": base64.urlsafe_b64encode(json.dumps(nodes).encode()).decode(),
+        "node_rank": hardware.node_rank,
+        "master_addr": hardware.master_addr or LOOPBACK,
+        "master_port": hardware.master_port,
+        "log_level": "error",
+    }
+    command = [sys.executable, "-m", "deepspeed.launcher.launch", *(f"--{k}={v}" for k, v in options.items())]
+    command += ["--no_local_rank", "--module", "lmexp.launch.rank", str(orders.scratch)]
+    # In a session of its own, or Ctrl-C would reach it and cut the workers' save short.
+    status = subprocess.run(command, start_new_session=True).returncode
+    return None, status - 256 if status > 128 else status

@@ -1,0 +1,108 @@
+"""Count steps into a run's progress, and turn them into records."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from lmexp.contracts import Metrics, StepResult, Strategy
+from lmexp.hardware import Hardware
+from lmexp.loggers.progress import Progress
+from lmexp.shards import shard_count
+
+
+class Meter:
+    """Every rank makes the same calls. Only `gather`, `record` and `drift` reach across replicas."""
+
+    def __init__(
+        self,
+        progress: Progress,
+        strategy: Strategy,
+        hardware: Hardware,
+        *,
+        replicas: int,
+        rows_per_epoch: int | None,
+        lr: float,
+        peak_tokens_per_second: float | None,
+    ) -> None:
+        self.progress, self.strategy, self.hardware, self.replicas = progress, strategy, hardware, replicas
+        self.rows_per_epoch, self.lr, self.peak_tokens_per_second = rows_per_epoch, lr, peak_tokens_per_second
+        self.ungathered = [0, 0, 0]  # this replica's tokens, targets and skipped steps
+        self.sync_bytes = 0
+        self.timed_since, self.timed_from_tokens = time.perf_counter(), progress.tokens
+
+    def count(self, result: StepResult, own_rows: int, sync_bytes: int) -> None:
+        progress = self.progress
+        skipped = not math.isfinite(result.grad_norm) and not result.backed_off
+        progress.step += 1
+        progress.rows += own_rows * self.strategy.share.stride
+        progress.bytes_sent += self.strategy.bytes_per_step + sync_bytes - self.sync_bytes
+        if not result.backed_off:
+            progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
+        self.sync_bytes = sync_bytes
+        self.ungathered = [
+            a + b for a, b in zip(self.ungathered, (result.tokens, result.targets, skipped), strict=True)
+        ]
+
+    def gather(self, *values: float) -> list[float]:
+        """Bring `progress` up to date with all replicas, and sum `values` over them on the same trip."""
+        tokens, targets, skipped, *totals = self._sum_over_replicas([*self.ungathered, *values])
+        self.progress.tokens += round(tokens)
+        self.progress.targets += round(targets)
+        self.progress.skipped_steps += round(skipped)
+        self.ungathered = [0, 0, 0]
+        return totals
+
+    def record(self, result: StepResult, lr_factor: float) -> Metrics:
+        progress = self.progress
+        loss_sum, targets, norm_sum = self.gather(result.loss_sum, result.targets, result.grad_norm)
+        loss = loss_sum / max(targets, 1)
+        now = time.perf_counter()
+        tokens_per_second = (progress.tokens - self.timed_from_tokens) / (now - self.timed_since)
+        self.timed_since, self.timed_from_tokens = now, progress.tokens
+        record = {
+            "step": progress.step,
+            "epoch": progress.rows / self.rows_per_epoch if self.rows_per_epoch else None,
+            "rows": progress.rows,
+            "tokens": progress.tokens,
+            "targets": progress.targets,
+            "train/loss": loss,
+            "train/perplexity": math.inf if loss > 700 else math.exp(loss),
+            "train/grad_norm": norm_sum / self.replicas,
+            "train/lr": self.lr * lr_factor,
+            "train/skipped_steps": progress.skipped_steps,
+            "perf/tokens_per_second": tokens_per_second,
+            "perf/mfu": self.peak_tokens_per_second and tokens_per_second / self.peak_tokens_per_second,
+            "perf/peak_memory_bytes": self.hardware.peak_memory_bytes(),
+            "sync/bytes": progress.bytes_sent,
+        }
+        return {key: value for key, value in record.items() if value is not None}
+
+    def drift(self, squared: dict[str, float]) -> Metrics:
+        """The root mean square of the replicas' distances from their mean, given each local shard's."""
+        if self.replicas == 1:
+            return {}
+        weights = self.strategy.weights()
+        by_rank: list[dict[str, float]] = [{}] * dist.get_world_size()
+        dist.all_gather_object(
+            by_rank, {name: value * shard_count(weights[name]) for name, value in squared.items()}
+        )
+        holders = ([each[name] for each in by_rank if name in each] for name in sorted(set().union(*by_rank)))
+        return {"sync/drift": math.sqrt(sum(sum(values) / len(values) for values in holders))}
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Evaluating and saving do not count against the training speed."""
+        start = time.perf_counter()
+        yield
+        self.timed_since += time.perf_counter() - start
+
+    def _sum_over_replicas(self, values: list[float]) -> list[float]:
+        if self.strategy.peers is None:
+            return values
+        totals = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(totals, group=self.strategy.peers)
+        return totals.tolist()

@@ -1,0 +1,160 @@
+"""Before launch: check a run against its folder, and make the folder ready for it."""
+
+import platform
+import shlex
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from lmexp.config import Config
+from lmexp.config.keys import differences, experiment_of, key_of
+from lmexp.console import abbreviate
+from lmexp.errors import UserError
+from lmexp.run.parts import Run
+from lmexp.run.start import find_start
+from lmexp.store import Checkpoint, RunFolder
+from lmexp.store.checkpoint import list_checkpoints
+from lmexp.store.files import writing
+from lmexp.store.provenance import describe_software
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a run was asked for."""
+
+    overrides: list[str] = field(default_factory=list)
+    choices: dict[str, Any] = field(default_factory=dict)  # each group's option
+    sweep: str | None = None
+    parent: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What the workers are to do: all that they know besides the folder's files."""
+
+    run: Run
+    folder: RunFolder
+    checkpoint: Checkpoint | None
+    ended: bool = False  # finished or diverged already, so there is nothing to do
+
+
+def derived_origin(source: RunFolder, overrides: list[str], parent: dict[str, Any] | None = None) -> Origin:
+    """Of a run that starts from another's config."""
+    earlier = source.provenance
+    given = {key_of(each): each.partition("=")[2] for each in overrides}
+    choices = {group: given.get(group, option) for group, option in earlier["choices"].items()}
+    return Origin([*earlier["overrides"], *overrides], choices, parent=parent)
+
+
+def new_folder_name(prefix: str = "") -> Path:
+    return Path("runs", f"{prefix}{datetime.now():%Y-%m-%d_%H-%M-%S}_{uuid.uuid4().hex[:4]}")
+
+
+def inherit_choices(config: Config) -> Config:
+    """What `auto` chose when the run began still holds, on whatever hardware it goes on."""
+    if not config["run"]["dir"] or not (folder := RunFolder(str(config["run"]["dir"]))).started:
+        return config
+    frozen = folder.config
+    precision = frozen["precision"] if config["precision"] == "auto" else config["precision"]
+    replicas = config["sync"].get("replicas") or frozen["sync"]["replicas"]
+    keeps_methods = config["sync"].keys() == frozen["sync"].keys()
+    return config | {
+        "precision": precision,
+        "sync": config["sync"] | ({"replicas": replicas} if keeps_methods else {}),
+    }
+
+
+def experiment_hash(run: Run) -> str:
+    identity = sorted((experiment_of(run.config) | run.fingerprints).items())
+    return xxhash.xxh3_64_hexdigest(repr(identity).encode())
+
+
+def check_against(run: Run, folder: RunFolder) -> None:
+    """Every refusal that needs no lock."""
+    folder.check_ours()
+    run.check()
+    if folder.started:
+        changes = differences(experiment_of(folder.config), experiment_of(run.config))
+        before = folder.provenance["fingerprints"]
+        names = {"train": "training data", "validation": "validation data", "tokenizer": "tokenizer"}
+        changes += [
+            f"the {names[key]} has changed" for key in names if before.get(key) != run.fingerprints.get(key)
+        ]
+        if changes:
+            raise UserError(
+                f"{folder.path} holds a different experiment:\n"
+                + "".join(f"  {change}\n" for change in changes)
+                + f"To go on with the change: lmexp fork {shlex.quote(str(folder.path))} [overrides]. "
+                "To start afresh, choose another run.dir."
+            )
+    if not list_checkpoints(folder.checkpoints_path):
+        find_start(run, None)
+
+
+@contextmanager
+def open_attempt(run: Run, origin: Origin) -> Iterator[Attempt]:
+    """Holds the folder's lock. Nothing is created unless every check passes."""
+    folder = RunFolder(Path(run.config["run"]["dir"] or new_folder_name()).expanduser().absolute())
+    with ExitStack() as stack:
+        if held := folder.started:
+            stack.enter_context(folder.writer_lock())
+        check_against(run, folder)
+        if not held:
+            stack.enter_context(folder.writer_lock())
+            if folder.started:
+                raise UserError(f"Another process has just written to {folder.path}: choose another run.dir.")
+        checkpoint = folder.latest_checkpoint()
+        if _has_ended(folder, checkpoint):
+            yield Attempt(run, folder, checkpoint, ended=True)
+            return
+        start = find_start(run, checkpoint)
+        _record(run, folder, origin, start.progress.step)
+        folder.rewind(start.progress.step, start.records)
+        run.saved_tokenizer = folder.tokenizer_path
+        yield Attempt(run, folder, checkpoint)
+
+
+def _has_ended(folder: RunFolder, intact: Checkpoint | None) -> bool:
+    status = (folder.result or {}).get("status")
+    last_is_damaged = list_checkpoints(folder.checkpoints_path)[-1:] not in ([], [intact])
+    return status == "diverged" or (status == "finished" and not last_is_damaged)
+
+
+def _record(run: Run, folder: RunFolder, origin: Origin, step: int) -> None:
+    settings = run.config["run"]
+    size = abbreviate(sum(weight.numel() for weight in run.model.parameters()))
+    named = folder.config["run"]["name"] if folder.started else None
+    settings["name"] = settings["name"] or named or f"{origin.choices.get('model', 'model')}-{size}"
+    settings["dir"] = str(folder.path)
+    hardware = {
+        "device": run.hardware.device_type,
+        "processes": run.processes,
+        "platform": platform.platform(),
+    }
+    attempt = {
+        "time": datetime.now().astimezone().isoformat(timespec="seconds"),
+        "command": ["lmexp", *sys.argv[1:]],
+        "hardware": hardware,
+        **describe_software(settings["import_paths"]),
+    }
+    if folder.started:
+        resumes = [*folder.provenance["resumes"], {"step": step} | attempt]
+        folder.write_provenance(folder.provenance | {"resumes": resumes})
+    else:
+        identity = {
+            "id": uuid.uuid4().hex[:16],
+            "experiment": experiment_hash(run),
+            "fingerprints": run.fingerprints,
+        }
+        folder.write_provenance(identity | vars(origin) | attempt | {"resumes": []})
+        with writing(folder.tokenizer_path):
+            folder.tokenizer_path.mkdir(exist_ok=True)
+            run.tokenizer.save(folder.tokenizer_path)
+    folder.write_config(run.config)

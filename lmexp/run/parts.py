@@ -1,0 +1,256 @@
+"""Run: a config turned into objects through `_target_`."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lmexp.config import Config, build
+from lmexp.config.components import locate, takes
+from lmexp.config.schema import INJECTED, RESERVED, check_group, check_plain_keys
+from lmexp.contracts import Dataset, Eval, Logger, Tokenizer
+from lmexp.data import load_tokenizer, tokenizer_node
+from lmexp.errors import UserError
+from lmexp.hardware import Hardware
+from lmexp.store import RunFolder, is_run
+
+if TYPE_CHECKING:  # torch must not load before the hardware has set its environment
+    import torch
+
+    from lmexp.models import LanguageModel
+    from lmexp.parallel.layout import Grid, Layout, Workload
+
+DEFAULT_STEPS = 600
+
+
+class Run:
+    """Parts are built on first use, and each writes what it settled, such as a default size, into `config`."""
+
+    def __init__(
+        self, config: Config, saved_tokenizer: Path | None = None, processes: int | None = None
+    ) -> None:
+        self.config = config = check_plain_keys(config)
+        self.saved_tokenizer = saved_tokenizer  # of the run's own folder, which outlives the original
+        self.given_processes = processes  # by a launcher that started us
+        config["hw"] = check_group("hw", config["hw"])
+        self.hardware: Hardware = self._build("hw").resolve()
+        if isinstance(config["tokenizer"], dict) and config["tokenizer"] == {"_target_": "auto"}:
+            config["tokenizer"] = tokenizer_node(self._default_tokenizer())
+        for group in INJECTED:
+            config[group] = check_group(group, config[group])
+        config["precision"] = self._choose_precision()
+        self.layout: Layout = self._build("parallel")
+        self.processes, config["sync"]["replicas"] = self._count_processes_and_replicas()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process builds its own parts from the config."""
+        return type(self), (self.config, self.saved_tokenizer, self.given_processes)
+
+    def check(self) -> None:
+        """Build everything that can be built before launch. `config` is then frozen."""
+        import torch
+
+        _ = self.grid, self.schedule, self.sync_methods, self.evals, self.loggers
+        try:
+            self.optimizer([{"params": [torch.zeros(2, 2, requires_grad=True)]}])
+        except ValueError as error:
+            raise UserError(f"optimizer: {error}") from None
+
+    @cached_property
+    def given_tokenizer(self) -> Tokenizer:
+        return load_tokenizer(str(self.saved_tokenizer)) if self.saved_tokenizer else self._build("tokenizer")
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        source = self._build("data", static_shapes=self.hardware.static_shapes)
+        dataset: Dataset = source.load(self.given_tokenizer)
+        self._settle("data", source)
+        if not self.saved_tokenizer:
+            self._settle("tokenizer", dataset.tokenizer)
+        return dataset
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.dataset.tokenizer
+
+    @property
+    def seq_len(self) -> int:
+        return self.dataset.seq_len
+
+    @property
+    def isolated(self) -> bool:
+        return self.dataset.isolated
+
+    @property
+    def vocab_size(self) -> int:
+        return self.tokenizer.vocab_size
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return self.dataset.fingerprints | {"tokenizer": self.tokenizer.fingerprint}
+
+    @cached_property
+    def model(self) -> LanguageModel:
+        """With its parameters on the meta device."""
+        from lmexp.models import meta_parameters
+
+        node = self.config["model"]
+        if node.get("vocab_size") is None and takes(node, "vocab_size"):
+            node["vocab_size"] = self.vocab_size
+        seq_len = self.seq_len
+        with meta_parameters():
+            model: LanguageModel = self._build("model", seq_len=seq_len)
+            if self.quantize:
+                self.quantize.apply(model)
+        self._check_vocabulary(model)
+        return model
+
+    @cached_property
+    def quantize(self) -> Any:
+        return self.config["quantize"] and self._build("quantize")
+
+    @cached_property
+    def steps(self) -> int:
+        train = self.config["train"]
+        if not (train["epochs"] or train["tokens"]):
+            train["steps"] = train["steps"] or DEFAULT_STEPS
+            return train["steps"]
+        rows, tokens = self.dataset.rows_per_epoch, self.dataset.tokens_per_epoch
+        if train["tokens"]:
+            tokens_per_row = tokens / rows if rows and tokens else self.seq_len
+            return math.ceil(train["tokens"] / tokens_per_row / train["batch_size"] - 1e-9)
+        if rows is None:
+            raise UserError(
+                "A stream or a mix has no epochs: give the length as train.steps or train.tokens."
+            )
+        return math.ceil(train["epochs"] * rows / train["batch_size"] - 1e-9)
+
+    @cached_property
+    def optimizer(self) -> partial[torch.optim.Optimizer]:
+        from lmexp.parallel.layout import PRECISIONS
+
+        compute_dtype = PRECISIONS[self.config["precision"]].compute
+        node = self.config["optimizer"] | {"_partial_": True}
+        return build(node, "optimizer", compute_dtype=compute_dtype, seed=self.config["seed"])
+
+    @cached_property
+    def schedule(self) -> Callable[[int], float]:
+        return self._build("schedule", total_steps=self.steps)
+
+    @cached_property
+    def sync_methods(self) -> dict[str, Any]:
+        offered = {"total_steps": self.steps, "seed": self.config["seed"]}
+        return {
+            name: self._build(f"sync.{name}", **offered) for name in self.config["sync"] if name != "replicas"
+        }
+
+    @cached_property
+    def evals(self) -> dict[str, Eval]:
+        offered = {
+            "tokenizer": self.tokenizer,
+            "context_length": self.model.context_length,
+            "seq_len": self.seq_len,
+        }
+        return {
+            name: self._build(
+                f"eval.{name}", **offered, dataset=self.dataset if takes(node, "dataset") else None
+            )
+            for name, node in self.config["eval"].items()
+        }
+
+    @cached_property
+    def loggers(self) -> dict[str, Logger]:
+        return {name: self._build(f"logger.{name}") for name in self.config["logger"]}
+
+    @cached_property
+    def workload(self) -> Workload:
+        """Without its weights, which depend on where the run starts from."""
+        from lmexp.parallel.layout import PRECISIONS, Workload
+
+        train = self.config["train"]
+        return Workload(
+            model=self.model,
+            initial_weight={}.__getitem__,
+            optimizer=self.optimizer,
+            decay_norms_and_biases=train["decay_norms_and_biases"],
+            precision=PRECISIONS[self.config["precision"]],
+            hardware=self.hardware,
+            seed=self.config["seed"],
+            replicas=self.config["sync"]["replicas"],
+            batch_size=train["batch_size"],
+            micro_batch_size=train["micro_batch_size"],
+            seq_len=self.seq_len,
+            isolated=self.isolated,
+            clip_norm=train["clip_norm"] or None,
+            compile=train["compile"],
+            activation_checkpointing=train["activation_checkpointing"],
+        )
+
+    @cached_property
+    def grid(self) -> Grid:
+        syncs = len(self.config["sync"]) > 1
+        if syncs and not self.layout.live_weights:
+            raise UserError("DeepSpeed's weights cannot be synchronised: use sync=none, or a native layout.")
+        if syncs and self.quantize and not self.quantize.synchronises:
+            raise UserError("Replicas cannot average int8 weights: use quantize=int8_mixed, or sync=none.")
+        grid = self.layout.arrange(self.workload, self.processes)
+        self._settle("parallel", self.layout)
+        if self.quantize:
+            self.quantize.check(self.optimizer, grid)
+        return grid
+
+    def _build(self, key: str, **offered: Any) -> Any:
+        reserved = RESERVED.get(key.partition(".")[0], ())
+        node = {name: value for name, value in self._node(key).items() if name not in reserved}
+        component = build(copy.deepcopy(node), key, **offered)
+        self._settle(key, component)
+        return component
+
+    def _node(self, key: str) -> Config:
+        group, _, name = key.partition(".")
+        return self.config[group][name] if name else self.config[group]
+
+    def _settle(self, key: str, component: Any) -> None:
+        self._node(key).update(getattr(component, "settled", {}))
+
+    def _default_tokenizer(self) -> str:
+        if source := self.config["init_from"]:
+            path = Path(source)
+            for run in filter(is_run, (path, path.parent.parent)):
+                return str(RunFolder(run).tokenizer_path)
+            if not path.exists() or any(path.glob("tokenizer*")):  # DeepSpeed's layers come without one
+                return source
+        return (self.config["model"].get("default_tokenizer") or {"name": "bytes"})["name"]
+
+    def _choose_precision(self) -> str:
+        asked, target = self.config["precision"], self.config["optimizer"]["_target_"]
+        needed = getattr(locate(target), "precision", None)
+        if asked == "auto":
+            return needed or ("bf16_mixed" if self.hardware.prefers_bf16() else "fp32")
+        if needed not in (None, asked):
+            raise UserError(f"{target} needs precision={needed}, not precision={asked}.")
+        return asked
+
+    def _check_vocabulary(self, model: LanguageModel) -> None:
+        if self.dataset.largest_id >= model.vocab_size:
+            raise UserError(
+                f"The data holds token id {self.dataset.largest_id}, beyond the model's vocabulary of "
+                f"{model.vocab_size}: choose the tokenizer that made the data, or set "
+                f"model.vocab_size={max(self.dataset.largest_id + 1, self.vocab_size)} or more."
+            )
+
+    def _count_processes_and_replicas(self) -> tuple[int, int]:
+        layout, hardware, sync = self.layout, self.hardware, self.config["sync"]
+        replicas = sync.get("replicas") if sync.keys() - {"replicas"} else 1
+        if layout.data_parallel == "never":
+            fewest, accelerators = layout.fewest_processes * (replicas or 1), None
+        else:
+            fewest = layout.fewest_processes * replicas if replicas else 2 * layout.model_ranks
+            accelerators = hardware.device_count()
+        per_node = hardware.devices or accelerators or math.ceil(fewest / hardware.nodes)
+        processes = self.given_processes or per_node * hardware.nodes
+        return processes, replicas or max(1, processes // layout.model_ranks)

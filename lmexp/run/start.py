@@ -1,0 +1,126 @@
+"""Where a run's weights and state come from: its own checkpoint, a parent's, `init_from`, or the seed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from lmexp.config.keys import differences, experiment_of, flatten
+from lmexp.contracts import Cursor, Metrics, Weights
+from lmexp.data import load_tokenizer
+from lmexp.errors import UserError
+from lmexp.loggers.progress import Progress
+from lmexp.run.parts import Run
+from lmexp.store import Checkpoint, RunFolder, find_checkpoint
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from lmexp.store.tensors import StoredTensors
+
+# Model options that leave a weight's meaning alone.
+HARMLESS = ("dropout", "vocab_size", "default_tokenizer", "freeze_embeddings", "name", "pretrained", "init")
+
+
+@dataclass
+class Start:
+    initial_weight: Callable[[str], Tensor]
+    saved: StoredTensors | None = None  # this replica's
+    progress: Progress = field(default_factory=Progress)
+    cursor: Cursor = field(default_factory=Cursor)
+    records: list[Metrics] = field(default_factory=list)  # the metrics so far
+
+
+def find_start(run: Run, own: Checkpoint | None, replica: int = 0) -> Start:
+    """Opens and checks the source, but reads no weight yet."""
+    from lmexp.models import starting_weights
+
+    if own:
+        return _continue_from(own, _state_of(own, replica))
+    if run.config["fork_from"]:
+        return _fork(run, replica)
+    source = _open_weights(run, run.config["init_from"]) if run.config["init_from"] else None
+    return Start(starting_weights(run.model, run.config["seed"], source))
+
+
+def _state_of(checkpoint: Checkpoint, replica: int) -> StoredTensors:
+    own = checkpoint.tensors.under(f"replica_{replica}/")
+    return own if own.stored_names else checkpoint.tensors
+
+
+def _continue_from(checkpoint: Checkpoint, saved: StoredTensors) -> Start:
+    progress = Progress(**checkpoint.manifest["progress"])
+    last_logged = progress.step - bool(progress.unlogged)
+    records = [record for record in RunFolder(checkpoint.run_path).metrics() if record["step"] <= last_logged]
+    return Start(
+        saved.under("model/").read, saved, progress, Cursor(**checkpoint.manifest["cursor"]), records
+    )
+
+
+def _fork(run: Run, replica: int) -> Start:
+    """Keeps whatever of the parent's state still has its meaning."""
+    from lmexp.models import starting_weights
+
+    checkpoint = find_checkpoint(run.config["fork_from"])
+    if checkpoint is None:
+        raise UserError(f"The parent checkpoint is gone: point fork_from={run.config['fork_from']} at it.")
+    parent = RunFolder(checkpoint.run_path)
+    before = parent.config
+    if run.steps <= checkpoint.step:
+        raise UserError(
+            f"The fork starts after step {checkpoint.step}, and would end at step {run.steps}: set "
+            f"train.steps above {checkpoint.step}, or take an earlier --step."
+        )
+    weights = _weights_of_run(run, checkpoint)
+    starting_weights(run.model, run.config["seed"], weights)
+    if weights.shapes != {name: tuple(weight.shape) for name, weight in run.model.named_parameters()}:
+        raise UserError(
+            f"A fork keeps its parent's shapes: to grow the vocabulary, use init_from={checkpoint.path}."
+        )
+
+    def same(*prefixes: str) -> bool:
+        changes = differences(experiment_of(before), experiment_of(run.config))
+        return not any(change.startswith(prefixes) for change in changes)
+
+    if before["sync"].keys() == run.config["sync"].keys() and same("sync.replicas", "sync.sparta."):
+        saved = _state_of(checkpoint, replica)
+    else:  # all start from the old replicas' mean
+        saved = (_state_of(checkpoint, 0) | checkpoint.tensors).where(
+            lambda name: not name.startswith("sync/")
+        )
+    if not same("optimizer._target_", "optimizer.amsgrad", "precision", "quantize"):
+        saved = saved.where(lambda name: not name.startswith("optimizer/"))
+    start = _continue_from(checkpoint, saved)
+    start.progress.skipped_in_a_row = 0
+    if parent.provenance["fingerprints"]["train"] != run.fingerprints["train"] or not same("data.", "seed"):
+        start.cursor = Cursor()
+    return start
+
+
+def _open_weights(run: Run, source: str) -> Weights:
+    from lmexp.models import open_weights
+
+    checkpoint = find_checkpoint(source)
+    return _weights_of_run(run, checkpoint) if checkpoint else open_weights(source, run.model)
+
+
+def _weights_of_run(run: Run, checkpoint: Checkpoint) -> Weights:
+    """Shapes do not show a changed head count or a reordered alphabet, so compare the runs too."""
+    folder = RunFolder(checkpoint.run_path)
+    before, after = (
+        {key: value for key, value in flatten(config["model"]).items() if not key.startswith(HARMLESS)}
+        for config in (folder.config, run.config)
+    )
+    if changes := differences(before, after):
+        raise UserError(
+            f"{folder.path} holds another model than this run's. Override the model to match:\n"
+            + "\n".join(f"  model.{change}" for change in changes[:10])
+        )
+    theirs, ours = load_tokenizer(str(folder.tokenizer_path)), run.tokenizer
+    shared_ids = range(min(theirs.vocab_size, ours.vocab_size))
+    if theirs.fingerprint != ours.fingerprint and any(
+        theirs.decode([i]) != ours.decode([i]) for i in shared_ids
+    ):
+        raise UserError(f"{folder.path} was trained with another tokenizer: leave tokenizer=auto to take it.")
+    return checkpoint.tensors.under("model/")

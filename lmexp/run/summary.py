@@ -1,0 +1,50 @@
+"""The few lines that a run prints about itself."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from lmexp.console import abbreviate
+from lmexp.run.parts import Run
+from lmexp.store import RunFolder
+
+if TYPE_CHECKING:
+    from lmexp.parallel.layout import Grid
+
+
+def describe(run: Run, folder: RunFolder, step: int) -> str:
+    config, dataset = run.config, run.dataset
+    batch_size = config["train"]["batch_size"]
+    parameters = sum(weight.numel() for weight in run.model.parameters())
+    size = f"{abbreviate(dataset.tokens_per_epoch)} tokens" if dataset.tokens_per_epoch else "a stream"
+    passes = (
+        f", {run.steps * batch_size / dataset.rows_per_epoch:.3g} passes" if dataset.rows_per_epoch else ""
+    )
+    methods = [short_name(config["optimizer"]), config["precision"], *run.sync_methods]
+    methods += [short_name(config["quantize"])] if config["quantize"] else []
+    lines = {
+        "run": f"{folder.path}" + (f", continuing after step {step}" if step else ""),
+        "model": f"{abbreviate(parameters)} parameters, {len(run.model.block_modules())} layers, "
+        f"vocabulary {run.model.vocab_size:,}",
+        "data": f"{short_name(config['data'])}, {size}, {len(dataset.validation):,} validation rows",
+        "train": f"{run.steps:,} steps of {batch_size} x {run.seq_len} tokens{passes}; {', '.join(methods)}",
+        "layout": describe_grid(run.grid, run.hardware.name()),
+    }
+    return "\n".join(f"{name:<7} {text}" for name, text in lines.items())
+
+
+def describe_grid(grid: Grid, device: str) -> str:
+    axes = {
+        "replicas": grid.replicas,
+        "stages": len(grid.stages),
+        "copies": grid.replicate,
+        "shards": grid.shard,
+        "tensor ranks": grid.tensor,
+    }
+    split = " x ".join(f"{size} {name}" for name, size in axes.items() if size > 1)
+    processes = f"{grid.processes} processes ({split})" if split else "1 process"
+    return f"{processes} on {device}; {grid.micro_batches} x {grid.micro_batch_size} rows per rank and step"
+
+
+def short_name(node: dict[str, str]) -> str:
+    return node["_target_"].rpartition(".")[2]

@@ -1,0 +1,73 @@
+"""What goes into a checkpoint, and under which names."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lmexp.contracts import Cursor, Metrics, Strategy
+from lmexp.loggers.progress import Progress
+from lmexp.shards import local
+from lmexp.store.saver import Saver, snapshot
+from lmexp.sync import Replicas
+
+
+class Keeper:
+    """Every rank makes the same calls."""
+
+    def __init__(self, saver: Saver, strategy: Strategy, sync: Replicas, saved_step: int | None) -> None:
+        self.saver, self.strategy, self.sync, self.saved_step = saver, strategy, sync, saved_step
+        self.wait, self.check = saver.wait, saver.check
+        self.last_record: Metrics = {}
+
+    def has(self, step: int) -> bool:
+        return step in (0, self.saved_step)  # the seed is all that step 0 needs
+
+    def note(self, record: Metrics) -> None:
+        """So that a checkpoint of the same step can be ranked by its score."""
+        self.last_record = record
+
+    def save(self, progress: Progress, cursor: Cursor) -> bool:
+        """Starts the save, unless a weight is not finite."""
+        self.saver.wait()  # two snapshots at once would double the memory
+        state = self._snapshot()
+        finite = all(_is_finite(value) for name, value in state.items() if name.startswith("model/"))
+        reports: list[Any] = [(finite, progress.skipped_in_a_row, cursor.shards)]
+        if dist.is_initialized():
+            reports *= dist.get_world_size()
+            dist.all_gather_object(reports, reports[0], self.saver.group)
+        all_finite, skipped, shards = zip(*reports, strict=True)
+        if not all(all_finite):
+            return False
+        details = {
+            "progress": asdict(progress),
+            "cursor": {
+                "rows": cursor.rows,
+                "shards": {key: value for own in shards for key, value in own.items()},
+            },
+            "val_loss": self.last_record.get("val/loss")
+            if self.last_record.get("step") == progress.step
+            else None,
+            "sound": not any(skipped),
+        }
+        self.saver.save(progress.step, state, details)
+        self.saved_step = progress.step
+        return True
+
+    def _snapshot(self) -> dict[str, Any]:
+        """With several replicas, each has a prefix of its own, and `model/` is their mean."""
+        own = snapshot(
+            self.strategy.state() | {f"sync/{name}": value for name, value in self.sync.state().items()}
+        )
+        if self.strategy.peers is None:
+            return own
+        with self.sync.averaged():
+            mean = snapshot(
+                {name: value for name, value in self.strategy.state().items() if name.startswith("model/")}
+            )
+        return mean | {f"replica_{self.strategy.replica}/{name}": value for name, value in own.items()}
+
+
+def _is_finite(value: Any) -> bool:
+    return not isinstance(value, torch.Tensor) or bool(local(value).isfinite().all())
