@@ -56,6 +56,7 @@ def engine_config(workload: Workload, grid: Grid, file: ConfigFile, offloaded: l
         if grid.zero_stage:
             switches = ("enabled", "bf16_master_weights_and_grads", "bf16_optimizer_states")
             settings |= {f"bf16.{switch}": True for switch in switches}
+            settings["data_types.keep_in_fp32_modules"] = []
     config = _nest(settings)
     for section in ("offload_optimizer", "offload_param"):
         if f"{ZERO}{section}.device" not in offloaded:

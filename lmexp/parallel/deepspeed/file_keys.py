@@ -7,7 +7,6 @@ ZERO_3_TUNING = (
     "max_live_parameters",
     "max_reuse_distance",
     "model_persistence_threshold",
-    "module_granularity_threshold",
     "param_persistence_threshold",
     "prefetch_bucket_size",
     "use_all_reduce_for_fetch_params",
@@ -56,12 +55,15 @@ MOOT_PREFIXES = (
     ZERO + "elastic_checkpoint",
     ZERO + "gather_16bit_",
     ZERO + "ignore_unused_parameters",
+    ZERO + "leaf_module.",
     ZERO + "load_from_fp32_weights",
+    ZERO + "module_granularity_threshold",
     ZERO + "offload_optimizer.buffer_",
     ZERO + "offload_optimizer.nvme_path",
     ZERO + "offload_param.buffer_",
     ZERO + "offload_param.max_in_cpu",
     ZERO + "offload_param.nvme_path",
     ZERO + "stage3_gather_",
+    ZERO + "stage3_module_granularity_threshold",
 )
-"""These concern DeepSpeed's own checkpoints, optimizers, fp16 gradients or NVMe buffers: none is in use."""
+"""About what is not in use: DeepSpeed's checkpoints, optimizers, fp16, NVMe and units of gathering."""

@@ -93,10 +93,15 @@ class Partitions:
             elements = range(parameter.ds_numel)[self.group.rank() * size :][:size]
             offset = zero.grad_position[zero.get_param_id(parameter)][1] if parameter.requires_grad else 0
             return Fragment(elements, offset)
-        if (mapping := getattr(parameter, "_hp_mapping", None)) is None:
+        if not parameter.requires_grad:
             return Fragment(range(0), 0)
-        place = mapping.lp_fragment_address
-        return Fragment(range(place.start, place.start + place.numel), mapping.hp_fragment_address.start)
+        # A parameter is a view of its group's buffer. DeepSpeed's own record of where, `_hp_mapping`, is
+        # wrong under round_robin_gradients.
+        storage = parameter.untyped_storage().data_ptr()
+        buffer = next(each for each in zero.bit16_groups_flat if each.untyped_storage().data_ptr() == storage)
+        size = len(buffer) // self.group.size()
+        offset = parameter.storage_offset() - buffer.storage_offset() - self.group.rank() * size
+        return Fragment(range(max(-offset, 0), min(size - offset, parameter.numel())), max(offset, 0))
 
     def _by_rows(self, name: str, fragment: Tensor) -> Tensor:
         """The ranks trade fragments until each has a run of whole rows, in host memory. A collective."""

@@ -6,6 +6,7 @@ from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
 from lmexp.contracts import Batch
+from lmexp.errors import UserError
 from lmexp.parallel.deepspeed.strategy import EngineStrategy, ReadWeight
 
 
@@ -50,7 +51,19 @@ class ZeroStrategy(EngineStrategy):
         in_blocks = set()
         for block in self.model.block_modules():
             set_z3_leaf_module(block, True)
+            block.register_forward_pre_hook(_track_input)
             in_blocks.update(block.parameters())
         for parameter in self.parameters.values():
             if parameter not in in_blocks:
                 deepspeed.zero.register_external_parameter(self.model, parameter)
+
+
+def _track_input(block: nn.Module, inputs: tuple) -> tuple:
+    """DeepSpeed reduces a block's gradients when its input's arrives, also behind a frozen embedding."""
+    if not (inputs and inputs[0].is_floating_point()):
+        raise UserError(
+            f"ZeRO 3 needs the hidden states as the first positional argument of {type(block).__name__}: "
+            "set parallel.zero_stage=2, or use parallel=fsdp."
+        )
+    hidden, *rest = inputs
+    return inputs if hidden.requires_grad else (hidden.detach().requires_grad_(), *rest)
