@@ -52,6 +52,8 @@ class Chat(FileSource):
 
     def load(self, tokenizer: Tokenizer) -> Dataset:
         files = self.find_splits()
+        if self.template == "auto" and not getattr(tokenizer, "chat_template", None):
+            files.warnings.append("The tokenizer has no chat template, so it is given ChatML.")
         tokenizer = self._with_template(tokenizer, files.train + files.validation)
         stores = [_tokenized(part, tokenizer) for part in (files.train, files.validation) if part]
         lengths = np.concatenate([store.lengths for store in stores])
@@ -104,7 +106,7 @@ class Chat(FileSource):
         if not isinstance(tokenizer, Vocabulary):
             raise UserError("data=chat needs tokenizer=bytes, tokenizer=chars or a Hugging Face tokenizer.")
         source, special_tokens = tokenizer.chat_template, list(self.special_tokens or ())
-        if self.template != "auto" or source is None:
+        if self.template != "auto" or not source:
             source = self._template_source()
             special_tokens += _special_tokens_in(source)
         texts = (

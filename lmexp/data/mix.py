@@ -31,15 +31,12 @@ class Mix:
         weights = self._checked_weights()
         if needs_alphabet(tokenizer):
             raise UserError("The sources of a mix share one alphabet: set tokenizer.alphabet.")
-        sources = {name: self._with_shared_keys(self.sources[name]) for name in weights}
+        warnings: list[str] = []
+        sources = {name: self._with_shared_keys(name, warnings) for name in weights}
         parts = _load_all(sources, tokenizer)
-        self.settled = {
-            "sources": {
-                name: source.settled for name, source in sources.items() if hasattr(source, "settled")
-            }
-        }
         if other := [name for name, part in parts.items() if part.seq_len != self.seq_len]:
             raise UserError(f"data.sources.{other[0]} must have rows of data.seq_len={self.seq_len}.")
+        warnings += [f"{name}: {warning}" for name, part in parts.items() for warning in part.warnings]
         total = sum(weights.values())
         return Dataset(
             train=MixedRows({name: part.train for name, part in parts.items()}, weights),
@@ -60,7 +57,7 @@ class Mix:
                 | part.statistics
                 for name, part in parts.items()
             },
-            warnings=tuple(f"{name}: {warning}" for name, part in parts.items() for warning in part.warnings),
+            warnings=tuple(warnings),
         )
 
     def _checked_weights(self) -> dict[str, Fraction]:
@@ -74,9 +71,13 @@ class Mix:
             raise UserError(f"data.weights must name each source once: {', '.join(self.sources)}.")
         return {name: Fraction(str(weights[name])) for name in sorted(weights)}
 
-    def _with_shared_keys(self, source: Any) -> Any:
+    def _with_shared_keys(self, name: str, warnings: list[str]) -> Any:
+        source = self.sources[name]
         if not is_dataclass(source) or isinstance(source, type):
             return source
+        own = getattr(source, "seq_len", None)
+        if own not in (None, self.seq_len, getattr(type(source), "seq_len", own)):
+            warnings.append(f"{name}: the mix's data.seq_len={self.seq_len} replaces its own {own}.")
         shared = {"seq_len", "isolate_documents", "streaming"} & {field.name for field in fields(source)}
         return replace(
             source, **{key: getattr(self, key) for key in shared if getattr(self, key) is not None}

@@ -41,3 +41,10 @@ def read_steps(
     for start in itertools.count(cursor.rows, batch_size):
         counts = range(start, start + batch_size)[share.first :: share.stride]
         yield [row_at(rows, count, seed) for count in counts], Cursor(start + batch_size)
+
+
+def rows_of_step(rows: Sequence[Row] | RowStream, step: int, batch_size: int, seed: int) -> list[Row]:
+    """Steps count from 1. A stream is read from its start to get there."""
+    skipped = 0 if hasattr(rows, "read") else step - 1
+    steps = read_steps(rows, Cursor(skipped * batch_size), batch_size, Share(), seed)
+    return next(itertools.islice(steps, step - 1 - skipped, None))[0]

@@ -53,13 +53,8 @@ class Text(FileSource):
         train, held = whole_files(files.train), whole_files(files.validation)
         if not any(self._texts(train)):
             raise no_text(files.train)
-        if not held:
-            cut = 1 - Fraction(self.val_fraction)
-            train, held = portion(train, Fraction(0), cut), portion(train, cut, Fraction(1))
-            if self.val_fraction and not (any(self._texts(train)) and any(self._texts(held))):
-                raise UserError(
-                    "The stream has too few documents to split: change data.val_fraction, or set it to 0."
-                )
+        if not held and self.val_fraction:
+            train, held = self._hold_out(train)
         encoder = Encoder(tokenizer, self.parse_special_tokens)
         boundary = boundary_id(tokenizer, self.isolate_documents)
 
@@ -89,6 +84,16 @@ class Text(FileSource):
             },
             warnings=tuple(files.warnings),
         )
+
+    def _hold_out(self, parts: list[Part]) -> tuple[list[Part], list[Part]]:
+        """The last `val_fraction` of the bytes, or as much more as it takes to hold a document."""
+        share = Fraction(self.val_fraction)
+        while share < 1 and not any(self._texts(portion(parts, 1 - share, Fraction(1)))):
+            share *= 2
+        train = portion(parts, Fraction(0), 1 - share)
+        if not any(self._texts(train)):
+            raise UserError("The stream has too few documents to hold any out: set data.val_fraction=0.")
+        return train, portion(parts, 1 - share, Fraction(1))
 
     def _texts(self, parts: Sequence[Part]) -> Iterator[str]:
         return (text for part in parts for _, text in read_part(part, self.column))

@@ -31,7 +31,7 @@ def talk(*contents):
 @pytest.fixture
 def load(tmp_path):
     def load(rows, tokenizer=None, **options):
-        options = {"seq_len": None, "pack": False, "val_fraction": 0} | options
+        options = {"seq_len": None, "pack": False, "val_fraction": 0, "template": "chatml"} | options
         return Chat(path=write_lines(tmp_path / "chat.jsonl", rows), **options).load(tokenizer or Bytes())
 
     return load
@@ -326,9 +326,10 @@ def test_rows_never_overflow_and_no_two_would_fit_in_one(lengths, capacity):
 @pytest.mark.parametrize("make", [Bytes, Chars])
 def test_the_saved_tokenizer_gives_the_same_data(make, load, tmp_path):
     rows = [{"messages": talk("é\n", "日本")}]
-    first = load(rows, make())
+    first = load(rows, make(), template="auto")
+    assert "given ChatML" in first.warnings[0]
     first.tokenizer.save(tmp_path / "saved")
-    again = load(rows, load_tokenizer(tmp_path / "saved"))
+    again = load(rows, load_tokenizer(tmp_path / "saved"), template="auto")
     assert learnt_text(again.tokenizer, again.train[0]) == ["日本" + END]
     assert (again.fingerprints, again.tokenizer.fingerprint) == (
         first.fingerprints,

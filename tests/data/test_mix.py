@@ -68,3 +68,11 @@ def test_a_mix_that_cannot_work_is_refused(sources):
     other = Chat(path=sources["chat"].path, template="instructlab")
     with pytest.raises(UserError, match="one chat template"):
         Mix(sources=sources | {"other": other}).load(Bytes())
+
+
+def test_a_length_that_the_mix_replaces_is_reported(sources):
+    sources["cached"].seq_len = 64
+    warnings = Mix(sources=sources, seq_len=32).load(Bytes()).warnings
+    assert [each for each in warnings if "seq_len" in each] == [
+        "cached: the mix's data.seq_len=32 replaces its own 64."
+    ]

@@ -1,0 +1,69 @@
+"""Show the data's statistics, and the rows of one step with their targets marked."""
+
+import itertools
+from typing import Any
+
+from lmexp.commands.common import add_overrides, parser, print_json, stdout_reserved
+from lmexp.config import compose
+from lmexp.config.keys import flatten
+from lmexp.console import say, warn
+from lmexp.contracts import IGNORED, Dataset, Row, Tokenizer
+from lmexp.data.order import rows_of_step
+from lmexp.errors import UserError
+from lmexp.run import Run
+
+
+def main(argv: list[str]) -> None:
+    command = parser("data", __doc__)
+    command.add_argument("--step", type=int, default=1, help="counting from 1; default: %(default)s")
+    command.add_argument("--json", action="store_true")
+    add_overrides(command)
+    args = command.parse_args(argv)
+    if args.step < 1:
+        raise UserError(f"--step counts from 1, and is {args.step}.")
+    with stdout_reserved():
+        run = Run(compose(args.overrides, args.config_dirs))
+        dataset = run.dataset
+        rows = rows_of_step(dataset.train, args.step, run.config["train"]["batch_size"], run.config["seed"])
+    for warning in dataset.warnings:
+        warn(warning)
+    if args.json:
+        report = {"statistics": statistics(dataset), "warnings": dataset.warnings, "step": args.step}
+        print_json(report | {"rows": [as_lists(row) for row in rows]})
+        return
+    for name, value in flatten(statistics(dataset)).items():
+        if value is not None:
+            say(f"{name:<28} {value:,}" if type(value) is int else f"{name:<28} {value}")
+    say(f"\nStep {args.step}, with the targets «marked»:")
+    for number, row in enumerate(rows, 1):
+        padding = len(row.input_ids) - row.tokens
+        say(
+            f"\n{number:>3}  {marked(row, dataset.tokenizer)}"
+            + (f"  (+{padding} padding)" if padding else "")
+        )
+
+
+def statistics(dataset: Dataset) -> dict[str, Any]:
+    return {
+        "vocab_size": dataset.tokenizer.vocab_size,
+        "seq_len": dataset.seq_len,
+        "rows_per_epoch": dataset.rows_per_epoch,
+        "validation_rows": len(dataset.validation),
+        **dataset.statistics,
+    }
+
+
+def as_lists(row: Row) -> dict[str, list[int]]:
+    return {name: getattr(row, name).tolist() for name in ("input_ids", "targets", "positions")}
+
+
+def marked(row: Row, tokenizer: Tokenizer) -> str:
+    """On one line: what a terminal would obey, such as a line end, is shown as its escape."""
+    inputs, targets = row.input_ids[: row.tokens].tolist(), row.targets[: row.tokens].tolist()
+    ids = inputs + [last for last in targets[-1:] if last != IGNORED]
+    learnt = [False, *(target != IGNORED for target in targets)]
+    text = ""
+    for is_target, run in itertools.groupby(zip(ids, learnt, strict=False), key=lambda pair: pair[1]):
+        part = tokenizer.decode([id_ for id_, _ in run])
+        text += f"«{part}»" if is_target else part
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
