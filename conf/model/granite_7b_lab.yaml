@@ -1,0 +1,2 @@
+defaults: [hf, _self_]
+name: instructlab/granite-7b-lab
