@@ -147,8 +147,9 @@ class SkipMetaInit(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__module__", None) == nn.init.__name__ and kwargs["tensor"].is_meta:
-            return kwargs["tensor"]
+        target = kwargs.get("tensor")
+        if getattr(func, "__module__", None) == nn.init.__name__ and target is not None and target.is_meta:
+            return target
         return func(*args, **kwargs)
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from lmexp.models.attention import choose_kernel
-from lmexp.models.loss import chunk_tokens
+from lmexp.models.loss import TILE_LOGITS_ON_CPU, chunk_tokens
 from lmexp.models.shape import Shape
 
 FP32_BYTES = 4
@@ -43,7 +43,8 @@ def block_bytes(
 def head_bytes(shape: Shape, tokens: int, element_size: int, device_type: str, mixed: bool) -> int:
     """The most that the head and loss hold at once."""
     logits = min(tokens, chunk_tokens(shape.vocab_size, device_type)) * shape.vocab_size
-    per_logit = element_size if device_type == "cpu" else element_size + 2 * FP32_BYTES
+    in_fp32 = min(logits, TILE_LOGITS_ON_CPU) if device_type == "cpu" else logits
     per_feature = (FP32_BYTES if mixed else element_size) + element_size + FP32_BYTES
     per_weight = FP32_BYTES + element_size * (1 + mixed)  # the gradient, a chunk's part of it, a cast copy
-    return logits * per_logit + shape.width * (tokens * per_feature + shape.vocab_size * per_weight)
+    softmax = logits * element_size + in_fp32 * 2 * FP32_BYTES
+    return softmax + shape.width * (tokens * per_feature + shape.vocab_size * per_weight)

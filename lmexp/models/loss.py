@@ -112,6 +112,7 @@ def sweep(
             hidden_gradient[chunk] = logits @ weight
         if weight_gradient is not None:
             weight_gradient += logits.T @ hidden[chunk]
+        del logits  # or two chunks would overlap
     return losses, None if scale is None else (hidden_gradient, weight_gradient)
 
 

@@ -6,11 +6,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from lmexp.data import Bytes
 from lmexp.errors import UserError
-from lmexp.models import Decoder, materialise, open_weights, starting_weights
+from lmexp.models import Decoder, export_model, materialise, open_weights, starting_weights
 from lmexp.models.hub.wrapped import ISOLATES_BY_POSITION
 from tests.models.helpers import (
     VOCABULARY,
+    Tensors,
     assert_documents_are_isolated,
     load_hf,
     meta_decoder,
@@ -298,14 +300,26 @@ class Doubled(LlamaForCausalLM):
 """
 
 
-def test_remote_code_runs_only_when_asked_for(tmp_path, llama, monkeypatch):
+@pytest.fixture
+def remote_code(tmp_path, llama, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     (tmp_path / "doubled.py").write_text(REMOTE_CODE)
+    return lambda ids: 2 * llama(ids).logits
+
+
+def test_remote_code_runs_only_when_asked_for_and_is_exported(tmp_path, remote_code):
     classes = {"AutoConfig": "doubled.DoubledConfig", "AutoModelForCausalLM": "doubled.Doubled"}
     edit_config(tmp_path, model_type="doubled", auto_map=classes)
     with pytest.raises(UserError, match=r"model\.trust_remote_code=true"):
         meta_hf(tmp_path)
     assert not (tmp_path / "modules").exists()
-    assert_documents_are_isolated(
-        load_hf(tmp_path, trust_remote_code=True), lambda ids: 2 * llama(ids).logits
-    )
+    model = load_hf(tmp_path, trust_remote_code=True)
+    assert_documents_are_isolated(model, remote_code)
+    export_model(model, Tensors(model.named_parameters()), Bytes(), tmp_path / "out")
+    assert_documents_are_isolated(load_hf(tmp_path / "out", trust_remote_code=True), remote_code)
+
+
+def test_trusted_code_is_not_mistaken_for_the_llama_whose_config_it_uses(tmp_path, remote_code):
+    (tmp_path / "doubled.py").write_text(REMOTE_CODE.replace("= DoubledConfig", "= LlamaConfig"))
+    edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "doubled.Doubled"})
+    assert_documents_are_isolated(load_hf(tmp_path, trust_remote_code=True), remote_code)

@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -111,6 +113,27 @@ def test_logits_exist_a_chunk_at_a_time_and_only_for_targets():
     with Watch():
         model(IDS, None, TARGETS).backward()
     assert max(heights) == 8 and sum(heights) == (TARGETS != IGNORED).sum()
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_the_estimate_of_the_heads_memory_is_near_its_peak(mixed, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(loss, "CHUNK_LOGITS_ON_CPU", 128 * VOCABULARY)
+    model, targets, hidden = decoder(), token_ids(32), torch.randn(32, 16, 32, requires_grad=True)
+    given = [tensor.untyped_storage() for tensor in (targets, hidden, *model.parameters())]
+    alive, totals = weakref.WeakSet(given), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            alive.update([result.untyped_storage()] if torch.is_tensor(result) else [])
+            totals.append(sum(storage.nbytes() for storage in alive if storage not in given))
+            return result
+
+    with Watch(), torch.autocast("cpu", enabled=mixed):
+        model.head(hidden, targets).backward()
+    _, estimate = model.activation_bytes(32, 16, 2 if mixed else 4, "cpu", mixed)
+    assert estimate == pytest.approx(max(totals) + hidden.nbytes, rel=0.2)
 
 
 @pytest.mark.full

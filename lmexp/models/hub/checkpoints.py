@@ -77,8 +77,7 @@ def as_override(value: Any) -> str:
 
 
 def check_wrapped(config: Any, model: Wrapped, name: str) -> None:
-    theirs = config.get_text_config().to_dict()
-    ours = model.transformer.config.get_text_config().to_dict()
+    theirs, ours = config.get_text_config().to_dict(), model.given_config
     for key in sorted(theirs.keys() & ours.keys() - HARMLESS_KEYS):
         free = key == "vocab_size" or key.endswith("_token_id") or configs.DROPOUT_KEY.search(key)
         if not free and theirs[key] != ours[key]:

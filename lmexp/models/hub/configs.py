@@ -85,8 +85,6 @@ def set_dropout(config: Any, dropout: float) -> None:
 
 def decoder_options(config: Any) -> dict[str, Any] | None:
     """The options that make the decoder compute exactly this model, if there are any."""
-    if not type(config).__module__.startswith("transformers."):
-        return None
     if not getattr(config, "is_causal", True):
         return None
     if config.model_type == "gpt2":

@@ -49,7 +49,7 @@ def export_model(
     config, tensors = describe(model, weights)
     stops = list(tokenizer.stop_ids)
     tokens = {
-        "bos_token_id": tokenizer.start_id,
+        "bos_token_id": tokenizer.separator_id if tokenizer.start_id is None else tokenizer.start_id,
         "eos_token_id": stops[0] if len(stops) == 1 else stops or None,
     }
     config |= tokens | dict.fromkeys(["dtype", "torch_dtype"], str(dtype).removeprefix("torch."))
@@ -93,6 +93,7 @@ def describe(model: LanguageModel, weights: Weights) -> tuple[dict[str, Any], Te
         kind = original["model_type"]
         classes = [configs.LLAMA_CLASSES[kind]] if kind in configs.LLAMA_CLASSES else known["architectures"]
         known = original | {"vocab_size": model.vocab_size, "architectures": classes}
+        known.pop("auto_map", None)  # that code never ran, and is not copied
     return known, renamed(shape, weights, "gpt2" if known["model_type"] == "gpt2" else "llama")
 
 

@@ -87,8 +87,9 @@ class Repository:
                 shards = sorted(set(read_json(path).get("weight_map", {}).values()))
                 return dict(entry for shard in shards for entry in open_tensors(self.require(shard)).items())
         raise UserError(
-            f"Found no weights for {self.name} ({' or '.join(WEIGHT_FILES)}, whole or in shards): "
-            "to train its shape from scratch, use model=hf model.pretrained=false."
+            f"Found no weights for {self.name} ({' or '.join(WEIGHT_FILES)}, whole or in shards). "
+            f"{'' if self.folder else 'Check that the hub can be reached. '}"
+            "To train its shape from scratch, use model=hf model.pretrained=false."
         )
 
 

@@ -81,7 +81,8 @@ def from_transformers(
         text.vocab_size = max(text.vocab_size, vocab_size)
     if dropout is not None:
         configs.set_dropout(text, dropout)
-    options = configs.decoder_options(config)
+    remote = trust_remote_code and hasattr(config, "auto_map")
+    options = None if remote else configs.decoder_options(config)
     if options is None:
         return Wrapped(config, trust_remote_code)
     model = Decoder(**options)

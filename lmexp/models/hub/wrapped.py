@@ -34,6 +34,7 @@ class Wrapped(LanguageModel):
         super().__init__()
         check_causal(config)
         text = config.get_text_config()
+        self.given_config = text.to_dict()  # some constructors change it
         self.transformer = AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, trust_remote_code=trust_remote_code
         )
