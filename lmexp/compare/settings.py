@@ -1,10 +1,12 @@
 """Describe each run by the few settings that tell it from the others."""
 
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable
 from typing import Any
 
 from lmexp.compare.trials import Trial
+from lmexp.config.keys import flatten, is_layout, key_of
 
 Settings = dict[str, Any]
 
@@ -16,10 +18,10 @@ def distinguish(trials: list[Trial]) -> tuple[list[Settings], list[str]]:
     """Each trial's settings, and the other keys that differ only along with those.
 
     What the user chose (a group's option, an overridden key) is shown if it differs. Any other key is shown
-    unless those choices determine its value, so trials with equal settings differ in their seed alone.
+    unless those choices determine its value, or it only says how the run was carried out.
     """
     options = _options(trials)
-    flats = [dict(_flatten(trial.config)) for trial in trials]
+    flats = [_flat_config(trial) for trial in trials]
     overrides = [pair for trial in trials for pair in _overrides(trial) if pair[0] not in options[0]]
     overridden = {key for key, value in overrides if "${" not in value}
 
@@ -36,7 +38,7 @@ def distinguish(trials: list[Trial]) -> tuple[list[Settings], list[str]]:
         for option, flat in zip(options, flats, strict=True)
     ]
     others = [key for key in keys if not _is_under(key, overridden)]
-    free = [key for key in others if not _determined(key, flats, chosen)]
+    free = [key for key in others if _moves_metrics(key) and not _determined(key, flats, chosen)]
     following = [key for key in others if key not in free and not _is_under(key, groups)]
     settings = [mine | _select(flat, free) for mine, flat in zip(chosen, flats, strict=True)]
     return settings, [] if "experiment" in groups else following
@@ -67,17 +69,21 @@ def _options(trials: list[Trial]) -> list[Settings]:
 
 
 def _overrides(trial: Trial) -> list[tuple[str, str]]:
-    parts = (override.partition("=") for override in trial.provenance.get("overrides") or [])
-    return [(key.lstrip("+~"), value) for key, _, value in parts]
+    return [(key_of(each), each.partition("=")[2]) for each in trial.provenance.get("overrides") or []]
 
 
-def _flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in node.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            # So that 0 and 0.0, or 1000 and 1e3, are one setting.
-            yield f"{prefix}{key}", int(value) if isinstance(value, float) and value.is_integer() else value
+def _flat_config(trial: Trial) -> Settings:
+    flat = flatten(trial.config)
+    for key, value in flat.items():
+        if isinstance(value, float) and value.is_integer():
+            flat[key] = int(value)  # so that 1000 and 1e3 are one setting
+        elif isinstance(value, str):  # forks of a sweep's jobs each name the parent with their own seed
+            flat[key] = re.sub(rf"\bseed={trial.seed}\b", "seed=${seed}", value)
+    return flat
+
+
+def _moves_metrics(key: str) -> bool:
+    return not is_layout(key) or (key.startswith("eval.") and not key.endswith((".every", ".answers_file")))
 
 
 def _differing(rows: list[Settings]) -> list[str]:

@@ -20,13 +20,16 @@ class Fields(BaseModel, coerce_numbers_to_str=True):
     @classmethod
     def read(cls, record: Record) -> Question:
         try:
-            return cls(**{name: record.require(name) for name in cls.model_fields}).question_asked()
+            question = cls(**{name: record.require(name) for name in cls.model_fields}).question_asked()
         except ValidationError as error:
             fault = error.errors()[0]
             field = ".".join(map(str, fault["loc"]))
             raise record.error(f"{field} is {fault['input']!r:.60}. {fault['msg']}.") from None
         except ValueError as error:
             raise record.error(f"{error}.") from None
+        if not "".join(question.choices).strip():
+            raise record.error("every choice is empty.")
+        return question
 
     def question_asked(self) -> Question:
         """Raises ValueError, with the cause, if the fields do not fit together."""
@@ -82,6 +85,8 @@ def _numbered(context: str, choices: list[str], label: int) -> Question:
 
 
 def _prompt(question: str) -> str:
+    if not question.strip():
+        raise ValueError("the question is empty")
     return f"Question: {question}\nAnswer:"
 
 

@@ -96,6 +96,19 @@ def test_a_path_built_from_the_seed_does_not_split_a_group(write_run, sweep):
     assert [group["n"] for group in report(sweep)["groups"]] == [2]
 
 
+def test_forks_of_each_seeds_own_parent_form_a_group_for_each_step(write_run, sweep):
+    for seed in (0, 1):
+        for step in (10, 20):
+            write_run(step, seed, derived={"fork_from": f"base/seed={seed}/checkpoints/step_{step}"})
+    assert [(group["n"], group["mean"]) for group in report(sweep)["groups"]] == [(2, 10), (2, 20)]
+
+
+def test_a_seed_that_was_resumed_under_another_layout_stays_in_its_group(write_run, sweep):
+    write_run(1, 0, derived={"hw.devices": 4})
+    write_run(1, 1, derived={"hw.devices": 8})
+    assert (settings(sweep), report(sweep)["also_differ"]) == ([{}], ["hw.devices"])
+
+
 def test_a_difference_made_in_a_file_is_never_taken_for_seed_noise(write_run, sweep):
     write_run(1, seed=0, derived={"optimizer.lr": 0.1, "train.steps": 5})
     write_run(2, seed=1, derived={"optimizer.lr": 0.2, "train.steps": 5})

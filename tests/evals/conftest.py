@@ -18,8 +18,9 @@ class Plain:
 
     @torch.no_grad()
     def score(self, batch):
-        logits = self.logits(batch.input_ids).transpose(1, 2)
-        return torch.nn.functional.cross_entropy(logits, batch.targets, reduction="none").sum(1)
+        logits = self.logits(batch.input_ids).flatten(0, 1)
+        losses = torch.nn.functional.cross_entropy(logits, batch.targets.flatten(), reduction="none")
+        return losses.view_as(batch.targets).sum(1)
 
 
 @pytest.fixture(scope="session")

@@ -110,6 +110,8 @@ def test_files_as_people_save_them_give_the_clean_files_questions(write_rows, tm
         (ArcEasy, ARC, {"answerKey": "A"}, "answerKey 'A' must be exactly one of"),
         (ArcEasy, ARC, {"choices": {"text": ["a", "b"], "label": ["3"]}}, "choices has 2 texts and 1 labels"),
         (Piqa, PIQA, {"label": -1}, "label is -1"),
+        (Piqa, PIQA, {"goal": " "}, "the question is empty"),
+        (Piqa, PIQA, {"sol1": "", "sol2": ""}, "every choice is empty"),
         (Piqa, PIQA, {"goal": "\ud83d"}, ".*(surrogate|unicode)"),
     ],
 )

@@ -6,6 +6,8 @@ import psutil
 import pytest
 
 from lmexp.loggers import Wandb
+from tests.commands.test_eval import TEXT, TINY
+from tests.harness import read_metrics
 
 pytestmark = pytest.mark.usefixtures("wandb_server")
 
@@ -95,3 +97,19 @@ def test_an_outage_in_the_middle_blocks_neither_logging_nor_the_end(run, wandb_s
     logger.finish("finished")
     assert wandb_server.runs["abc123"]["history"] == []
     assert b"train/loss" in next(run.folder.glob("wandb/run-*/*.wandb")).read_bytes()
+
+
+@pytest.mark.slow
+def test_training_on_two_ranks_and_resuming_gives_one_run_with_the_folders_metrics(lmexp, wandb_server):
+    (lmexp.folder / "text.txt").write_text(TEXT)
+    lmexp(*TINY, "data.path=text.txt", "parallel=ddp", "logger=wandb", "train.stop_at=2", "run.dir=a")
+    (lmexp.folder / "a").rename(lmexp.folder / "moved")
+    lmexp("resume", "moved")
+
+    (sent,) = wandb_server.runs.values()
+    assert sent["displayName"].startswith("tiny-")
+    assert sent["exit_codes"] == [0, 0]
+    records = read_metrics(lmexp.folder / "moved")
+    assert [
+        {key: line[key] for key in each} for line, each in zip(sent["history"], records, strict=True)
+    ] == records
