@@ -71,6 +71,7 @@ class Muon(torch.optim.Optimizer):
         if param_group.get("matrices", Storage()) is None:
             param_group = {**self.companion, **param_group}
         super().add_param_group(param_group)
+        vars(self).pop("_rounds", None)
         if param_group["matrices"] and any(parameter.ndim != 2 for parameter in param_group["params"]):
             raise ValueError(
                 "Muon takes only matrices: mark the rest for AdamW with parameter_groups(model)."

@@ -46,9 +46,9 @@ class Int8Weights(Mode):
                 Int8Tensor.zeros(weight.shape, weight.dtype, weight.device), weight.requires_grad
             )
 
-    def check(self, optimizer: partial, grid: Grid) -> None:
+    def check(self, optimizer: partial | None, grid: Grid) -> None:
         super().check(optimizer, grid)
-        if not getattr(optimizer.func, "updates_int8_weights", False):
+        if optimizer and not getattr(optimizer.func, "updates_int8_weights", False):
             raise UserError(
                 "quantize=int8_weights needs an optimizer that rounds stochastically: "
                 "use optimizer=adamw_bf16_sr, adamw_8bit or adamw_4bit."

@@ -67,8 +67,8 @@ class Mode(ABC):
             layer.mode, layer.transposed, layer.input_norm = self, plain.__name__ == "Conv1D", None
         model.quantized = True  # type: ignore[assignment]
 
-    def check(self, optimizer: partial, grid: Grid) -> None:
-        """Refuse what cannot work with this mode. Called after `apply`."""
+    def check(self, optimizer: partial | None, grid: Grid) -> None:
+        """Refuse what cannot work with this mode. Called after `apply`, with no optimizer if nothing trains."""
         if grid.tensor > 1:
             raise UserError(
                 "Quantization scales whole rows, which tensor parallelism cuts: "

@@ -34,6 +34,7 @@ class DiLoCo:
         for anchor in self.anchors.values():
             by_mesh[getattr(anchor, "device_mesh", None)].append(anchor)
         self.outer = self.make_outer([{"params": anchors} for anchors in list(by_mesh.values()) or [[]]])
+        self.outer_name = type(self.outer).__name__  # so that a fork to another kind starts it afresh
         if saved is not None and saved.shapes:
             self._restore(saved)
 
@@ -53,7 +54,10 @@ class DiLoCo:
     def state(self) -> dict[str, Any]:
         state = {f"anchor/{name}": anchor for name, anchor in self.anchors.items()}
         for name, anchor in self.anchors.items():
-            state |= {f"outer/{name}/{key}": value for key, value in self.outer.state.get(anchor, {}).items()}
+            state |= {
+                f"{self.outer_name}/{name}/{key}": value
+                for key, value in self.outer.state.get(anchor, {}).items()
+            }
         return state
 
     def bytes_per_step(self, local_parameters: int, element_size: int, replicas: int) -> float:
@@ -62,5 +66,5 @@ class DiLoCo:
     def _restore(self, saved: SavedState) -> None:
         for name, anchor in self.anchors.items():
             local(anchor).copy_(local(saved.under("anchor/").read_like({name: anchor})[name]))
-            outer = saved.under(f"outer/{name}/")
+            outer = saved.under(f"{self.outer_name}/{name}/")
             self.outer.state[anchor] = outer.read_like(dict.fromkeys(outer.shapes, anchor))
