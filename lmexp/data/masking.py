@@ -83,10 +83,7 @@ class ChatEncoder:
             raise _unmaskable("it does not show each reply exactly once")
         head, tail = around
         closing = self.template.closing_token.match(tail)
-        if not closing or closing[1] not in (
-            self.template.end_of_turn,
-            self.tokenizer.named_tokens.get("eos_token"),
-        ):
+        if not closing or closing[1] not in self.template.closers:
             raise _unmaskable("no end-of-turn token follows a reply, so the model would not learn to stop")
         start = len(head) if text.startswith(head) else len(os.path.commonprefix([head, text]))  # noqa: RUF071
         if head[start:].strip():

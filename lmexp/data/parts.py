@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lmexp.data.corpus import check_not_tokens, is_plain_text, text_of
 from lmexp.data.files import compression_of, format_of, open_bytes
@@ -74,7 +74,7 @@ def _by_offset(part: Part, column: str, position: int) -> Iterator[tuple[int, st
     """A line belongs to the part in which it starts."""
     plain = is_plain_text(part.file)
     with open_text(part.file) as text:
-        stream = text.buffer
+        stream: Any = text.buffer
         if start := position or part.start:
             stream.seek(start - 1)
             stream.readline(MAX_RECORD_CHARS + 1)
@@ -109,7 +109,7 @@ def _where(file: str, offset: int) -> str:
 def _by_count(part: Part, column: str, position: int) -> Iterator[tuple[int, str]]:
     """A file that cannot be entered in the middle is read from its start, and its documents are dealt out."""
     plain = is_plain_text(part.file)
-    items = _text_documents(part.file) if plain else file_records(part.file)
+    items: Iterator[Any] = _text_documents(part.file) if plain else file_records(part.file)
     for index, item in itertools.islice(enumerate(items), position, None):
         if part.start <= (index * GOLDEN % 2**64) * part.size >> 64 < part.stop:
             yield index, item if isinstance(item, str) else text_of(item, column)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from lmexp.data.files import find_files, format_of, open_bytes, without_credentials
 from lmexp.data.json_records import JsonValues, is_json_array, parse_line
@@ -56,7 +56,8 @@ def file_records(file: str) -> Iterator[Record]:
 @contextmanager
 def open_text(file: str) -> Iterator[io.TextIOWrapper]:
     with open_bytes(file) as stream:
-        if b"\0" in stream.peek(512)[:512]:  # type: ignore[attr-defined]
+        start = stream.peek(512)[:512]  # type: ignore[attr-defined]
+        if start.count(0) > len(start) / 8:
             raise UserError(f"{file}:1: this is UTF-16 or binary data, not UTF-8 text. Save it as UTF-8.")
         try:
             yield io.TextIOWrapper(stream, encoding="utf-8-sig")
@@ -83,15 +84,17 @@ def _lines(file: str, text: IO[str]) -> Iterator[str]:
         yield line
 
 
-def _csv_records(file: str, text: IO[str]) -> Iterator[Record]:
+def _csv_reader(file: str, lines: Iterator[str]) -> Any:
+    """The header shows the delimiter, and whether a space follows it."""
     csv.field_size_limit(MAX_RECORD_CHARS)
-    lines, ahead = itertools.tee(_lines(file, text))
-    delimiter = max(
-        "\t,;" if ".tsv" in Path(file.lower()).suffixes else ",;\t",
-        key=next(filter(str.strip, ahead), "").count,
-    )
-    del ahead  # or tee would keep every line for it
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    lines, ahead = itertools.tee(lines)
+    header = next(filter(str.strip, ahead), "")
+    delimiter = max("\t,;" if ".tsv" in Path(file.lower()).suffixes else ",;\t", key=header.count)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
+
+
+def _csv_records(file: str, text: IO[str]) -> Iterator[Record]:
+    reader = _csv_reader(file, _lines(file, text))
     header: list[str] = []
     line = 1
     try:
@@ -106,7 +109,7 @@ def _csv_records(file: str, text: IO[str]) -> Iterator[Record]:
             elif len(cells) < len(header) or any(cells[len(header) :]):
                 raise UserError(
                     f"{where}: this row has {len(cells)} fields and the header has {len(header)}. "
-                    f"The first line must name the columns, and text that holds {delimiter!r} needs quotes."
+                    "The first line must name the columns, and text that holds the delimiter needs quotes."
                 )
             else:
                 yield Record(where, dict(zip(header, cells, strict=False)))

@@ -38,16 +38,25 @@ class Template:
         try:
             return self._compiled.render(messages=messages, tools=tools, add_generation_prompt=prompt)
         except Exception as error:  # a template is a program, and may raise anything
-            raise UserError(f"the chat template fails on this conversation: {error}") from error
+            raise UserError(
+                f"the chat template fails on this conversation ({error}). Try data.template=chatml."
+            ) from error
 
     @cached_property
     def end_of_turn(self) -> str | None:
         """The token that follows a final reply."""
+        return self._closing([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": PROBE}])
+
+    @cached_property
+    def closers(self) -> set[str | None]:
+        """The tokens that end a turn. Some templates end earlier replies as they end a question."""
+        return {self.end_of_turn, self._closing([{"role": "user", "content": PROBE}])}
+
+    def _closing(self, messages: list[Message]) -> str | None:
         try:
-            text = self.render([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": PROBE}])
+            closing = self.closing_token.match(self.render(messages).partition(PROBE)[2])
         except UserError:
             return None
-        closing = self.closing_token.match(text.partition(PROBE)[2])
         return closing[1] if closing else None
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 
 from lmexp.data.files import brief, without_credentials
-from lmexp.data.vocabulary import FORMAT_VERSION, MARKER_FILE, Vocabulary
+from lmexp.data.vocabulary import FORMAT_VERSION, MARKER_FILE, Vocabulary, saved_digest
 from lmexp.errors import UserError
 
 SEPARATOR = "<|endoftext|>"
@@ -135,11 +135,13 @@ def _one_id_each(symbols: list[str]) -> tokenizers.Tokenizer:
 
 
 def _saved_kind(folder: Path) -> type[Vocabulary] | None:
-    if not (folder / MARKER_FILE).is_file():
+    if not all((folder / name).is_file() for name in (MARKER_FILE, "tokenizer.json")):
         return None
     marker = json.loads((folder / MARKER_FILE).read_text())
     if marker["format_version"] > FORMAT_VERSION:
         raise UserError(f"The tokenizer in {folder} has format {marker['format_version']}: upgrade lmexp.")
+    if marker.get("digest") != saved_digest(folder):  # another tool has written here since
+        return None
     return {kind.kind: kind for kind in (Bytes, Chars, HuggingFace)}[marker["kind"]]
 
 

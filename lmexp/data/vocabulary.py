@@ -122,7 +122,12 @@ class Vocabulary:
             (folder / "chat_template.jinja").unlink(missing_ok=True)
         else:
             (folder / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
-        (folder / MARKER_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION, "kind": self.kind}))
+        marker = {"format_version": FORMAT_VERSION, "kind": self.kind, "digest": saved_digest(folder)}
+        (folder / MARKER_FILE).write_text(json.dumps(marker))
+
+
+def saved_digest(folder: Path) -> str:
+    return xxhash.xxh3_128_hexdigest((folder / "tokenizer.json").read_bytes())
 
 
 def _encode(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> list[np.ndarray]:

@@ -203,6 +203,15 @@ def test_instructlab(load):
     assert "leaves out in part: 1" in with_tools.warnings[0]
 
 
+def test_the_last_reply_may_end_in_its_own_way(load):
+    template = (
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
+        "{{ '<|done|>' if loop.last and m.role == 'assistant' else '<|end|>' }}{% endfor %}"
+    )
+    dataset = load([{"messages": talk("a", "b", "c", "d")}], template=template)
+    assert learnt_text(dataset.tokenizer, dataset.train[0]) == ["b<|end|>", "d<|done|>"]
+
+
 def test_reasoning_is_learnt_where_the_template_shows_it(load):
     template = (
         "{% for m in messages %}<|{{ m.role }}|>"

@@ -125,6 +125,11 @@ def test_a_json_array_is_read_in_chunks_of_any_size(tmp_path, monkeypatch):
         assert [int(record.where.rpartition(":")[2]) for record in records] == [2, 6, 10, 14, 18]
 
 
+def test_a_space_after_each_delimiter_and_a_stray_nul(tmp_path):
+    (tmp_path / "a.csv").write_text('id, text\n1, "a, b"\n2, c\0\n')
+    assert texts(tmp_path / "a.csv") == ["a, b", "c\0"]
+
+
 def test_a_literal_path_wins_over_a_glob(tmp_path):
     write_documents(tmp_path / "a1.jsonl", ["matched"])
     assert texts(tmp_path / "a[1].jsonl") == ["matched"]

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -62,6 +63,13 @@ def test_a_lone_tokenizer_file_gets_its_separator(tokenizer_folders, tmp_path):
     path = tmp_path / "mine.json"
     path.write_bytes((tokenizer_folders["pieces"] / "tokenizer.json").read_bytes())
     assert (HuggingFace(str(path)).start_id, HuggingFace(str(path)).separator_id) == (0, 1)
+
+
+def test_a_saved_tokenizer_that_was_overwritten_is_read_as_it_is_now(tokenizer_folders, tmp_path):
+    Bytes().save(tmp_path)
+    shutil.copytree(tokenizer_folders["pieces"], tmp_path, dirs_exist_ok=True)
+    expected = HuggingFace(str(tokenizer_folders["pieces"])).encode([TEXT])[0]
+    assert load_tokenizer(tmp_path).encode([TEXT])[0].tolist() == expected.tolist()
 
 
 def test_nodes_of_saved_tokenizers(tmp_path):
