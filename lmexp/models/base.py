@@ -157,7 +157,7 @@ class SkipMetaInit(TorchFunctionMode):
 def meta_parameters() -> Iterator[None]:
     """Build modules whose parameters take no memory. Buffers stay real, so nothing has to refill them."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta), SkipMetaInit():

@@ -46,5 +46,5 @@ def head_bytes(shape: Shape, tokens: int, element_size: int, device_type: str, m
     in_fp32 = min(logits, TILE_LOGITS_ON_CPU) if device_type == "cpu" else logits
     per_feature = (FP32_BYTES if mixed else element_size) + element_size + FP32_BYTES
     per_weight = FP32_BYTES + element_size * (1 + mixed)  # the gradient, a chunk's part of it, a cast copy
-    softmax = logits * element_size + in_fp32 * 2 * FP32_BYTES
+    softmax = logits * element_size + in_fp32 * FP32_BYTES * (1 if element_size == FP32_BYTES else 2)
     return softmax + shape.width * (tokens * per_feature + shape.vocab_size * per_weight)

@@ -67,17 +67,17 @@ def test_a_bitnet_run_exports_its_ternary_weights(lmexp, train, tmp_path):
     assert len(load_hf(tmp_path / "out").blocks["0"].mlp.up.weight.unique()) == 3
 
 
-def test_a_wrapped_model_is_tuned_on_chats_then_exported_without_its_original(lmexp, tmp_path):
+def test_a_wrapped_model_is_tuned_on_chats_then_resumed_and_exported_without_its_original(lmexp, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     transformers_model("gemma2", tmp_path / "base", vocab_size=257, head_dim=8, final_logit_softcapping=5.0)
     Bytes().save(tmp_path / "base")
     (tmp_path / "chat.jsonl").write_text('{"prompt": "Hi", "completion": "Yes"}\n' * 40)
     chat = ["data=chat", "data.path=chat.jsonl", "data.template=chatml", "data.seq_len=64"]
-    lmexp(
-        *QUICK, *chat, "model=hf", "model.name=base", "optimizer=adamw", "optimizer.lr=0.02", "train.steps=30"
-    )
+    tuning = ["optimizer=adamw", "optimizer.lr=0.02", "train.steps=30", "train.stop_at=1"]
+    lmexp(*QUICK, *chat, *tuning, "model=hf", "model.name=base")
     shutil.rmtree(tmp_path / "base")
+    lmexp("resume", "run")
     assert read_metrics(tmp_path / "run", "val/loss")[-1] < 0.5
     assert lmexp("generate", "run", "--chat", "--prompt", "Hi", "--temperature=0").stdout == "Yes\n"
     assert "Gemma2ForCausalLM" in lmexp("export", "run", "out").output

@@ -105,6 +105,11 @@ def test_a_newer_export_format_is_refused(tmp_path):
         load_hf(tmp_path)
 
 
+def test_the_weights_are_as_readable_as_the_other_files(tmp_path):
+    export(decoder(), tmp_path)
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
 def test_other_files_are_never_overwritten(tmp_path):
     (tmp_path / "config.json").write_text("mine")
     for target in (tmp_path, tmp_path / "config.json"):

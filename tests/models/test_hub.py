@@ -267,6 +267,7 @@ def test_a_broken_folder_is_explained(tmp_path, llama, file, content, message):
         ({"is_causal": False}, "sees later tokens"),
         ({"model_type": "t5"}, "cannot run as a causal"),
         ({"model_type": "unheard_of"}, "does not know the model_type"),
+        ({"model_type": None}, "names no model_type"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"quantization_config": {"quant_method": "gptq"}}, "stored quantized"),
         ({"note": {"_target_": "os.getcwd"}}, "could run code"),

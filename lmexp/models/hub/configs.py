@@ -57,6 +57,8 @@ def parse_config(raw: dict[str, Any], repository: Repository, trust_remote_code:
     from transformers import CONFIG_MAPPING, AutoConfig
 
     name, kind = repository.name, raw.get("model_type")
+    if not isinstance(kind, str):
+        raise UserError(f'The config.json of {name} names no model_type: add one, such as "llama".')
     if raw.get("quantization_config"):
         raise UserError(f"{name} is stored quantized, which cannot be trained: use its float checkpoint.")
     if "auto_map" in raw and trust_remote_code:
@@ -67,7 +69,8 @@ def parse_config(raw: dict[str, Any], repository: Repository, trust_remote_code:
         )
     if kind not in CONFIG_MAPPING:
         raise UserError(
-            f"transformers does not know the model_type of {name}, {kind!r}: upgrade transformers."
+            f"transformers does not know the model_type of {name}, {kind!r}: "
+            "correct it, or upgrade transformers."
         )
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(raw))

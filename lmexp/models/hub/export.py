@@ -1,5 +1,6 @@
 """Write a model as a Hugging Face folder."""
 
+import dataclasses
 import json
 import shutil
 from collections import defaultdict
@@ -61,6 +62,8 @@ def export_model(
         write_shards(tensors, folder, dtype)
         tokenizer.save(folder)
         write_json(folder / "generation_config.json", tokens)
+        for path in folder.glob("*.safetensors"):  # which the library makes readable by their owner alone
+            shutil.copymode(folder / "generation_config.json", path)
         if isinstance(model, Wrapped) and model.transformer.is_custom_code():
             from transformers.dynamic_module_utils import custom_object_save
 
@@ -100,7 +103,7 @@ def describe(model: LanguageModel, weights: Weights) -> tuple[dict[str, Any], Te
 def renamed(model: Decoder, weights: Weights, form: Format) -> Iterator[tuple[str, Tensor]]:
     if form == "gpt2":  # which always has biases: those that this model lacks are zero
         with meta_parameters():
-            model = Decoder(**configs.options_of(model) | {"bias": True})
+            model = dataclasses.replace(model, bias=True)
     parts = defaultdict(list)
     for name, parameter in model.named_parameters():
         where = place(name, form, model.layers)
@@ -132,7 +135,7 @@ def write_shards(tensors: Tensors, folder: Path, dtype: torch.dtype) -> None:
     if len(keys) == 1:
         (folder / "1.part").rename(folder / "model.safetensors")
         return
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(keys, 1):
         path = (folder / f"{number}.part").rename(folder / f"model-{number:05}-of-{len(keys):05}.safetensors")
         files |= dict.fromkeys(names, path.name)
