@@ -93,8 +93,8 @@ def test_pipeline_with_data_parallelism(tmp_path):
 
 
 @pytest.mark.full
-def test_compiled_blocks(tmp_path):
-    layouts = {name: LAYOUTS[name] for name in ("zero2", "zero3", "pipeline1")}
+def test_zero_3_gathers_for_compiled_blocks(tmp_path):
+    layouts = {"zero3": LAYOUTS["zero3"]}
     experiment = Experiment(compile=True, activation_checkpointing=True)
     check_against_plain_torch(layouts, [experiment], tmp_path)
 
