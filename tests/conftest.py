@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.experiments import small_experiment
 from tests.harness import Command
 
 # Test processes share the cores, and threads that wait for each other then only spin.
@@ -20,7 +21,8 @@ def real_data():
     default = Path(__file__).parents[2] / "shared" / "data"
     folder = Path(os.environ.get("LMEXP_TEST_DATA", default)).resolve()
     if not folder.is_dir():
-        pytest.skip(f"real data is absent: LMEXP_TEST_DATA={folder} is not a folder")
+        give_up = pytest.fail if os.environ.get("LMEXP_REQUIRE_TEST_DATA") else pytest.skip
+        give_up(f"real data is absent: LMEXP_TEST_DATA={folder} is not a folder")
     return folder
 
 
@@ -28,3 +30,9 @@ def real_data():
 def lmexp(tmp_path):
     """The real command, run in the test's own folder."""
     return Command(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """Overrides for a run of a second or two."""
+    return small_experiment(tmp_path_factory.mktemp("small"))

@@ -71,7 +71,11 @@ def stdout_reserved(reserved: bool = True) -> AbstractContextManager[None]:
 
 
 def inherited(
-    frozen: Config, overrides: Sequence[str], config_dirs: Sequence[str], run_dir: str | None
+    frozen: Config,
+    overrides: Sequence[str],
+    config_dirs: Sequence[str],
+    run_dir: str | None,
+    stop_at: int | None = None,
 ) -> Config:
     """A frozen config with overrides, less what held for one launch only."""
     frozen["train"]["stop_at"] = stop_at

@@ -13,14 +13,16 @@ from typing import Any, cast
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import _run_hydra, create_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import InterpolationToMissingValueError, MissingMandatoryValue, OmegaConfBaseException
 
 import lmexp.conf
 from lmexp.config.keys import ALTERNATIVES, key_of
@@ -31,6 +33,10 @@ Config = dict[str, Any]
 
 BUILT_IN = Path(lmexp.conf.__file__).parent
 SEARCH_PATH = "pkg://lmexp.conf"
+
+# Hydra would take a byte order mark for the start of a file's contents, and miss the `# @package` line after it.
+_read_header = ConfigSource._get_header_dict
+ConfigSource._get_header_dict = staticmethod(lambda text: _read_header(text.lstrip("\ufeff")))  # type: ignore
 
 
 class Composer:
@@ -43,7 +49,7 @@ class Composer:
         search_path = create_config_search_path(SEARCH_PATH)
         for folder in self.config_dirs:
             _check_config_dir(Path(folder))
-            search_path.append("command-line", f"file://{folder}")
+            search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
         self.loader = ConfigLoaderImpl(search_path)
         self.new_keys: set[str] = set()
 
@@ -107,6 +113,8 @@ def finish(job: DictConfig, overrides: Sequence[str], config_dirs: Sequence[str]
     """Plain values, in which an override of one alternative key has replaced the recipe's choice."""
     with explained():
         config = cast(Config, OmegaConf.to_container(job, resolve=True, throw_on_missing=True))
+    if "experiment" in config:
+        raise UserError("An experiment's file must begin with the line `# @package _global_`.")
     overridden = {key_of(each) for each in overrides if not each.endswith("=null")}
     for keys in ALTERNATIVES:
         for node, _, name in (key.partition(".") for key in keys if key not in overridden):
@@ -158,8 +166,9 @@ def quote(value: object) -> str:
 def explained() -> Iterator[None]:
     try:
         yield
-    except MissingMandatoryValue as error:
-        raise UserError(f"{error.full_key} is required: set {error.full_key}=...") from None
+    except (MissingMandatoryValue, InterpolationToMissingValueError) as error:
+        key = (re.findall(r"Missing mandatory value: (\S+)", str(error)) or [error.full_key])[0]
+        raise UserError(f"{key} is required: set {key}=...") from None
     except MissingConfigException as error:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         options = error.options or sorted(file.stem for file in (BUILT_IN / group).glob("*.yaml"))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from lmexp.config.components import check_node, check_type
-from lmexp.config.composition import BUILT_IN, Config, suggestion
+from lmexp.config.composition import Config, suggestion
 from lmexp.config.keys import ALTERNATIVES, flatten, is_path
 from lmexp.errors import UserError
 
@@ -108,8 +108,7 @@ def check_group(group: str, node: Any) -> Any:
 
 def _check_section(node: Config, types: dict[str, Any], prefix: str) -> Config:
     for name in node.keys() - types.keys():
-        known = [*types, *([] if prefix else [each.name for each in BUILT_IN.glob("experiment")])]
-        raise UserError(f"{prefix}{name} is not a setting.{suggestion(str(name), known, prefix)}")
+        raise UserError(f"{prefix}{name} is not a setting.{suggestion(str(name), list(types), prefix)}")
     for name in types.keys() - node.keys():
         raise UserError(f"The config has no {prefix}{name}: it must be whole, like a run's config.yaml.")
     return {

@@ -53,7 +53,7 @@ def train(
             if attempt.ended:
                 result = attempt.folder.result or {}
                 say(f"{attempt.folder.path} has already {result['status']}, at step {result['step']}.")
-                yield result | {"folder": str(attempt.folder.path), "earlier": True}
+                yield result | {"folder": str(attempt.folder.path), "told": True}
             else:
                 yield partial(_train, attempt), attempt.folder
 
@@ -160,7 +160,7 @@ def _launch(
                 )
     if outcome.get("signalled"):
         signals.exit_stopped()
-    return outcome
+    return outcome | ({"told": True} if hardware.node_rank else {})  # node 0 does the telling
 
 
 def resume_command(outcome: Outcome) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from lmexp.config import Config, apply_overrides
 from lmexp.config.components import locate
+from lmexp.optim.low_bit import LowBitAdamW
 from lmexp.run.parts import Run
 
 STEPS = 4
@@ -28,7 +29,7 @@ def shrink(config: Config) -> tuple[Config, list[str]]:
         overrides.append("quantize=none")
         notes.append("Quantization is off: its rounding magnifies the last bit of any sum.")
     optimizer = locate(config["optimizer"]["_target_"], "optimizer")
-    if getattr(optimizer, "rounds_stochastically", False):
+    if isinstance(optimizer, type) and issubclass(optimizer, LowBitAdamW):
         overrides += ["optimizer=adamw", f"optimizer.lr={config['optimizer']['lr']}"]
         notes.append(f"AdamW stands in for {optimizer.__name__}, whose rounding is random.")
     if "config" in config["model"]:  # a Hugging Face model's sizes are known only once it is opened
@@ -42,7 +43,7 @@ def shrink(config: Config) -> tuple[Config, list[str]]:
     config["model"] |= {
         key: 0.0 for key in config["model"] if key.endswith("dropout")
     }  # its draws follow the layout
-    if "template" not in config["data"] and config["data"].get("seq_len"):  # a chat must still fit in a row
+    if config["data"]["_target_"] in ("lmexp.data.Stdlib", "lmexp.data.Text"):  # other rows cannot be recut
         config["data"]["seq_len"] = min(config["data"]["seq_len"], SEQ_LEN)
     _shrink_intervals(config)
     config |= {"init_from": None, "fork_from": None}

@@ -41,7 +41,7 @@ def train(attempt: Attempt) -> dict[str, Any]:
         for text in (*run.dataset.warnings, *run.layout.notes):
             warn(text)
     peak_tokens_per_second = _peak_tokens_per_second(run)
-    strategy = _start_strategy(run, start)
+    strategy = start_strategy(run, start)
     meter = Meter(
         start.progress,
         strategy,
@@ -104,7 +104,7 @@ def train(attempt: Attempt) -> dict[str, Any]:
 def evaluate(run: Run) -> Metrics:
     """The run's evals alone, on the weights that it would start from."""
     evals = run.evals
-    score = _scorer(run, _start_strategy(run, find_start(run, None)), Votes(lagged=False).stop_if_asked)
+    score = _scorer(run, start_strategy(run, find_start(run, None)), Votes(lagged=False).stop_if_asked)
     return {name: value for each in evals.values() for name, value in each(score).items()}
 
 
@@ -118,7 +118,7 @@ def _peak_tokens_per_second(run: Run) -> float | None:
     return peak * run.processes / flops_per_token if peak and flops_per_token else None
 
 
-def _start_strategy(run: Run, start: Start) -> Strategy:
+def start_strategy(run: Run, start: Start) -> Strategy:
     if run.config["train"]["deterministic"]:
         torch.use_deterministic_algorithms(True)
     run.hardware.allow_fast_fp32(run.config["precision"] != "fp32")

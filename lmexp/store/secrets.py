@@ -10,7 +10,7 @@ SECRET_NAME = re.compile(rf"(?!.*{SPECIAL_TOKEN}){NAME}", re.IGNORECASE)
 PATTERNS = [
     re.compile(r"(://)[^/\s]+(?=@)"),
     re.compile(r"(://[^\s?]*\?)[^\s'\"]+"),  # signed URLs name their secrets in too many ways to list
-    re.compile(rf"(\b(?![\w-]*{SPECIAL_TOKEN}){NAME}=)[^\s,]+", re.IGNORECASE),
+    re.compile(rf"(\b(?![\w-]*{SPECIAL_TOKEN}){NAME}(?:=|['\"]?\s*[=:]\s*(?=['\"])))[^\s,]+", re.IGNORECASE),
     re.compile(r"()\b(?:hf_|ghp_|github_pat_|wandb_v1_)\w{30,}"),
 ]
 

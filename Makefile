@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+
+.PHONY: install train test test-quick test-full lint
+
+# Trains the default model, or whatever ARGS say: make train ARGS="train.steps=100"
+train: .venv/.core
+	$(BIN)/lmexp $(ARGS)
+
+install: .venv/.all
+
+test: install
+	$(PYTEST) -m "not full" $(ARGS)
+
+test-quick: install
+	$(PYTEST) -m "not full and not slow" $(ARGS)
+
+test-full: install
+	$(PYTEST) $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/.core: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
+# After the core, since DeepSpeed's build looks for torch.
+.venv/.all: .venv/.core
+	$(BIN)/pip install -c constraints.txt -e ".[deepspeed,torchao,tensorboard,sweeps,dev]"
+	touch $@

@@ -1,0 +1,139 @@
+"""`resume`, `fork`, `reproduce` and `init_from`, each from one stopped run."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+
+from tests.experiments import assert_identical, read_result, write_documents
+from tests.harness import Command, read_checkpoint, read_metrics
+
+
+@pytest.fixture(scope="module")
+def experiment(small):
+    return [*small, "tokenizer=chars", "train.steps=8", "checkpoint.keep_every=2", "schedule=constant"]
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory, experiment):
+    lmexp = Command(tmp_path_factory.mktemp("originals"))
+    lmexp(*experiment, "run.dir=whole")
+    lmexp(*experiment, "run.dir=half", "train.stop_at=4")
+    return lmexp.folder
+
+
+@pytest.fixture
+def half(originals, tmp_path):
+    return shutil.copytree(originals / "half", tmp_path / "half")
+
+
+@pytest.mark.parametrize(
+    ("change", "shown"),
+    [
+        ("optimizer.lr=0.5", "optimizer.lr: 0.02 -> 0.5"),
+        ("precision=bf16", "precision"),
+        ("train.epochs=3", "train.steps"),
+    ],
+)
+def test_a_changed_experiment_is_refused_with_the_difference(lmexp, half, change, shown):
+    before = {path: path.read_bytes() for path in half.glob("*.*")}
+    refusal = lmexp("resume", half, change, status=2).stderr
+    assert shown in refusal and f"lmexp fork {half}" in refusal
+    assert before == {path: path.read_bytes() for path in half.glob("*.*")}
+
+
+def test_data_is_known_by_its_contents(lmexp, half, originals):
+    write_documents(lmexp.folder / "other.jsonl", seed=1)
+    assert "training data has changed" in lmexp("resume", half, "data.path=other.jsonl", status=2).stderr
+    write_documents(lmexp.folder / "same.jsonl")
+    lmexp("resume", half, "data.path=same.jsonl")
+    assert_identical(half, originals / "whole")
+
+
+def test_resume_drops_a_device_count_that_the_new_layout_cannot_use(lmexp, half):
+    lmexp("resume", half, "parallel=ddp", "hw.devices=2", "train.stop_at=5")
+    assert "1 process" in lmexp("resume", half, "parallel=single").stdout
+    assert read_result(half)["status"] == "finished"
+
+
+def test_a_fork_without_changes_is_its_parent(lmexp, originals):
+    lmexp("fork", originals / "whole", "--step", 2, "run.dir=fork")
+    assert_identical(lmexp.folder / "fork", originals / "whole")
+    assert json.loads((lmexp.folder / "fork" / "provenance.json").read_text())["parent"]["step"] == 2
+
+
+def test_a_fork_cools_down_and_outlives_its_parent(lmexp, half):
+    cool_down = [
+        "schedule=wsd",
+        "schedule.warmup_steps=0",
+        "schedule.decay_fraction=0.5",
+        "optimizer.lr=0.01",
+    ]
+    lmexp("fork", half, *cool_down, "run.dir=fork", "train.stop_at=5")
+    shutil.rmtree(half)
+    lmexp("resume", "fork")
+    rates = read_metrics(lmexp.folder / "fork", "train/lr")
+    assert rates[3] == 0.02 and rates[4] <= 0.01 and rates[4:] == sorted(set(rates[4:]), reverse=True)
+
+
+def test_a_fork_may_change_optimizer_and_method(lmexp, half):
+    lmexp("fork", half, "optimizer=adamw", "sync=diloco", "sync.diloco.every=2", "run.dir=fork")
+    state = read_checkpoint(lmexp.folder / "fork", "replica_1/optimizer/")
+    assert {int(value) for name, value in state.items() if name.endswith("/step")} == {4}
+
+
+@pytest.mark.parametrize(
+    ("change", "shown"), [("model.heads=2", "model.heads: 4 -> 2"), ("train.steps=4", "above 4")]
+)
+def test_a_fork_that_cannot_work_is_refused(lmexp, half, change, shown):
+    assert shown in lmexp("fork", half, change, status=2).stderr
+
+
+def test_reproduce_uses_the_frozen_config_alone(lmexp, originals):
+    report = lmexp("reproduce", originals / "whole", "--json").json
+    assert (report["compared_steps"], report["first_difference"]) == (8, None)
+    assert not any(report["changes"].values())
+    saved_on_windows = b"\xef\xbb\xbf" + (originals / "whole" / "config.yaml").read_bytes().replace(
+        b"\n", b"\r\n"
+    )
+    (lmexp.folder / "frozen.yaml").write_bytes(saved_on_windows)
+    lmexp("reproduce", "frozen.yaml", "run.dir=again")
+    assert_identical(lmexp.folder / "again", originals / "whole")
+
+
+def test_reproduce_names_the_first_step_that_differs_and_what_changed(lmexp, half):
+    provenance = json.loads((half / "provenance.json").read_text())
+    provenance["packages"]["torch"] = "1.0"
+    provenance["code"]["lmexp"] = "older"
+    (half / "provenance.json").write_text(json.dumps(provenance))
+    output = lmexp("reproduce", half, "optimizer.momentum=0.5").stdout
+    assert "First difference at step 3" in output  # the first update has no momentum, and is normalised
+    assert all(
+        change in output for change in ("optimizer.momentum", "packages.torch: '1.0'", "code.lmexp: 'older'")
+    )
+    write_documents(lmexp.folder / "other.jsonl", count=400)
+    assert lmexp("reproduce", half, "data.path=other.jsonl", "--json").json["changes"]["data"]
+
+
+def test_the_frozen_config_holds_what_auto_chose(lmexp):
+    lmexp("train.steps=1", "model.width=16", "eval=none", "run.dir=run", "run.sample_tokens=0")
+    config = yaml.safe_load((lmexp.folder / "run" / "config.yaml").read_text())
+    assert config["precision"] in ("fp32", "bf16_mixed")
+    assert config["tokenizer"]["_target_"] == "lmexp.data.Bytes"
+    assert (config["model"]["vocab_size"], config["sync"]["replicas"]) == (257, 1)
+
+
+def test_init_from_a_run_takes_its_weights_and_tokenizer(lmexp, small, half):
+    lmexp(
+        *small,
+        f"init_from={half}",
+        "optimizer=sgd",
+        "optimizer.lr=1e-30",
+        "train.steps=1",
+        "parallel=fsdp",
+        "run.dir=run",
+    )
+    ours, theirs = read_checkpoint(lmexp.folder / "run"), read_checkpoint(half)
+    assert ours.keys() == theirs.keys() and all(ours[name].equal(theirs[name]) for name in ours)
+    assert "another tokenizer" in lmexp(*small, f"init_from={half}", "tokenizer=bytes", status=2).stderr

@@ -1,0 +1,59 @@
+import pytest
+
+pytestmark = pytest.mark.slow
+
+FORGETFUL = """
+import torch
+
+class Forgetful(torch.optim.SGD):
+    '''Keeps its step count where no checkpoint looks.'''
+
+    calls = 0
+
+    def step(self, closure=None):
+        self.calls += 1
+        for group in self.param_groups:
+            group["lr"] *= self.calls
+        super().step()
+"""
+LOCAL_NORM = """
+import torch
+
+class LocalNorm(torch.optim.SGD):
+    '''Normalises each shard of a gradient, where it should normalise the whole.'''
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                part = weight.grad.to_local() if hasattr(weight.grad, "to_local") else weight.grad
+                part /= part.norm() + 1e-9
+        super().step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "wrong"),
+    [(FORGETFUL, "Forgetful", "resume"), (LOCAL_NORM, "LocalNorm", "fsdp")],
+    ids=["state", "shards"],
+)
+def test_a_wrong_component_fails_only_where_it_is_wrong(lmexp, small, source, name, wrong):
+    (lmexp.folder / "optimizer").mkdir()
+    (lmexp.folder / "optimizer" / "mine.yaml").write_text(f"_target_: mine.{name}\nlr: 0.05\n")
+    (lmexp.folder / "mine.py").write_text(source)
+    cases = ["--only", "resume", "--only", "fsdp"]
+    report = lmexp("verify", "--config-dir", ".", *small, "optimizer=mine", *cases, "--json", status=1).json
+    statuses = {case: result["status"] for case, result in report["cases"].items()}
+    assert statuses == {"resume": "ok", "fsdp": "ok"} | {wrong: "mismatch"}
+
+
+def test_a_layout_that_does_not_apply_is_skipped_with_its_reason(lmexp):
+    output = lmexp("verify", "--only", "deepspeed_zero3", "--only", "pipeline").output
+    assert "deepspeed_zero3 skipped" in output and "optimizer=adamw" in output
+    assert "Every case that applies" in output
+
+
+@pytest.mark.full
+def test_a_large_recipe_is_shrunk_and_passes_everywhere(lmexp, small):
+    data = [each for each in small if each.startswith(("data=", "data.path"))]
+    report = lmexp("verify", "model=gpt2_774m", "tokenizer=bytes", "optimizer=adamw", *data, "--json").json
+    assert {case["status"] for case in report["cases"].values()} == {"ok"}

@@ -1,0 +1,54 @@
+"""Components that misbehave on cue. The cue is in the environment, so the experiment stays the same."""
+
+import os
+import resource
+import signal
+
+import torch
+
+from lmexp.evals import Loss
+from lmexp.optim import Constant
+
+
+def act_if_cued(moment):
+    """FAULT is `moment:rank:action`."""
+    when, rank, action = os.environ.get("FAULT", "::").split(":")
+    if when != moment or rank != os.environ.get("RANK", "0"):
+        return
+    if action == "raise":
+        raise ZeroDivisionError("a bug on one rank")
+    if action == "allocate":
+        torch.empty(2**50)
+    elif action == "fill_disk":
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+    elif action.startswith("launcher_"):
+        os.kill(os.getppid(), signal.Signals[action.removeprefix("launcher_")])
+    else:
+        os.kill(os.getpid(), signal.Signals[action])
+
+
+class FaultySchedule(Constant):
+    def __call__(self, step):
+        act_if_cued(f"step{step}")
+        return super().__call__(step)
+
+
+class FaultyLoss(Loss):
+    def __call__(self, score):
+        act_if_cued("eval")
+        return super().__call__(score)
+
+
+def overrides(small):
+    return [
+        *small,
+        *(
+            "model.dropout=0.1",
+            "train.steps=30",
+            "checkpoint.every=4",
+            "eval.loss.every=6",
+            "schedule=constant",
+        ),
+        *(f"schedule._target_={__name__}.FaultySchedule", f"eval.loss._target_={__name__}.FaultyLoss"),
+    ]

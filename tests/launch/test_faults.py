@@ -1,0 +1,83 @@
+"""Real signals, crashes and failed writes. Each costs at most the steps since the last checkpoint."""
+
+import psutil
+import pytest
+
+from tests.experiments import assert_identical, read_result, wait_for_step, wait_until
+from tests.harness import Command, read_metrics
+from tests.launch import faults
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory, small):
+    lmexp = Command(tmp_path_factory.mktemp("undisturbed"))
+
+    def run(layout):
+        lmexp(*faults.overrides(small), f"parallel={layout}", f"run.dir={layout}")
+        return lmexp.folder / layout
+
+    return run
+
+
+def checkpoints(run):
+    return sorted(path.name for path in (run / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("layout", "fault"),
+    [
+        ("single", "step5:0:SIGINT"),
+        ("single", "eval:0:SIGUSR1"),
+        ("fsdp", "step5:1:SIGTERM"),
+        ("fsdp", "step5:1:launcher_SIGUSR1"),
+        ("fsdp", "eval:1:SIGINT"),
+        ("pipeline", "eval:0:SIGTERM"),
+        pytest.param("deepspeed", "step5:1:launcher_SIGTERM", marks=pytest.mark.full),
+    ],
+)
+def test_a_signal_saves_and_the_same_command_goes_on(lmexp, small, undisturbed, layout, fault):
+    command, run = [*faults.overrides(small), f"parallel={layout}", "run.dir=run"], lmexp.folder / "run"
+    assert "lmexp resume" in lmexp(*command, env={"FAULT": fault}, status=143).stdout
+    result = read_result(run)
+    assert result["status"] == "stopped" and f"step_{result['step']}" in checkpoints(run)
+    if "launcher" not in fault:  # which takes a moment to pass it on
+        assert result["step"] == (6 if fault.startswith("eval") else 5)
+    lmexp(*command)
+    assert_identical(run, undisturbed(layout))
+
+
+@pytest.mark.parametrize(
+    ("layout", "action", "message"),
+    [
+        ("fsdp", "raise", "ZeroDivisionError: a bug on one rank"),
+        ("fsdp", "SIGKILL", "Rank 1 was killed by SIGKILL"),
+        ("pipeline", "allocate", "Lower train.micro_batch_size"),
+        ("fsdp", "fill_disk", "Rank 1 could not write"),
+    ],
+)
+def test_one_ranks_failure_is_shown_once_and_loses_little(lmexp, small, undisturbed, layout, action, message):
+    command, run = [*faults.overrides(small), f"parallel={layout}", "run.dir=run"], lmexp.folder / "run"
+    lmexp(*command, "train.stop_at=4")
+    done = lmexp(*command, env={"FAULT": f"step7:1:{action}"}, status=1)
+    assert done.output.count(message) == 1
+    assert done.output.count("Traceback") == (action == "raise")
+    assert read_result(run)["status"] == "failed"
+    assert checkpoints(run) == ["step_4"]
+    lmexp(*command)
+    assert_identical(run, undisturbed(layout))
+
+
+def test_workers_die_with_their_launcher_and_leave_no_lock(lmexp, small):
+    command = [*small, "parallel=ddp", "train.steps=1e6", "checkpoint.every_minutes=0.001", "run.dir=run"]
+    started = lmexp.start(*command)
+    wait_for_step(lmexp.folder / "run", 1)
+    wait_until(lambda: any((lmexp.folder / "run").glob("checkpoints/step_*")))
+    workers = psutil.Process(started.pid).children(recursive=True)
+    started.process.kill()
+    assert len(workers) == 2
+    wait_until(lambda: not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers), 30)
+    last = read_metrics(lmexp.folder / "run", "step")[-1] + 2
+    assert "continuing after step" in lmexp(*command, f"train.stop_at={last}").stdout
+    assert read_metrics(lmexp.folder / "run", "step") == list(range(1, last + 1))

@@ -1,0 +1,110 @@
+"""Every layout trains the model that one process does, through the real command."""
+
+import pytest
+
+from tests.experiments import SGD, assert_close, assert_identical
+from tests.harness import Command, read_metrics
+
+LAYOUTS = {
+    "ddp": "parallel=ddp",
+    "fsdp": "parallel=fsdp",
+    "fsdp_grad_and_optimizer": "parallel=fsdp parallel.zero_stage=2 parallel.offload=true",
+    "hsdp": "parallel=hsdp hw.devices=4",
+    "tp": "parallel=tp",
+    "tp_fsdp": "parallel=fsdp parallel.tp=2",
+    "gpipe": "parallel=pipeline parallel.schedule=gpipe parallel.stages=[1,2]",
+    "1f1b": "parallel=pipeline parallel.stages=3",
+    "pipeline_ddp": "parallel=pipeline hw.devices=4",
+    "pipeline_fsdp": "parallel=fsdp parallel.stages=2",
+    "pipeline_tp": "parallel=pipeline parallel.tp=2",
+    "tp_ddp": "parallel=tp hw.devices=4",
+    **{f"zero{stage}": f"parallel=deepspeed parallel.zero_stage={stage}" for stage in range(4)},
+    "deepspeed_pipeline": "parallel=deepspeed_pipeline",
+    "deepspeed_pipeline_ddp": "parallel=deepspeed_pipeline hw.devices=4",
+}
+MODELS = {
+    "tied": ["model.tie_embeddings=true", "model.qk_norm=true"],
+    "untied": ["model.norm=layer", "model.bias=true", "model.positions=learned", "model.activation=gelu"],
+}
+TEN_STEPS = [*SGD, "train.steps=10", "eval.loss.every=5"]
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def one_process(tmp_path_factory, small):
+    """The folder of the one-process run with these overrides, trained once."""
+    lmexp, runs = Command(tmp_path_factory.mktemp("reference")), {}
+
+    def reference(*overrides):
+        if overrides not in runs:
+            runs[overrides] = lmexp.folder / str(len(runs))
+            lmexp(*small, *overrides, "parallel=single", f"run.dir={runs[overrides]}")
+        return runs[overrides]
+
+    return reference
+
+
+def cases():
+    for layout in LAYOUTS:
+        yield pytest.param(layout, "tied")
+        quick = layout in ("fsdp", "tp", "gpipe", "zero3", "deepspeed_pipeline")
+        yield pytest.param(layout, "untied", marks=() if quick else pytest.mark.full)
+
+
+@pytest.mark.parametrize(("layout", "model"), cases())
+def test_ten_steps_equal_one_process(lmexp, small, one_process, layout, model):
+    experiment = [*TEN_STEPS, *MODELS[model]]
+    recompute = f"train.activation_checkpointing={model == 'untied'}"
+    lmexp(*small, *experiment, *LAYOUTS[layout].split(), "train.micro_batch_size=2", recompute, "run.dir=run")
+    reference = one_process(*experiment)
+    assert min(read_metrics(reference, "train/grad_norm")) > 0.5, "clipping must be active"
+    assert_close(lmexp.folder / "run", reference, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "tour"),
+    [
+        ("adamw", "single fsdp zero2 gpipe deepspeed_pipeline zero3 ddp4 single"),
+        ("muon", "single fsdp tp_fsdp gpipe hsdp pipeline_fsdp ddp4 tp single"),
+    ],
+)
+def test_one_run_passes_through_the_layouts(lmexp, small, one_process, optimizer, tour):
+    layouts = LAYOUTS | {"single": "parallel=single", "ddp4": "parallel=ddp hw.devices=4"}
+    first, *others = (layouts[name].split() for name in tour.split())
+    experiment = [f"optimizer={optimizer}", f"train.steps={2 * len(others) + 2}", "model.tie_embeddings=true"]
+    lmexp(*small, *experiment, *first, "train.stop_at=2", "run.dir=run")
+    for leg, layout in enumerate(others, start=2):
+        lmexp("resume", "run", "hw.devices=null", *layout, f"train.stop_at={2 * leg}")
+    assert_close(lmexp.folder / "run", one_process(*experiment), 1e-4)
+
+
+@pytest.mark.parametrize("layout", ["pipeline_fsdp", pytest.param("tp_ddp", marks=pytest.mark.full)])
+def test_resume_with_dropout_repeats_every_bit(lmexp, small, layout):
+    experiment = [
+        *small,
+        *LAYOUTS[layout].split(),
+        "model.dropout=0.2",
+        "precision=bf16_mixed",
+        "train.steps=4",
+    ]
+    lmexp(*experiment, "run.dir=whole")
+    lmexp(*experiment, "run.dir=parts", "train.stop_at=2")
+    lmexp("resume", "parts")
+    assert_identical(lmexp.folder / "parts", lmexp.folder / "whole")
+
+
+@pytest.mark.parametrize("layout", ["hsdp", "pipeline_ddp", "zero3"])
+def test_ranks_without_rows_still_evaluate(lmexp, small, one_process, layout):
+    experiment = [*SGD, "train.steps=1", "eval.loss.limit=1"]
+    lmexp(*small, *experiment, *LAYOUTS[layout].split(), "run.dir=run")
+    assert_close(lmexp.folder / "run", one_process(*experiment), 1e-5)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", ["fsdp", "tp_fsdp", "pipeline_fsdp"])
+def test_compiled_blocks_train_the_same_model(lmexp, small, one_process, layout):
+    experiment = [*TEN_STEPS, *MODELS["tied"]]
+    tuning = ["train.compile=true", "train.activation_checkpointing=true"]
+    lmexp(*small, *experiment, *LAYOUTS[layout].split(), *tuning, "run.dir=run")
+    assert_close(lmexp.folder / "run", one_process(*experiment), 1e-5)

@@ -1,0 +1,112 @@
+"""The loop, through the real command."""
+
+import json
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lmexp.config import compose
+from lmexp.models import materialise, starting_weights
+from lmexp.run import Run
+from tests.experiments import SGD, assert_identical, read_result
+from tests.harness import read_checkpoint, read_metrics
+
+
+@pytest.mark.parametrize("layout", ["parallel=single", pytest.param("parallel=ddp", marks=pytest.mark.slow)])
+def test_twelve_steps_equal_three_four_and_five(lmexp, small, layout):
+    experiment = [*small, layout, "train.steps=12", "model.dropout=0.1", "eval.loss.every=3"]
+    lmexp(*experiment, "run.dir=whole")
+    lmexp(*experiment, "run.dir=parts", "train.stop_at=3")
+    assert read_result(lmexp.folder / "parts")["status"] == "stopped"
+    lmexp(*experiment, "run.dir=parts", "train.stop_at=7")
+    (lmexp.folder / "parts").rename(lmexp.folder / "moved, [here]")
+    lmexp("resume", "moved, [here]")
+    assert read_metrics(lmexp.folder / "whole", "epoch")[-1] > 1
+    assert_identical(lmexp.folder / "moved, [here]", lmexp.folder / "whole")
+    assert "already finished" in lmexp(*experiment, "run.dir=whole").output
+
+
+@pytest.mark.parametrize("layout", ["train.micro_batch_size=8", "train.micro_batch_size=1", "parallel=ddp"])
+def test_a_step_equals_plain_torch(lmexp, small, layout):
+    experiment = [*small, *SGD, "train.steps=1", "schedule=constant", "schedule.warmup_steps=0"]
+    rows = lmexp("data", *experiment, "--step", 1, "--json").json["rows"]
+    input_ids, targets, positions = (
+        torch.tensor([row[key] for row in rows]) for key in ("input_ids", "targets", "positions")
+    )
+    assert len(set((targets != -100).sum(1).tolist())) > 2, "the masks must be uneven"
+    model = Run(compose(experiment)).model
+    materialise(model, starting_weights(model, seed=0))
+    before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    loss = F.cross_entropy(model(input_ids, positions).flatten(0, 1), targets.flatten())
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+    torch.optim.SGD(model.parameters(), lr=0.3).step()
+
+    lmexp(*experiment, layout, "run.dir=run")
+    (record,) = read_metrics(lmexp.folder / "run")
+    assert (record["train/loss"], record["train/grad_norm"]) == pytest.approx(
+        (loss.item(), norm.item()), rel=1e-5
+    )
+    assert record["targets"] == (targets != -100).sum()
+    trained = read_checkpoint(lmexp.folder / "run")
+    update = torch.cat(
+        [(weight.detach() - before[name]).flatten() for name, weight in model.named_parameters()]
+    )
+    ours = torch.cat([(trained[name] - before[name]).flatten() for name in before])
+    assert ours.dist(update) < 1e-5 * update.norm()
+
+
+@pytest.mark.parametrize("precision", ["bf16_mixed", "bf16", "fp16_mixed"])
+def test_each_precision_learns_and_resumes(lmexp, small, precision):
+    experiment = [*small, f"precision={precision}", "train.steps=12"]
+    lmexp(*experiment, "run.dir=whole")
+    lmexp(*experiment, "run.dir=parts", "train.stop_at=5")
+    lmexp("resume", "parts")
+    assert_identical(lmexp.folder / "parts", lmexp.folder / "whole")
+    assert read_result(lmexp.folder / "whole")["metrics"]["val/loss"] < math.log(257) - 0.8
+    dtypes = {weight.dtype for weight in read_checkpoint(lmexp.folder / "whole").values()}
+    assert dtypes == {torch.bfloat16 if precision == "bf16" else torch.float32}
+
+
+def test_evaluating_logging_and_profiling_leave_the_curve_alone(lmexp, small):
+    experiment = [*small, "train.steps=7", "model.dropout=0.1"]
+    lmexp(*experiment, "run.dir=plain", "eval=none")
+    lmexp(*experiment, "run.dir=busy", "eval.loss.every=3", "train.log_every=2", "profile.enabled=true")
+    plain, busy = read_metrics(lmexp.folder / "plain"), read_metrics(lmexp.folder / "busy")
+    assert [record["step"] for record in busy] == [2, 3, 4, 6, 7]
+    assert [record["step"] for record in busy if "val/loss" in record] == [3, 6, 7]
+    assert all(plain[record["step"] - 1].items() <= record.items() for record in busy)
+    (trace,) = (lmexp.folder / "busy" / "profile").iterdir()
+    steps = {
+        event["name"]
+        for event in json.loads(trace.read_text())["traceEvents"]
+        if "ProfilerStep" in event["name"]
+    }
+    assert steps == {"ProfilerStep#3", "ProfilerStep#4", "ProfilerStep#5"}
+
+
+def test_divergence_ends_the_run_and_keeps_a_good_checkpoint(lmexp, small):
+    wild = [
+        "optimizer=sgd",
+        "optimizer.lr=1e12",
+        "train.clip_norm=null",
+        "checkpoint.every=1",
+        "checkpoint.keep=1",
+    ]
+    command = [*small, *wild, "train.steps=30", "parallel=ddp", "run.dir=run"]
+    assert "diverged" in lmexp(*command, status=1).stderr
+    result = read_result(lmexp.folder / "run")
+    assert (result["status"], result["metrics"]["train/skipped_steps"]) == ("diverged", 5)
+    assert all(weight.isfinite().all() for weight in read_checkpoint(lmexp.folder / "run").values())
+    assert (lmexp.folder / "run" / "checkpoints" / f"step_{result['step'] - 5}").is_dir()
+    assert "already diverged" in lmexp(*command, status=1).output
+
+
+@pytest.mark.full
+def test_the_first_run_reaches_three_bits_per_byte(lmexp):
+    output = lmexp(env={"OMP_NUM_THREADS": "2"}).stdout
+    (run,) = (lmexp.folder / "runs").iterdir()
+    assert read_result(run)["metrics"]["val/bits_per_byte"] < 3
+    assert "Sample:" in output and "lmexp generate runs/" in output
