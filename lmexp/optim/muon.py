@@ -1,5 +1,6 @@
 """Muon for the matrices inside blocks, with AdamW for every other parameter."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
@@ -70,7 +71,8 @@ class Muon(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if param_group.get("matrices", Storage()) is None:
             param_group = {**self.companion, **param_group}
-        super().add_param_group(param_group)
+        # Unwrapped, since torch's wrapper imports the compiler, which adds a second to every start.
+        inspect.unwrap(torch.optim.Optimizer.add_param_group)(self, param_group)
         vars(self).pop("_rounds", None)
         if param_group["matrices"] and any(parameter.ndim != 2 for parameter in param_group["params"]):
             raise ValueError(

@@ -81,7 +81,11 @@ class Int8Tensor(Tensor):
         elif func is aten.copy_.default:
             first._store(rest[0] if isinstance(rest[0], cls) else quantize_rows(rest[0].to(first.device)))
             return first
-        if func._schema.is_mutable and func is not aten.copy_.default:
+        if (
+            func._schema.is_mutable
+            and func is not aten.copy_.default
+            and not getattr(first, "is_meta", False)
+        ):
             raise NotImplementedError(f"{func} would change only a float copy of an int8 weight.")
         args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
         return func(*args, **kwargs)

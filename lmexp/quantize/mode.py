@@ -68,7 +68,7 @@ class Mode(ABC):
         model.quantized = True  # type: ignore[assignment]
 
     def check(self, optimizer: partial | None, grid: Grid) -> None:
-        """Refuse what cannot work with this mode. Called after `apply`, with no optimizer if nothing trains."""
+        """Refuse what cannot work. Called after `apply`, with no optimizer if nothing trains."""
         if grid.tensor > 1:
             raise UserError(
                 "Quantization scales whole rows, which tensor parallelism cuts: "

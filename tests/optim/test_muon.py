@@ -92,11 +92,14 @@ def train_under_each_sharding():
         "fsdp x tp rows": (square, [Shard(0), Shard(1)]),
         "fsdp x tp columns": (square, [_StridedShard(0, split_factor=2), Shard(0)]),
     }
+
+    def distribute(tensor, layout):
+        return distribute_tensor(tensor, *layout, src_data_rank=None) if layout else tensor
+
     results = {}
     for name, layout in layouts.items():
         for round_size in (owners.ROUND_ELEMENTS_PER_RANK, 1):
-            place = lambda tensor, layout=layout: distribute_tensor(tensor, *layout, src_data_rank=None)
-            place = place if layout else torch.clone
+            place = partial(distribute, layout=layout)
             weights = [place(weight) for weight in draw(0)]
             optimizer = Muon(weights, **SETTINGS)
             optimizer.share_work(dist.group.WORLD)

@@ -26,7 +26,10 @@ def meta_decoder(**options):
 
 
 def decoder(mode=None, **options):
-    model = meta_decoder(**options)
+    return filled(meta_decoder(**options), mode)
+
+
+def filled(model, mode=None):
     if mode:
         mode.apply(model)
     weights = starting_weights(model, seed=0)
