@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install train test test-quick test-full lint
+.PHONY: install train test test-quick test-full crash-campaign lint
 
 # Trains the default model, or whatever ARGS say: make train ARGS="train.steps=100"
 train: .venv/.core
@@ -18,6 +18,9 @@ test-quick: install
 
 test-full: install
 	$(PYTEST) $(ARGS)
+
+crash-campaign: install
+	LMEXP_CRASH_ROUNDS=50 $(PYTEST) tests/launch/test_crashes.py
 
 lint: install
 	$(BIN)/ruff check .

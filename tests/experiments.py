@@ -5,6 +5,7 @@ import random
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.harness import read_checkpoint, read_metrics
@@ -58,6 +59,13 @@ def assert_close(run, reference, tolerance):
     assert ours.keys() == theirs.keys()
     for name, weight in theirs.items():
         assert ours[name].dist(weight) <= tolerance * max(weight.norm(), 0.01), name
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def wait_until(condition, seconds=300):

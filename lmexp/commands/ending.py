@@ -5,6 +5,7 @@ import textwrap
 from pathlib import Path
 
 from lmexp.commands.common import load_model
+from lmexp.commands.generate import printable
 from lmexp.console import say, warn
 from lmexp.errors import RunError, UserError
 from lmexp.launch.jobs import Outcome, is_leader, resume_command
@@ -58,5 +59,4 @@ def _show_sample(folder: RunFolder) -> None:
     except (UserError, RunError) as error:
         warn(f"No sample: {error}")
         return
-    printable = "".join(each if each.isprintable() or each in "\n\t" else "\ufffd" for each in text)
-    say("\nSample:\n" + textwrap.indent(printable.strip("\n"), "  | ", lambda line: True))
+    say("\nSample:\n" + textwrap.indent(printable(text).strip("\n"), "  | ", lambda line: True))

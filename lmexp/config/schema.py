@@ -61,7 +61,7 @@ INJECTED = {
     "hw": (),
     "parallel": (),
     "tokenizer": (),
-    "data": ("static_shapes",),
+    "data": (),
     "model": ("seq_len",),
     "optimizer": ("params", "compute_dtype", "seed"),
     "schedule": ("total_steps",),

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 class Evaluation(Run):
     """It opens the `data` node only for an eval that asks for it."""
 
+    trains = False
     isolated = False
 
     @property
@@ -29,9 +30,9 @@ class Evaluation(Run):
     def seq_len(self) -> int:
         return self.dataset.seq_len if self.reads_data else self.config["data"].get("seq_len") or 1024
 
-    def _check_vocabulary(self, model: LanguageModel) -> None:
+    def _check_data_fits(self, model: LanguageModel) -> None:
         if self.reads_data:
-            super()._check_vocabulary(model)
+            super()._check_data_fits(model)
 
     def _count_processes_and_replicas(self) -> tuple[int, int]:
         processes, replicas = super()._count_processes_and_replicas()

@@ -30,6 +30,8 @@ DEFAULT_STEPS = 600
 class Run:
     """Parts are built on first use, and each writes what it settled, such as a default size, into `config`."""
 
+    trains = True
+
     def __init__(
         self, config: Config, saved_tokenizer: Path | None = None, processes: int | None = None
     ) -> None:
@@ -66,7 +68,7 @@ class Run:
 
     @cached_property
     def dataset(self) -> Dataset:
-        source = self._build("data", static_shapes=self.hardware.static_shapes)
+        source = self._build("data")
         dataset: Dataset = source.load(self.given_tokenizer)
         self._settle("data", source)
         if not self.saved_tokenizer:
@@ -106,7 +108,7 @@ class Run:
             model: LanguageModel = self._build("model", seq_len=seq_len)
             if self.quantize:
                 self.quantize.apply(model)
-        self._check_vocabulary(model)
+        self._check_data_fits(model)
         return model
 
     @cached_property
@@ -200,7 +202,7 @@ class Run:
         grid = self.layout.arrange(self.workload, self.processes)
         self._settle("parallel", self.layout)
         if self.quantize:
-            self.quantize.check(self.optimizer, grid)
+            self.quantize.check(self.optimizer if self.trains else None, grid)
         return grid
 
     def _build(self, key: str, **offered: Any) -> Any:
@@ -235,7 +237,10 @@ class Run:
             raise UserError(f"{target} needs precision={needed}, not precision={asked}.")
         return asked
 
-    def _check_vocabulary(self, model: LanguageModel) -> None:
+    def _check_data_fits(self, model: LanguageModel) -> None:
+        from lmexp.models.shape import check_length
+
+        check_length(model.context_length, self.seq_len)
         if self.dataset.largest_id >= model.vocab_size:
             raise UserError(
                 f"The data holds token id {self.dataset.largest_id}, beyond the model's vocabulary of "

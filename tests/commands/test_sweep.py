@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from lmexp.launch.sweep import claim_devices
-from tests.experiments import assert_identical, read_result, wait_for_step, wait_until
+from tests.experiments import assert_identical, is_alive, read_result, wait_for_step, wait_until
 from tests.launch import faults
 
 pytestmark = pytest.mark.slow
@@ -33,9 +33,7 @@ def test_a_killed_sweep_is_repeated_and_each_job_equals_its_own_run(lmexp, small
     wait_for_step(lmexp.folder / "sweep" / "optimizer.lr=0.01,seed=2", 5)
     workers = psutil.Process(started.pid).children()
     started.process.kill()
-    wait_until(
-        lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in workers)
-    )
+    wait_until(lambda: not any(map(is_alive, workers)))
     output = lmexp(*command).output
     folders = jobs(lmexp.folder / "sweep")
     assert list(folders) == [f"optimizer.lr={lr},seed={seed}" for lr in (0.01, 0.02) for seed in range(3)]

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from tests.experiments import assert_identical, read_result, wait_for_step, wait_until
+from tests.experiments import assert_identical, is_alive, read_result, wait_for_step, wait_until
 from tests.harness import Command, read_metrics
 from tests.launch import faults
 
@@ -77,7 +77,7 @@ def test_workers_die_with_their_launcher_and_leave_no_lock(lmexp, small):
     workers = psutil.Process(started.pid).children(recursive=True)
     started.process.kill()
     assert len(workers) == 2
-    wait_until(lambda: not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers), 30)
+    wait_until(lambda: not any(map(is_alive, workers)), 30)
     last = read_metrics(lmexp.folder / "run", "step")[-1] + 2
     assert "continuing after step" in lmexp(*command, f"train.stop_at={last}").stdout
     assert read_metrics(lmexp.folder / "run", "step") == list(range(1, last + 1))

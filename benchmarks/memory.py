@@ -1,0 +1,73 @@
+"""Peak memory per rank, through start-up, training, a save and a resume, beside what `lmexp plan` expects.
+
+python benchmarks/memory.py
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+COMMON = ["optimizer=adamw", "hw=cpu", "train.batch_size=4", "train.micro_batch_size=1", "data.seq_len=32"]
+COMMON += [
+    "train.steps=3",
+    "eval.loss.limit=4",
+    "checkpoint.keep=1",
+    "run.sample_tokens=0",
+    "model.layers=16",
+]
+LARGE = ["model.width=1024", "model.heads=16"]  # 206M parameters
+IDLE = ["model.width=16", "model.heads=2"]  # the same processes and libraries, with next to nothing to hold
+LAYOUTS = {
+    "one process": ["parallel=single"],
+    "fsdp, 4 ranks": ["parallel=fsdp", "hw.devices=4"],
+    "pipeline, 4 stages": ["parallel=pipeline", "parallel.stages=4"],
+}
+LMEXP = [sys.executable, "-m", "lmexp"]
+
+
+def peak_bytes(*arguments: str) -> int:
+    """The highest resident size of any process that trains, from the kernel's own high-water mark."""
+    parent = psutil.Popen([*LMEXP, *arguments], stdout=subprocess.DEVNULL)
+    peaks: dict[int, int] = {}
+    while parent.poll() is None:
+        try:
+            for process in [parent, *parent.children()]:
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peaks[process.pid] = 1024 * int(status.partition("VmHWM:")[2].split()[0])
+            parent.wait(0.05)
+        except (OSError, IndexError, psutil.Error):
+            continue
+    if parent.returncode:
+        sys.exit(f"lmexp {' '.join(arguments)} failed")
+    workers = [peak for pid, peak in peaks.items() if pid != parent.pid and peak > 100e6]
+    return max(workers or [peaks[parent.pid]])
+
+
+def peak_through_a_resume(overrides: list[str]) -> int:
+    with tempfile.TemporaryDirectory() as run:
+        return max(peak_bytes(*overrides, f"run.dir={run}", "train.stop_at=2"), peak_bytes("resume", run))
+
+
+def main() -> None:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    print(
+        "| Layout | Peak above idle, GB | Share of one process | `plan`, GB | `plan` / measured |\n|---|---|---|---|---|"
+    )
+    one_process = None
+    for name, layout in LAYOUTS.items():
+        idle, large = (peak_through_a_resume([*COMMON, *size, *layout]) for size in (IDLE, LARGE))
+        measured = large - idle
+        one_process = one_process or measured
+        plan = json.loads(subprocess.check_output([*LMEXP, "plan", *COMMON, *LARGE, *layout, "--json"]))
+        planned = plan["bytes_per_device"]
+        figures = (measured / 1e9, measured / one_process, planned / 1e9, planned / measured)
+        print(f"| {name} | " + " | ".join(f"{figure:.2f}" for figure in figures) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
