@@ -1,6 +1,7 @@
 """`lmexp export`, `lmexp generate` and `model=hf`, through the real command."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ QUICK = ["train.steps=2", "train.batch_size=4", "precision=fp32", "run.sample_to
 @pytest.fixture
 def train(lmexp, tmp_path):
     (tmp_path / "text.txt").write_text("one two three four. " * 100)
-    return lambda *overrides: lmexp(*QUICK, "data=text", "data.path=text.txt", "data.seq_len=16", *overrides)
+    return partial(lmexp, *QUICK, "data=text", "data.path=text.txt", "data.seq_len=16")
 
 
 def logits_in_transformers(folder):
@@ -126,11 +127,12 @@ def test_a_wrapped_model_with_frozen_embeddings_trains_the_same_when_sharded(tra
     assert unchanged == ["transformer.word_embeddings.weight"]
 
 
-def test_a_model_with_a_short_context_generates(lmexp, tmp_path):
+def test_a_model_with_a_short_context_generates_but_refuses_longer_rows(lmexp, train, tmp_path):
     transformers_model("gpt2", tmp_path / "base", max_position_embeddings=8)
     Bytes().save(tmp_path / "base")
     text = lmexp("generate", "base", "--prompt", "\x1b[2J a long prompt", "--max-tokens=20").stdout
     assert text.startswith("\ufffd[2J a long prompt")
+    assert "use data.seq_len=8" in train("model=hf", "model.name=base", status=2).output
 
 
 @pytest.mark.parametrize(

@@ -141,8 +141,7 @@ def test_embeddings_can_be_frozen_and_dropout_replaced(tmp_path, kind):
     model = load_hf(tmp_path, freeze_embeddings=True, dropout=0.0).train()
     assert [weight.shape for weight in model.parameters() if not weight.requires_grad] == [(VOCABULARY, 32)]
     assert model(token_ids()).equal(model(token_ids()))
-    with pytest.raises(UserError, match=r"data\.seq_len=64"):
-        meta_hf(tmp_path, seq_len=65)
+    assert model.context_length == 64
 
 
 @pytest.mark.parametrize("form", ["sharded", "pickled", "windows config"])

@@ -14,7 +14,7 @@ from lmexp.models.hub import configs
 from lmexp.models.hub.checkpoints import open_weights
 from lmexp.models.hub.files import Repository
 from lmexp.models.hub.wrapped import Wrapped
-from lmexp.models.shape import Probability, check_length
+from lmexp.models.shape import Probability
 
 # The config is frozen into the run's YAML, where these would be evaluated.
 ACTIVE_IN_YAML = re.compile(r'"_target_"|\$\{')
@@ -29,7 +29,6 @@ def hugging_face(
     vocab_size: PositiveInt | None = None,
     revision: str | None = None,
     config: dict[str, Any] | None = None,
-    seq_len: PositiveInt | None = None,
 ) -> LanguageModel:
     """`vocab_size` is a lower bound. Given `config`, only the pretrained weights need `name` to exist."""
     repository = Repository(name, revision)
@@ -45,7 +44,6 @@ def hugging_face(
     else:
         parsed = configs.parse_config(config, repository, trust_remote_code)
         model = from_transformers(parsed, vocab_size or 0, dropout, trust_remote_code)
-    check_length(model.context_length, seq_len)
     if freeze_embeddings:
         tokens = model.transformer.get_input_embeddings() if isinstance(model, Wrapped) else None
         (tokens or model.get_submodule("embedding.tokens")).requires_grad_(False)
