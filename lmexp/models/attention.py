@@ -66,7 +66,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, context: Context, dropout: float) ->
     if context.kernel == "flex":
         from torch.nn.attention.flex_attention import flex_attention
 
-        flex: Callable = flex_attention if torch.compiler.is_compiling() else compiled(flex_attention)
+        flex: Any = flex_attention if torch.compiler.is_compiling() else compiled(flex_attention)
         return flex(q, k, v, block_mask=context.mask, enable_gqa=group > 1)
     if group > 1 and context.mask is not None:  # the fused kernels that take a mask do not take groups
         k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
