@@ -5,6 +5,7 @@ import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -66,7 +67,7 @@ def mean_curve(trials: list[Trial], metric: str) -> np.ndarray:
 def _draw_curves(axes: Axes, groups: list[Group], metric: str) -> None:
     late_values = []
     for rank, group in enumerate(groups):
-        style = {"color": _colour(rank), "zorder": 3 - rank / len(groups)}
+        style: dict[str, Any] = {"color": _colour(rank), "zorder": 3 - rank / len(groups)}
         tokens, mean, least, greatest = mean_curve([t for t in group.trials if t.finished], metric)
         name = _legend(f"{rank + 1}. {label(group.settings)}") if rank < COLOURS else None
         axes.plot(tokens, mean, marker="o" if len(tokens) < 20 else "", markersize=4, label=name, **style)

@@ -70,7 +70,7 @@ class MultipleChoice:
         if self.answers_file and os.environ.get("RANK", "0") == "0":
             self.answers_file.write_text("".join(json.dumps(answer) + "\n" for answer in answers))
 
-        metrics = {}
+        metrics: Metrics = {}
         for kind, pick in (("acc", "choice"), ("acc_norm", "choice_norm")):
             right = [math.nan if each[pick] is None else each[pick] == each["answer"] for each in answers]
             share = sum(right) / len(right)
