@@ -67,11 +67,13 @@ def engine_config(workload: Workload, grid: Grid, file: ConfigFile, offloaded: l
 def _buffer_sizes(workload: Workload) -> dict[str, Any]:
     """In elements, sized to one block. DeepSpeed's defaults keep a billion weights gathered under ZeRO 3."""
     model = workload.model
-    block = max(sum(weight.numel() for weight in each.parameters()) for each in model.block_modules())
+    blocks = [sum(weight.numel() for weight in each.parameters()) for each in model.block_modules()]
+    block, others = max(blocks), sum(weight.numel() for weight in model.parameters()) - sum(blocks)
     vector = max((weight.numel() for weight in model.parameters() if weight.ndim < 2), default=0)
     return {
         ZERO + "reduce_bucket_size": block,
         ZERO + "stage3_prefetch_bucket_size": block,
+        ZERO + "stage3_max_live_parameters": others + 2 * block,  # or prefetching runs ahead without end
         ZERO + "stage3_max_reuse_distance": 0,
         ZERO + "stage3_param_persistence_threshold": vector,
     }

@@ -182,6 +182,26 @@ def test_each_of_two_ranks_holds_half(name):
         assert 0.49 < saved < 0.51
 
 
+def most_blocks_gathered(experiment):
+    workload, layout = experiment.workload(), DeepSpeed(3)
+    strategy = layout.start(workload, layout.arrange(workload, 2), None)
+    blocks, counts = workload.model.block_modules(), []
+
+    def count(*_):
+        counts.append(sum(any(each.ndim == 2 for each in block.parameters()) for block in blocks))
+
+    for block in blocks:
+        block.register_forward_pre_hook(count)
+    for step in STEPS:  # DeepSpeed prefetches only once it has seen a step
+        strategy.train_step(experiment.batch(step, slice(strategy.share.first, None, 2)), step, 1.0)
+    return max(counts)
+
+
+@pytest.mark.full
+def test_zero_3_gathers_a_few_blocks_at_a_time():
+    assert set(on_ranks(2, most_blocks_gathered, Experiment(shape={"layers": 8}))) <= {1, 2, 3}
+
+
 def train_in_precisions(folder):
     results = {}
     for name, layout in RESIDENT.items():
