@@ -89,7 +89,7 @@ class Loop:
             final=step == intervals.last_step,
         )
         if vote.diverged or intervals.due(step, intervals.log, *intervals.evals.values()):
-            progress.unlogged = self.meter.record(result, lr_factor)
+            progress.unlogged = self.meter.record(result, lr_factor, cursor)
         if vote.diverged:
             self.log(progress.unlogged)
             raise Diverged

@@ -25,16 +25,11 @@ def note(number: int, frame: object = None) -> None:
 
 
 @contextmanager
-def deferred(on_signal: Callable[[], None] = lambda: None) -> Iterator[None]:
+def deferred() -> Iterator[None]:
     """Only note signals in `received`, and pass them to their own handlers at the end."""
-
-    def handler(number: int, frame: object) -> None:
-        note(number)
-        on_signal()
-
     # submitit requeues a job from its SIGUSR2 handler, which therefore goes first, but after the save.
     requeue = [signal.SIGUSR2] if callable(signal.getsignal(signal.SIGUSR2)) else []
-    previous = {number: signal.signal(number, handler) for number in (*requeue, *STOP_SIGNALS)}
+    previous = {number: signal.signal(number, note) for number in (*requeue, *STOP_SIGNALS)}
     try:
         yield
     finally:

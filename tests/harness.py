@@ -15,17 +15,7 @@ import psutil
 TIMEOUT_SECONDS = 600
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [
-        "hydra",
-        "torch._dynamo",
-        "torch.distributed.checkpoint",
-        "torch.distributed.fsdp",
-        "torch.distributed.launcher",
-        "torch.distributed.pipelining",
-        "torchdata.nodes",
-    ]
-)
+FORKS.set_forkserver_preload(["tests.preload"])
 
 
 @dataclass

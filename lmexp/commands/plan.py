@@ -1,8 +1,8 @@
 """Check and size a run without training or allocating it."""
 
-import os
 import re
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from lmexp.commands.common import add_overrides, parser, print_json
@@ -13,6 +13,7 @@ from lmexp.contracts import Dataset
 from lmexp.data import Bytes
 from lmexp.errors import UserError
 from lmexp.run import Run
+from lmexp.run.start import find_start
 from lmexp.run.summary import describe_grid
 
 HUB_NAME = re.compile(r"[\w-]+/[\w-]+")
@@ -41,7 +42,7 @@ def main(argv: list[str]) -> None:
     run = Run(config) if args.download else run_without_downloads(config)
     from lmexp.run.sizing import size
 
-    _ = run.schedule
+    check(run, args.download)
     report = size(run)
     print_json(report) if args.json else say(describe(run, report))
 
@@ -51,7 +52,7 @@ def run_without_downloads(config: Config) -> Run:
     preset = config["model"].get("default_tokenizer") or {}
     takes_preset = config["tokenizer"] == {"_target_": "auto"} and preset.get("size")
     paths = [value for key, value in flatten(config["data"], "data.").items() if is_path(key)]
-    on_hub = any(HUB_NAME.fullmatch(str(path)) and not os.path.exists(path) for path in paths)  # noqa: PTH110
+    on_hub = any(map(_is_on_hub, paths))
     if takes_preset and (on_hub or config["init_from"] or not _is_downloaded(preset["name"])):
         config["model"]["vocab_size"] = config["model"]["vocab_size"] or preset["size"]
         config["tokenizer"] = {"_target_": "lmexp.data.Bytes"}
@@ -65,6 +66,21 @@ def run_without_downloads(config: Config) -> Run:
         "The data was not read, since that needs a download: add --download to check it and count its passes."
     )
     return UnreadRun(config)
+
+
+def check(run: Run, download: bool) -> None:
+    """All that a launch would, but for the inputs that are on a hub."""
+    if not download:
+        evals = run.config["eval"]
+        run.config["eval"] = {name: node for name, node in evals.items() if not _is_on_hub(node.get("path"))}
+    run.check()
+    source = run.config["init_from"]
+    if download or (source and not _is_on_hub(source) and not isinstance(run, UnreadRun)):
+        find_start(run, None)
+
+
+def _is_on_hub(path: object) -> bool:
+    return bool(HUB_NAME.fullmatch(str(path))) and not Path(str(path)).exists()
 
 
 def _is_downloaded(name: str) -> bool:

@@ -62,7 +62,8 @@ def compare_runs(original: RunFolder, repeat: RunFolder) -> dict[str, Any]:
         changes[topic] = differences(
             *(flatten({key: side[key] or {} for key in keys}) for side in (before, after))
         )
-    repeated = {record["step"]: record for record in repeat.metrics()}
+    copied_steps = (before["parent"] or {}).get("step", 0)  # a fork takes these from its parent
+    repeated = {record["step"]: record for record in repeat.metrics() if record["step"] > copied_steps}
     pairs = [
         (record, repeated[record["step"]]) for record in original.metrics() if record["step"] in repeated
     ]
@@ -84,7 +85,9 @@ def describe(report: dict[str, Any]) -> str:
             "First difference at step {step}: {metric} was {original!r}, and is {repeated!r}.".format(**first)
         )
     elif report.get("compared_steps"):
-        lines.append(f"All {report['compared_steps']} logged steps are identical to the original's.")
+        lines.append(
+            f"All {report['compared_steps']} steps that were trained again and logged are identical to the original's."
+        )
     else:
         lines.append("There are no earlier metrics to compare with.")
     for topic, changes in report.get("changes", {}).items():

@@ -39,9 +39,10 @@ def sweep(args: argparse.Namespace, composer: Composer, composed: DictConfig) ->
         raise UserError(f"run.dir={folder} is a single run or a file: give the sweep a folder of its own.")
     maximises = "maximize" in str(hydra.sweeper.get("direction"))
     side_by_side = "joblib" in hydra.launcher._target_
-    jobs = Sweep(folder, swept, composer.config_dirs, side_by_side, -math.inf if maximises else math.inf)
-
     is_grid = hydra.sweeper._target_.endswith("BasicSweeper")
+    worst = -math.inf if maximises else math.inf
+    jobs = Sweep(folder, swept, composer.config_dirs, side_by_side, searches=not is_grid, worst=worst)
+
     grid = BasicSweeper.split_arguments(overrides, None)[0] if is_grid else _samples(overrides)
     folders = [_check(jobs, composer, each, here="Slurm" not in hydra.launcher._target_) for each in grid]
     if side_by_side:
@@ -77,6 +78,7 @@ def _check(jobs: Sweep, composer: Composer, overrides: list[str], here: bool) ->
     try:
         config = jobs.job_config(composer.job_of(composer.with_hydra(overrides)), overrides)
         run = make_run(config) if here else Run(config)
+        run.check()
         if not is_leader():
             return jobs.folder
         folder = jobs.folder_of(run, overrides)

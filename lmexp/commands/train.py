@@ -7,6 +7,7 @@ from lmexp import launch
 from lmexp.commands import COMMANDS
 from lmexp.commands.ending import conclude
 from lmexp.config.composition import Composer, choices_of, hand_to_hydra, suggestion
+from lmexp.config.keys import key_of
 from lmexp.errors import UserError
 from lmexp.run.opening import Origin
 
@@ -16,6 +17,8 @@ def main(argv: list[str]) -> None:
     for word in args.overrides[:1]:
         if word.isidentifier():
             raise UserError(f"lmexp has no command {word!r}.{suggestion(word, COMMANDS)}")
+    if any(key_of(each) in ("hydra.run.dir", "hydra.sweep.dir") for each in args.overrides):
+        raise UserError("lmexp chooses its own folders: set run.dir instead of Hydra's.")
     composer = Composer([args.config_dir] if args.config_dir else [], args.config_name or "config")
     composed = composer.with_hydra(args.overrides, sweep=args.multirun or args.help)
     if args.help or args.hydra_help or args.cfg or args.info or args.shell_completion:

@@ -22,6 +22,7 @@ from lmexp.store import RunFolder
 REFERENCE = "parallel=single"
 # Each case is one or more attempts at the same folder.
 CASES = {
+    "yours": [""],
     "accumulation": [f"{REFERENCE} train.micro_batch_size=1"],
     "resume": [f"{REFERENCE} train.stop_at={STEPS - 1}", REFERENCE],
     "ddp": ["parallel=ddp"],

@@ -43,7 +43,7 @@ def experiment_of(config: dict[str, Any]) -> dict[str, Any]:
         if value is not None
         and not is_layout(key)
         and not key.startswith(("tokenizer.", "model.default_tokenizer."))
-        and not (is_path(key) and key not in ("init_from", "fork_from"))
+        and not (is_path(key) and key.startswith("data."))
     }
 
 

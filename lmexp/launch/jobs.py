@@ -18,7 +18,7 @@ from lmexp.errors import RunError, UserError, explain
 from lmexp.launch.place import Place, find_place, join, outside_place
 from lmexp.launch.rank import Task, carry_out, out_of_memory_explained, share
 from lmexp.launch.watchdog import Watchdog
-from lmexp.launch.workers import ask_workers_to_stop, run_in_workers
+from lmexp.launch.workers import run_in_workers
 from lmexp.run import Run
 from lmexp.run.evaluation import Evaluation
 from lmexp.run.opening import Attempt, Origin, inherit_choices, open_attempt
@@ -26,9 +26,8 @@ from lmexp.run.start import find_start
 from lmexp.store import RunFolder
 
 Outcome = dict[str, Any]
-Prepared = (
-    tuple[Task, RunFolder | None] | Outcome
-)  # a task and where to record its failure, or no need for one
+# A task, or its outcome if that is known already; and where to record a failure.
+Prepared = tuple[Task | Outcome, RunFolder | None]
 
 
 def train(
@@ -53,7 +52,7 @@ def train(
             if attempt.ended:
                 result = attempt.folder.result or {}
                 say(f"{attempt.folder.path} has already {result['status']}, at step {result['step']}.")
-                yield result | {"folder": str(attempt.folder.path), "told": True}
+                yield result | {"folder": str(attempt.folder.path), "told": True}, None
             else:
                 yield partial(_train, attempt), attempt.folder
 
@@ -124,43 +123,44 @@ def _launch(
 ) -> Outcome:
     import torch
 
-    hardware, place = run.hardware, outside_place()
-    needs_group = run.processes > 1 or run.layout.needs_process_group
-    in_process = not (place or needs_group or fresh_workers)
     torch.set_num_threads(1)  # a forked worker would hang on a thread pool that it did not inherit
+    place = outside_place()
     with ExitStack() as stack:
         if place:
-            prepared = _prepare_on_rank_0(run, place, lambda: stack.enter_context(prepare()))
-        elif hardware.node_rank == 0:
-            prepared = stack.enter_context(prepare())
+            task, folder = _prepare_on_rank_0(run, place, lambda: stack.enter_context(prepare()))
+        elif run.hardware.node_rank == 0:
+            task, folder = stack.enter_context(prepare())
         else:
-            prepared = None
-        if isinstance(prepared, dict):
-            if place or hardware.nodes == 1:
-                return prepared
-            prepared = partial(dict, prepared), None  # the other nodes are waiting to hear it
-        task, folder = prepared or (None, None)
-        with signals.deferred(ask_workers_to_stop if not (place or in_process) else lambda: None):
+            _ = run.grid  # so that this node too refuses a bad config, and does not wait for node 0
+            task, folder = None, None
+        with signals.deferred():
             try:
-                if place:
-                    outcome = carry_out(task, place, Watchdog(os.getppid()), partial(_report_failure, folder))
-                elif in_process:
-                    with out_of_memory_explained():
-                        outcome = task()
-                else:
-                    outcome = run_in_workers(task, hardware, run.processes // hardware.nodes, needs_group)
+                outcome = _execute(run, task, folder, fresh_workers)
             except Exception as error:
                 _record_failure(folder, explain(error)[1])
                 if not fresh_workers:
                     raise
                 return {"status": "failed", "error": explain(error)[1]}
-            if outcome.get("signalled") and "folder" in outcome and is_leader():
-                say(
-                    f"Saved step {outcome['step']} and stopped. Repeat the command, or: {resume_command(outcome)}"
-                )
+            if outcome.get("signalled") and folder and is_leader():
+                say(f"Saved step {outcome['step']} and stopped. Continue with: {resume_command(outcome)}")
     if outcome.get("signalled"):
         signals.exit_stopped()
-    return outcome | ({"told": True} if hardware.node_rank else {})  # node 0 does the telling
+    return outcome | ({"told": True} if run.hardware.node_rank else {})  # node 0 does the telling
+
+
+def _execute(run: Run, task: Task | Outcome | None, folder: RunFolder | None, fresh_workers: bool) -> Outcome:
+    hardware, place = run.hardware, outside_place()
+    needs_group = run.processes > 1 or run.layout.needs_process_group
+    if isinstance(task, dict):
+        if place or hardware.nodes == 1:
+            return task
+        task = partial(dict, task)  # the other nodes are waiting to hear it
+    if task and place:
+        return carry_out(task, place, Watchdog(os.getppid()), partial(_report_failure, folder))
+    if task and not (needs_group or fresh_workers):
+        with out_of_memory_explained():
+            return task()
+    return run_in_workers(task, hardware, run.processes // hardware.nodes, needs_group)
 
 
 def resume_command(outcome: Outcome) -> str:
@@ -170,7 +170,7 @@ def resume_command(outcome: Outcome) -> str:
 def _prepare_on_rank_0(run: Run, place: Place, prepare: Callable[[], Prepared]) -> Prepared:
     """Under someone else's launcher, rank 0's config and folder are everyone's, and so is its refusal."""
     join(place, run.hardware)
-    prepared: Prepared | UserError | None = None
+    prepared: Any = None
     if place.rank == 0:
         try:
             prepared = prepare()

@@ -88,7 +88,7 @@ def carry_out(
 def work(orders: Orders) -> None:
     """A worker that we started. It leaves its outcome, or its error, in the launcher's scratch folder."""
     signals.handle(signals.note)
-    watchdog = Watchdog(orders.launcher_pid)
+    watchdog = Watchdog(orders.launcher_pid, orders.scratch / "stop")
     place = find_place() or Place()
     hardware = orders.hardware
 
@@ -100,6 +100,7 @@ def work(orders: Orders) -> None:
 
     if orders.needs_group:
         join(place, hardware, str(orders.scratch / "store") if hardware.nodes == 1 else None)
+    (orders.scratch / "joined").touch()
     outcome = carry_out(task, place, watchdog, lambda message: leave("error", message))
     if place.local_rank == 0:
         (orders.scratch / "outcome").write_bytes(pickle.dumps(outcome))

@@ -15,7 +15,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from lmexp.config import Config
-from lmexp.config.composition import choices_of, finish
+from lmexp.config.composition import choices_of, finish, suggestion
 from lmexp.config.keys import is_layout, key_of
 from lmexp.console import say, warn
 from lmexp.errors import UserError
@@ -26,6 +26,7 @@ from lmexp.store import RunFolder, is_run
 from lmexp.store.secrets import redact
 
 NAME_LIMIT_BYTES = 120
+DEFAULT_METRIC = "val/loss"
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Sweep:
     swept_keys: list[str]
     config_dirs: list[str]
     side_by_side: bool  # jobs share this node's devices
+    searches: bool  # the sweeper steers by what jobs return
     worst: float  # what a job without a score returns
 
     def __call__(self, job: DictConfig) -> float:
@@ -53,7 +55,10 @@ class Sweep:
         if outcome["status"] in ("failed", "diverged"):
             warn(f"The job {label} {outcome['status']}. {outcome.get('error', '')}".rstrip())
             return self.worst
-        score = outcome["metrics"].get(config["run"]["metric"])
+        metric, metrics = config["run"]["metric"], outcome["metrics"]
+        if metric not in metrics and (self.searches or metric != DEFAULT_METRIC):
+            raise UserError(f"The job has no run.metric={metric}.{suggestion(metric, list(metrics))}")
+        score = metrics.get(metric)
         return self.worst if score is None or not math.isfinite(score) else score
 
     def job_config(self, job: DictConfig, overrides: Sequence[str]) -> Config:

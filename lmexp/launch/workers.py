@@ -1,19 +1,23 @@
 """Start this node's workers with torchrun's launcher or DeepSpeed's, and wait for them."""
 
 import base64
+import gc
+import importlib
 import json
 import logging
 import os
 import pickle
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from lmexp import signals
 from lmexp.errors import RunError, UserError
@@ -30,7 +34,8 @@ def run_in_workers(
         orders = Orders(task, hardware, os.getpid(), needs_group, Path(scratch))
         sys.stdout.flush()  # or a forked worker would print it again
         launcher = _torchrun if hardware.launcher == "torchrun" else _deepspeed
-        rank, status = launcher(orders, processes)
+        with _relaying_signals(orders):
+            rank, status = launcher(orders, processes)
         if (orders.scratch / "outcome").exists():
             return pickle.loads((orders.scratch / "outcome").read_bytes())
         if (orders.scratch / "error").exists() and status >= 0:
@@ -44,12 +49,32 @@ def run_in_workers(
     raise RunError(f"{who} ended with {signal.Signals(-status).name if status < 0 else f'status {status}'}.")
 
 
-def ask_workers_to_stop() -> None:
-    """Only processes that have joined a launch get the signal, and not the launcher between us and them."""
-    for child in psutil.Process().children():
-        with suppress(psutil.NoSuchProcess):
-            for worker in child.children() if "deepspeed.launcher.launch" in child.cmdline() else [child]:
-                worker.terminate()
+@contextmanager
+def _relaying_signals(orders: Orders) -> Iterator[None]:
+    """Through a file, which also reaches a worker that has yet to start.
+
+    From a thread, because Python's handlers do not run while torch waits for another node.
+    """
+
+    def relay() -> None:
+        if signals.received or wakeups.recv(1):
+            (orders.scratch / "stop").touch()
+            if orders.hardware.nodes > 1 and not (orders.scratch / "joined").exists():
+                shutil.rmtree(orders.scratch, ignore_errors=True)
+                os._exit(signals.EXIT_STOPPED)
+
+    wakeups, sender = socket.socketpair()
+    with wakeups, sender:
+        sender.setblocking(False)
+        previous = signal.set_wakeup_fd(sender.fileno())
+        thread = threading.Thread(target=relay, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(previous)
+            sender.shutdown(socket.SHUT_WR)
+            thread.join()
 
 
 def _torchrun(orders: Orders, processes: int) -> tuple[int | None, int]:
@@ -59,12 +84,13 @@ def _torchrun(orders: Orders, processes: int) -> tuple[int | None, int]:
     from torch.distributed.launcher import LaunchConfig, elastic_launch
 
     hardware = orders.hardware
+    settings: dict[str, Any]
     if hardware.nodes == 1:  # meet through a file: no port to collide on, and nothing that listens
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         backend, endpoint, settings = "c10d", str(orders.scratch / "agent"), {"store_type": "file"}
     else:
         backend, endpoint = "static", f"{hardware.master_addr}:{hardware.master_port}"
-        settings = {"rank": str(hardware.node_rank), "timeout": str(round(60 * hardware.timeout_minutes))}
+        settings = {"rank": hardware.node_rank, "timeout": round(60 * hardware.timeout_minutes)}
     config = LaunchConfig(
         min_nodes=hardware.nodes,
         max_nodes=hardware.nodes,
@@ -82,6 +108,10 @@ def _torchrun(orders: Orders, processes: int) -> tuple[int | None, int]:
     for name in ("torch.distributed.elastic", "torch.distributed.launcher", "torch.multiprocessing"):
         for logger in [name, *(each for each in logging.root.manager.loggerDict if each.startswith(name))]:
             logging.getLogger(logger).disabled = True  # the rank's own error says it all
+    if hardware.can_fork:  # once here, and not in every rank
+        importlib.import_module("torch.distributed.checkpoint")
+        importlib.import_module("lmexp.run.training")
+        gc.freeze()  # a worker's collector would copy every page that it visits
     try:
         elastic_launch(config, work)(orders)
     except ChildFailedError as error:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from lmexp.contracts import Metrics, StepResult, Strategy
+from lmexp.contracts import Cursor, Metrics, StepResult, Strategy
 from lmexp.hardware import Hardware
 from lmexp.loggers.progress import Progress
 from lmexp.shards import shard_count
@@ -56,7 +56,7 @@ class Meter:
         self.ungathered = [0, 0, 0]
         return totals
 
-    def record(self, result: StepResult, lr_factor: float) -> Metrics:
+    def record(self, result: StepResult, lr_factor: float, cursor: Cursor) -> Metrics:
         progress = self.progress
         loss_sum, targets, norm_sum = self.gather(result.loss_sum, result.targets, result.grad_norm)
         loss = loss_sum / max(targets, 1)
@@ -65,7 +65,7 @@ class Meter:
         self.timed_since, self.timed_from_tokens = now, progress.tokens
         record = {
             "step": progress.step,
-            "epoch": progress.rows / self.rows_per_epoch if self.rows_per_epoch else None,
+            "epoch": cursor.rows / self.rows_per_epoch if self.rows_per_epoch else None,
             "rows": progress.rows,
             "tokens": progress.tokens,
             "targets": progress.targets,

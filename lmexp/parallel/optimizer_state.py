@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lmexp.contracts import SavedState
+from lmexp.shards import is_distributed, local
 
 GROUP = "group."  # marks a value that the optimizer keeps in a parameter's group, such as a step count
 
@@ -35,17 +36,18 @@ class NamedOptimizerState:
 
     def load(self, saved: SavedState) -> None:
         for group in self.optimizer.param_groups:
-            steps_on_device = group.get("fused") or group.get("capturable")
             for parameter in group["params"]:
-                own = saved.under(f"{self.names[parameter]}/")
-                # Quantized state is not shaped like its weight, so such an optimizer offers templates.
-                offered = getattr(self.optimizer, "new_state", lambda _: {})(parameter) if own.shapes else {}
-                for key, value in own.read_like(
-                    {key: offered.get(key, parameter) for key in own.shapes}
-                ).items():
-                    if key.startswith(GROUP):
-                        group[key.removeprefix(GROUP)] = value
-                    elif key == "step" and steps_on_device and isinstance(value, Tensor):
-                        self.optimizer.state[parameter][key] = value.to(parameter.device)
-                    else:
-                        self.optimizer.state[parameter][key] = value
+                self._load_one(saved.under(f"{self.names[parameter]}/"), parameter, group)
+
+    def _load_one(self, saved: SavedState, parameter: Tensor, group: dict[str, Any]) -> None:
+        # Quantized state is not shaped like its weight, so such an optimizer offers templates.
+        offered = getattr(self.optimizer, "new_state", lambda _: {})(parameter) if saved.shapes else {}
+        templates = {key: offered.get(key, parameter) for key in saved.shapes}
+        scalars_on_device = group.get("fused") or group.get("capturable")
+        for key, value in saved.read_like(templates).items():
+            if isinstance(value, Tensor) and not is_distributed(value) and (value.ndim or scalars_on_device):
+                value = value.to(local(parameter).device)
+            if key.startswith(GROUP):
+                group[key.removeprefix(GROUP)] = value
+            else:
+                self.optimizer.state[parameter][key] = value

@@ -50,7 +50,7 @@ def derived_origin(source: RunFolder, overrides: list[str], parent: dict[str, An
     earlier = source.provenance
     given = {key_of(each): each.partition("=")[2] for each in overrides}
     choices = {group: given.get(group, option) for group, option in earlier["choices"].items()}
-    return Origin([*earlier["overrides"], *overrides], choices, parent=parent)
+    return Origin([*earlier["overrides"], *overrides], choices, parent=parent or earlier["parent"])
 
 
 def new_folder_name(prefix: str = "") -> Path:

@@ -38,6 +38,8 @@ class Run:
         self.config = config = check_plain_keys(config)
         self.saved_tokenizer = saved_tokenizer  # of the run's own folder, which outlives the original
         self.given_processes = processes  # by a launcher that started us
+        if config["init_from"] and is_run(config["init_from"]):  # which may train on, so name the checkpoint
+            config["init_from"] = str(RunFolder(config["init_from"]).checkpoint().path)
         config["hw"] = check_group("hw", config["hw"])
         self.hardware: Hardware = self._build("hw").resolve()
         if isinstance(config["tokenizer"], dict) and config["tokenizer"] == {"_target_": "auto"}:

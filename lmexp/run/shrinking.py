@@ -1,6 +1,5 @@
 """A small version of an experiment that keeps its components and options."""
 
-import copy
 from typing import Any
 
 from lmexp.config import Config, apply_overrides
@@ -23,7 +22,8 @@ SIZES = {
 
 def shrink(config: Config) -> tuple[Config, list[str]]:
     """The config, and notes on what had to be left out."""
-    config, notes = copy.deepcopy(config), []
+    original = Run(config | {"hw": {"_target_": "lmexp.hardware.Cpu"}})
+    config, notes = original.config, []
     overrides = ["hw=cpu", "precision=fp32", "logger=none", "eval=loss", "eval.loss.limit=7"]
     if config["quantize"]:
         overrides.append("quantize=none")
@@ -33,16 +33,15 @@ def shrink(config: Config) -> tuple[Config, list[str]]:
         overrides += ["optimizer=adamw", f"optimizer.lr={config['optimizer']['lr']}"]
         notes.append(f"AdamW stands in for {optimizer.__name__}, whose rounding is random.")
     if "config" in config["model"]:  # a Hugging Face model's sizes are known only once it is opened
-        run = Run(config | {"hw": {"_target_": "lmexp.hardware.Cpu"}})
-        _ = run.model
-        config["model"] = run.config["model"] | {"pretrained": False, "dropout": 0.0}
+        _ = original.model
+        config["model"] |= {"pretrained": False}
         _shrink_sizes(config["model"]["config"])
-    if config["init_from"] and config["tokenizer"] == {"_target_": "auto"}:
-        config["tokenizer"] = Run(config).config["tokenizer"]
     _shrink_sizes(config["model"])
-    config["model"] |= {
-        key: 0.0 for key in config["model"] if key.endswith("dropout")
-    }  # its draws follow the layout
+    # Dropout's draws follow the layout.
+    config["model"] |= {key: 0.0 for key in config["model"] if key.endswith("dropout")}
+    layout = config["parallel"]
+    layout |= {key: 2 for key in ("stages", "tp", "replicate") if layout.get(key, 1) != 1}
+    layout |= {key: None for key in ("param_dtype", "reduce_dtype") if key in layout}
     if config["data"]["_target_"] in ("lmexp.data.Stdlib", "lmexp.data.Text"):  # other rows cannot be recut
         config["data"]["seq_len"] = min(config["data"]["seq_len"], SEQ_LEN)
     _shrink_intervals(config)

@@ -93,8 +93,16 @@ def _fork(run: Run, replica: int) -> Start:
         saved = saved.where(lambda name: not name.startswith("optimizer/"))
     start = _continue_from(checkpoint, saved)
     start.progress.skipped_in_a_row = 0
-    if parent.provenance["fingerprints"]["train"] != run.fingerprints["train"] or not same("data.", "seed"):
+    same_rows = parent.provenance["fingerprints"]["train"] == run.fingerprints["train"] and same(
+        "data.", "seed"
+    )
+    if not same_rows:
         start.cursor = Cursor()
+    if not (run.config["train"]["steps"] or (same_rows and same("train.batch_size"))):
+        raise UserError(
+            "This fork changes the rows of a step, so epochs and tokens no longer say where it ends: "
+            f"give train.steps, counting the parent's {checkpoint.step}."
+        )
     return start
 
 

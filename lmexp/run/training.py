@@ -48,7 +48,7 @@ def train(attempt: Attempt) -> dict[str, Any]:
         run.hardware,
         replicas=run.grid.replicas,
         rows_per_epoch=run.dataset.rows_per_epoch,
-        lr=config["optimizer"].get("lr") or 1.0,
+        lr=config["optimizer"].get("lr", 1.0),
         peak_tokens_per_second=peak_tokens_per_second,
     )
     sync = Replicas(

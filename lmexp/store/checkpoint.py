@@ -5,7 +5,7 @@ import json
 import re
 import shutil
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,12 @@ MANIFEST = "manifest.json"
 
 
 def checksum(path: Path) -> str:
+    status = path.stat()
+    return _checksum(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@lru_cache(4096)  # a launch opens its starting checkpoint several times
+def _checksum(path: Path, version: tuple[int, ...]) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
 

@@ -74,6 +74,17 @@ def write_atomically(path: Path, text: str) -> None:
         partial.replace(path)
 
 
+def flush(*paths: Path) -> None:
+    """Make files, or the names in folders, survive a power cut."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            with writing(path):
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def check_format(stored: dict[str, Any], path: Path) -> None:
     if stored["format_version"] > FORMAT_VERSION:
         raise UserError(

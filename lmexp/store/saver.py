@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from lmexp.errors import RunError
 from lmexp.store.checkpoint import MANIFEST, Checkpoint, checksum, list_checkpoints, seal
-from lmexp.store.files import FORMAT_VERSION, PARTIAL, write_atomically
+from lmexp.store.files import FORMAT_VERSION, PARTIAL, flush, write_atomically
 
 
 def snapshot(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,12 +26,12 @@ def snapshot(state: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def expired(checkpoints: list[Checkpoint], keep: int, keep_every: int | None) -> list[Checkpoint]:
+def expired(checkpoints: list[Checkpoint], keep: int) -> list[Checkpoint]:
     """All but the latest, the best and the permanent. One saved amid skipped steps displaces no other."""
     sound = [each for each in checkpoints if each.manifest.get("sound")]
     scored = [each for each in sound if math.isfinite(each.manifest["val_loss"] or math.inf)]
     best = sorted(scored, key=lambda each: each.manifest["val_loss"])[:1]
-    permanent = [each for each in checkpoints if keep_every and each.step % keep_every == 0]
+    permanent = [each for each in checkpoints if each.manifest.get("permanent")]
     return [each for each in checkpoints[:-1] if each not in sound[-keep:] + best + permanent]
 
 
@@ -72,7 +72,7 @@ class Saver:
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         try:
             planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
-            writer = dcp.FileSystemWriter(partial)
+            writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)  # or it would open device 0
             dcp.save(
                 state,
                 storage_writer=writer,
@@ -92,6 +92,7 @@ class Saver:
         state.clear()
         files = self._checksums(partial)
         if self.rank == 0:
+            details["permanent"] = bool(self.keep_every and step % self.keep_every == 0)
             manifest = {"format_version": FORMAT_VERSION, "step": step, "files": files} | details
             write_atomically(partial / MANIFEST, json.dumps(manifest | {"seal": seal(manifest)}, indent=1))
             self._publish(partial, final)
@@ -106,6 +107,8 @@ class Saver:
         return {name: value for files in by_rank for name, value in files.items()}
 
     def _publish(self, partial: Path, final: Path) -> None:
+        flush(partial, self.folder.parent / "metrics.jsonl")
         partial.rename(final)
-        for checkpoint in expired(list_checkpoints(self.folder), self.keep, self.keep_every):
+        flush(self.folder)  # before any older one goes
+        for checkpoint in expired(list_checkpoints(self.folder), self.keep):
             checkpoint.remove()

@@ -43,3 +43,5 @@ def test_a_plan_agrees_with_its_run(lmexp, small):
 
 def test_a_plan_checks_like_a_run(lmexp, small):
     assert "does not divide" in lmexp("plan", *small, "hw.devices=3", status=2).stderr
+    for missing in (["init_from=/nowhere"], ["eval=hellaswag", "eval.hellaswag.path=/nowhere"]):
+        assert "/nowhere" in lmexp("plan", *small, *missing, status=2).stderr

@@ -61,6 +61,7 @@ def test_a_fork_without_changes_is_its_parent(lmexp, originals):
     lmexp("fork", originals / "whole", "--step", 2, "run.dir=fork")
     assert_identical(lmexp.folder / "fork", originals / "whole")
     assert json.loads((lmexp.folder / "fork" / "provenance.json").read_text())["parent"]["step"] == 2
+    assert lmexp("reproduce", "fork", "--json").json["compared_steps"] == 6
 
 
 def test_a_fork_cools_down_and_outlives_its_parent(lmexp, half):
@@ -84,10 +85,15 @@ def test_a_fork_may_change_optimizer_and_method(lmexp, half):
 
 
 @pytest.mark.parametrize(
-    ("change", "shown"), [("model.heads=2", "model.heads: 4 -> 2"), ("train.steps=4", "above 4")]
+    ("change", "shown"),
+    [
+        ("model.heads=2", "model.heads: 4 -> 2"),
+        ("train.steps=4", "above 4"),
+        ("seed=1 train.epochs=3", "give train.steps"),
+    ],
 )
 def test_a_fork_that_cannot_work_is_refused(lmexp, half, change, shown):
-    assert shown in lmexp("fork", half, change, status=2).stderr
+    assert shown in lmexp("fork", half, *change.split(), status=2).stderr
 
 
 def test_reproduce_uses_the_frozen_config_alone(lmexp, originals):
@@ -136,4 +142,10 @@ def test_init_from_a_run_takes_its_weights_and_tokenizer(lmexp, small, half):
     )
     ours, theirs = read_checkpoint(lmexp.folder / "run"), read_checkpoint(half)
     assert ours.keys() == theirs.keys() and all(ours[name].equal(theirs[name]) for name in ours)
+    assert yaml.safe_load((lmexp.folder / "run" / "config.yaml").read_text())["init_from"].endswith("step_4")
     assert "another tokenizer" in lmexp(*small, f"init_from={half}", "tokenizer=bytes", status=2).stderr
+
+
+def test_permanent_checkpoints_outlive_the_setting(lmexp, half):
+    lmexp("resume", half, "checkpoint.keep_every=null", "checkpoint.every=1", "checkpoint.keep=1")
+    assert sorted(path.name for path in (half / "checkpoints").iterdir()) == ["step_2", "step_4", "step_8"]

@@ -97,6 +97,13 @@ def test_optuna_gets_each_jobs_metric(lmexp, small):
     assert len(scores) == 3 and best["best_value"] == min(scores)
 
 
+def test_a_misspelt_metric_does_not_leave_a_search_blind(lmexp, small):
+    assert (
+        "Did you mean val/loss"
+        in lmexp("-m", *small, "train.steps=1", "run.metric=val_loss", status=2).stderr
+    )
+
+
 def test_submitit_requeues_a_preempted_job_into_its_folder(lmexp, small):
     experiment = [*small, "parallel=ddp", "train.steps=150"]
     slurm = ["hydra/launcher=submitit_local", "hydra.launcher.tasks_per_node=2"]

@@ -33,6 +33,7 @@ REFUSALS = {
     "parallel=fsdp parallel.param_dtype=bf16": "precision=",
     "parallel=deepspeed sync=diloco": "sync=none",
     "optimizer=adamw_bf16_sr": "precision=bf16",
+    "hydra.run.dir=a": "set run.dir",
     "hw.nodes=2": "hw.master_addr",
     "hw=gaudi": "habana_frameworks",
     "data.path=missing.txt": "missing.txt",

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.experiments import assert_identical, wait_for_step
+from tests.experiments import assert_identical, wait_for_step, wait_until
 from tests.harness import Command
 
 BIN = Path(sys.executable).parent
@@ -105,3 +105,18 @@ def test_two_runs_share_a_machine_and_listen_on_loopback_only(lmexp, small):
         run.wait(143)
     assert addresses == {"127.0.0.1"}
     assert "Another process is writing" in second_writer.stderr
+
+
+def test_a_node_that_waits_for_another_still_obeys_a_signal(lmexp, experiment):
+    port = free_port()
+    node = lmexp.start(*experiment, "hw.nodes=2", "hw.master_addr=127.0.0.1", f"hw.master_port={port}")
+    wait_until(lambda: any(each.laddr.port == port for each in psutil.Process(node.pid).net_connections()))
+    node.process.terminate()
+    node.wait(143)
+
+
+def test_a_signal_reaches_workers_that_have_yet_to_start(lmexp, small):
+    started = lmexp.start(*small, "parallel=ddp", "hw.launcher=deepspeed", "train.steps=1000", "run.dir=run")
+    wait_until(lambda: any("--module" in each.cmdline() for each in psutil.Process(started.pid).children()))
+    started.process.terminate()
+    assert "Saved step 1 " in started.wait(143).stdout
