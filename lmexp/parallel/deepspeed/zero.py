@@ -48,7 +48,7 @@ class ZeroStrategy(EngineStrategy):
         Left alone, ZeRO 3 gathers a layer's weight when the layer is called, and fused code reads weights
         without calling their layers.
         """
-        in_blocks = set()
+        in_blocks: set[nn.Parameter] = set()
         for block in self.model.block_modules():
             set_z3_leaf_module(block, True)
             block.register_forward_pre_hook(_track_input)
