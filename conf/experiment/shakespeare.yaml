@@ -4,6 +4,7 @@ defaults:
   - override /model: shakespeare
   - override /tokenizer: chars
   - override /data: text
+  - override /optimizer: muon_short
 
 data:
   seq_len: 64
