@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from argparse import Namespace
 from pathlib import Path
 
 from method_runs import (
@@ -18,6 +19,7 @@ from method_runs import (
     LMEXP,
     SMALL_MODEL,
     final,
+    median_ratio,
     parser,
     print_table,
     records,
@@ -25,6 +27,7 @@ from method_runs import (
     spread,
     sweep_seeds,
 )
+from torch.distributed.checkpoint import FileSystemReader
 
 MODES = {
     "bf16": [],
@@ -36,65 +39,60 @@ MODES = {
     "adamw_4bit": ["optimizer=adamw_4bit"],
 }
 WIDE = ["model.width=1024", "model.layers=2", "model.heads=8", "data.seq_len=128", "train.batch_size=16"]
-WIDE_STEPS = 4  # the first is a warm-up
+WIDE_STEPS = 3  # the first is a warm-up
 
 
 def main() -> None:
-    command = parser(__doc__, "low_bit", steps=500)
+    command = parser(__doc__, "low_bit", steps=400)
     command.add_argument("--only", choices=["loss", "speed"])
     command.add_argument("--modes", nargs="+", choices=list(MODES)[1:], default=list(MODES)[1:])
     options = command.parse_args()
     modes = {
-        name: [*SMALL_MODEL, *ADAMW, "precision=bf16", *MODES[name], *options.overrides]
-        for name in ("bf16", *options.modes)
+        name: [*SMALL_MODEL, *ADAMW, "precision=bf16", *MODES[name]] for name in ("bf16", *options.modes)
     }
     if options.only != "speed":
-        compare_losses(modes, options.out, options.seeds, options.steps)
+        compare_losses(modes, options)
     if options.only != "loss":
-        compare_speeds(modes, options.seeds)
+        compare_speeds(modes, options)
 
 
-def compare_losses(modes: dict[str, list[str]], out: Path, seeds: int, steps: int) -> None:
-    losses = {}
+def compare_losses(modes: dict[str, list[str]], options: Namespace) -> None:
+    losses, length = {}, [f"train.steps={options.steps}", "train.log_every=100"]
     for name, mode in modes.items():
-        runs = sweep_seeds(out / name, seeds, [*mode, f"train.steps={steps}", "train.log_every=100"])
+        runs = sweep_seeds(options.out / name, options.seeds, [*mode, *length, *options.overrides])
         losses[name] = [final(run, "val/loss") for run in runs]
     baseline = statistics.mean(losses["bf16"])
-    print_table(
-        ["Mode", "Validation loss", "Against bf16"],
-        (
-            [name, spread(each, ".4f"), f"{statistics.mean(each) / baseline - 1:+.2%}"]
-            for name, each in losses.items()
-        ),
-    )
+    rows = [
+        [name, spread(each, ".4f"), f"{statistics.mean(each) / baseline - 1:+.2%}"]
+        for name, each in losses.items()
+    ]
+    print_table(["Mode", "Validation loss", "Against bf16"], rows)
 
 
-def compare_speeds(modes: dict[str, list[str]], seeds: int) -> None:
+def compare_speeds(modes: dict[str, list[str]], options: Namespace) -> None:
     """Interleaved, since a shared host's speed drifts; and in fresh processes, for their peak memory."""
     speeds: dict[str, list[float]] = {name: [] for name in modes}
-    peaks = {}
-    for seed, (name, mode) in itertools.product(range(seeds), modes.items()):
+    megabytes = {}
+    for seed, (name, mode) in itertools.product(range(options.seeds), modes.items()):
         with tempfile.TemporaryDirectory() as folder:
-            run = [f"train.steps={WIDE_STEPS}", "eval=none", f"seed={seed}", run_dir(Path(folder))]
-            subprocess.run([*LMEXP, *mode, *WIDE, *run], check=True, stdout=sys.stderr)
-            warm = records(Path(folder))[1:]
+            run = Path(folder)
+            own = [f"train.steps={WIDE_STEPS}", "eval=none", f"seed={seed}", run_dir(run)]
+            subprocess.run([*LMEXP, *mode, *WIDE, *own, *options.overrides], check=True, stdout=sys.stderr)
+            warm = records(run)[1:]
+            sizes = warm[-1]["perf/peak_memory_bytes"], optimizer_bytes(run)
         speeds[name].append(statistics.median(record["perf/tokens_per_second"] for record in warm))
-        peaks[name] = warm[-1]["perf/peak_memory_bytes"]
-    ratios = {
-        name: [a / b for a, b in zip(each, speeds["bf16"], strict=True)] for name, each in speeds.items()
-    }
-    print_table(
-        ["Mode", "Tokens/s", "Against bf16 (median)", "Peak memory (MB)"],
-        (
-            [
-                name,
-                spread(speeds[name], ",.0f"),
-                f"{statistics.median(ratios[name]):.2f}x",
-                f"{peaks[name] / 1e6:,.0f}",
-            ]
-            for name in modes
-        ),
-    )
+        megabytes[name] = [f"{size / 1e6:,.0f}" for size in sizes]
+    rows = [
+        [name, spread(each, ",.0f"), f"{median_ratio(each, speeds['bf16']):.2f}x", *megabytes[name]]
+        for name, each in speeds.items()
+    ]
+    print_table(["Mode", "Tokens/s", "Against bf16", "Peak memory (MB)", "Optimizer state (MB)"], rows)
+
+
+def optimizer_bytes(run: Path) -> int:
+    index = FileSystemReader(run / "checkpoints" / f"step_{WIDE_STEPS}").read_metadata().state_dict_metadata
+    entries = [entry for name, entry in index.items() if name.startswith("optimizer/")]
+    return sum(entry.size.numel() * entry.properties.dtype.itemsize for entry in entries)
 
 
 if __name__ == "__main__":

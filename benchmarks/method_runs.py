@@ -73,6 +73,10 @@ def spread(values: Sequence[float], form: str) -> str:
     return f"{statistics.mean(values):{form}}{deviation}"
 
 
+def median_ratio(values: Sequence[float], baselines: Sequence[float]) -> float:
+    return statistics.median(value / baseline for value, baseline in zip(values, baselines, strict=True))
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(row)} |")

@@ -8,14 +8,24 @@ It trains with AdamW, since sharing Muon's work would cost ddp another round tri
 """
 
 import itertools
-import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from delayed_link import Host, measure, running, two_hosts
-from method_runs import ADAMW, LMEXP, METHODS, SMALL_MODEL, parser, print_table, records, run_dir, spread
+from method_runs import (
+    ADAMW,
+    LMEXP,
+    METHODS,
+    SMALL_MODEL,
+    median_ratio,
+    parser,
+    print_table,
+    records,
+    run_dir,
+    spread,
+)
 
 
 def main() -> None:
@@ -36,13 +46,11 @@ def main() -> None:
             speeds[name].append(records(run)[-1]["perf/tokens_per_second"])
 
     print(f"The link: {1000 * round_trip:.0f} ms a round trip, {rate / 1e6:.1f} MB/s in one TCP stream.\n")
-    ratios = {
-        name: [a / b for a, b in zip(each, speeds["ddp"], strict=True)] for name, each in speeds.items()
-    }
-    print_table(
-        ["Method", "Tokens/s", "Against ddp (median)"],
-        ([name, spread(speeds[name], ",.0f"), f"{statistics.median(ratios[name]):.1f}x"] for name in METHODS),
-    )
+    rows = [
+        [name, spread(each, ",.0f"), f"{median_ratio(each, speeds['ddp']):.1f}x"]
+        for name, each in speeds.items()
+    ]
+    print_table(["Method", "Tokens/s", "Against ddp"], rows)
 
 
 def train(hosts: list[Host], overrides: list[str]) -> None:
