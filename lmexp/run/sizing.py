@@ -50,13 +50,14 @@ def _memory(run: Run, stage: int, optimizer_bytes_per_parameter: float) -> dict[
     held = stage_parameters(model, grid, stage)
     count = sum(held.values())
     trained = sum(elements for weight, elements in held.items() if weight.requires_grad)
+    int8_count = sum(elements for weight, elements in held.items() if hasattr(weight, "codes"))
     resting = 1.0 if on_cpu or not grid.offload else 0.0  # the share of a shard that stays on the device
 
     def share(from_zero_stage: int) -> float:
         return resting / grid.shard if grid.zero_stage >= from_zero_stage else 1.0
 
     memory = {
-        "weights": count * weight_size * share(1),
+        "weights": (count * weight_size - int8_count * (weight_size - 1)) * share(1),
         "gradients": trained * weight_size * share(2),
         "optimizer": count * optimizer_bytes_per_parameter * share(1),
         "activations": _activations(run, stage),

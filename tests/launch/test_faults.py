@@ -81,3 +81,14 @@ def test_workers_die_with_their_launcher_and_leave_no_lock(lmexp, small):
     last = read_metrics(lmexp.folder / "run", "step")[-1] + 2
     assert "continuing after step" in lmexp(*command, f"train.stop_at={last}").stdout
     assert read_metrics(lmexp.folder / "run", "step") == list(range(1, last + 1))
+
+
+def test_replicas_stop_together_though_their_votes_lag(lmexp, small):
+    experiment = [*faults.overrides(small), "sync=diloco", "sync.diloco.every=4", "train.steps=1000"]
+    experiment += ["eval=none", "checkpoint.every=null"]
+    experiment = [each for each in experiment if not each.startswith("eval.")]
+    lmexp(*experiment, "run.dir=run", env={"FAULT": "step5:1:SIGTERM"}, status=143)
+    end = f"train.stop_at={read_result(lmexp.folder / 'run')['step'] + 5}"
+    lmexp(*experiment, end, "run.dir=run")
+    lmexp(*experiment, end, "run.dir=whole")
+    assert_identical(lmexp.folder / "run", lmexp.folder / "whole")
