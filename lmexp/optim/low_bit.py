@@ -1,5 +1,6 @@
 """torchao's AdamW with bf16, 8-bit or 4-bit moments, made to round and save alike under every layout."""
 
+import logging
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
@@ -139,8 +140,10 @@ class PackedAdamW(LowBitAdamW):
         codes, scales, signed = local(state[f"{key}_codes"]), local(state[f"{key}_scales"]), key == "exp_avg"
         levels = _levels(self.bits, signed, codes.device)
         if self.bits == 8:
-            return _torchao(8).OptimState8bit(codes, scales.view(-1), levels, signed, torch.float32)
-        return _torchao(4).OptimState4bit(
+            return _torchao("subclass_8bit").OptimState8bit(
+                codes, scales.view(-1), levels, signed, torch.float32
+            )
+        return _torchao("subclass_4bit").OptimState4bit(
             codes.view(-1), scales.view(-1), levels, signed, shape, torch.float32
         )
 
@@ -173,20 +176,26 @@ def _narrower_zeros(parameter: Any, factor: int, dtype: torch.dtype) -> Tensor:
     )
 
 
-def _torchao(bits: int) -> Any:
-    return import_module(f"torchao.optim.subclass_{bits}bit")
+@cache
+def _torchao(module: str) -> Any:
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # each rank would list the unrelated kernels that it could not load
+    try:
+        return import_module(f"torchao.optim.{module}")
+    finally:
+        logging.disable(before)
 
 
 @cache
 def _levels(bits: int, signed: bool, device: torch.device) -> Tensor:
-    levels = _torchao(bits).get_qmap_signed() if signed else _torchao(bits).get_qmap_unsigned()
+    module = _torchao(f"subclass_{bits}bit")
+    levels = module.get_qmap_signed() if signed else module.get_qmap_unsigned()
     return torch.tensor(levels, dtype=torch.float32, device=device)
 
 
 @cache
 def _adam(compiled: bool) -> Callable[..., None]:
-    from torchao.optim.adam import single_param_adam
-
+    single_param_adam = _torchao("adam").single_param_adam
     if not compiled:
         return single_param_adam
     # Once for each shape, of which a model may have more than the compiler's usual limit.

@@ -21,7 +21,7 @@ class Storage(NamedTuple):
 
 def storage_of(model: nn.Module, path: str) -> Storage:
     """The storage of the layer at `path`. transformers marks fused layers by their names alone."""
-    layer = model.get_submodule(path)
+    layer: Any = model.get_submodule(path)
     transposed = type(layer).__name__.endswith("Conv1D")
     name = path.rpartition(".")[2]
     if name == "gate_up_proj":

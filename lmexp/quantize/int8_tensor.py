@@ -60,27 +60,11 @@ class Int8Tensor(Tensor):
         return Int8Tensor(function(self.codes), function(self.scales), dtype or self.dtype)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first, *rest = args
-        if not isinstance(first, cls):
-            pass
-        elif func in ALIASES:  # FSDP also keeps a flat view, which it never reads
-            return first._map(Tensor.detach)
-        elif func in ON_BOTH_PARTS or (func is aten.slice.Tensor and rest[0] == 0):
-            return first._map(lambda part: func(part, *rest, **kwargs))
-        elif func in ALLOCATIONS:
-            return first._map(lambda part: func(part, **kwargs | {"dtype": part.dtype}), kwargs.get("dtype"))
-        elif func is aten.split.Tensor and rest[1:] in ([], [0]):
-            pairs = zip(first.codes.split(rest[0]), first.scales.split(rest[0]), strict=True)
-            return [cls(codes, scales, first.dtype) for codes, scales in pairs]
-        elif func is aten.new_zeros.default and len(rest[0]) == 2:
-            return cls.zeros(rest[0], first.dtype, first.device)
-        elif func is aten.is_pinned.default:
-            return first.codes.is_pinned()
-        elif func is aten.copy_.default:
-            first._store(rest[0] if isinstance(rest[0], cls) else quantize_rows(rest[0].to(first.device)))
-            return first
+        if isinstance(first, cls) and (result := first._in_int8(func, rest, kwargs)) is not None:
+            return result
         if (
             func._schema.is_mutable
             and func is not aten.copy_.default
@@ -89,6 +73,28 @@ class Int8Tensor(Tensor):
             raise NotImplementedError(f"{func} would change only a float copy of an int8 weight.")
         args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
         return func(*args, **kwargs)
+
+    def _in_int8(self, func: Any, rest: list[Any], kwargs: dict[str, Any]) -> Any:
+        """The operations that sharding, moving and loading need. None for any other."""
+        if func in ALIASES:  # FSDP also keeps a flat view, which it never reads
+            return self._map(Tensor.detach)
+        if func in ON_BOTH_PARTS or (func is aten.slice.Tensor and rest[0] == 0):
+            return self._map(lambda part: func(part, *rest, **kwargs))
+        if func in ALLOCATIONS:
+            return self._map(lambda part: func(part, **kwargs | {"dtype": part.dtype}), kwargs.get("dtype"))
+        if func is aten.split.Tensor and rest[1:] in ([], [0]):
+            pairs = zip(self.codes.split(rest[0]), self.scales.split(rest[0]), strict=True)
+            return [Int8Tensor(codes, scales, self.dtype) for codes, scales in pairs]
+        if func is aten.new_zeros.default and len(rest[0]) == 2:
+            return self.zeros(rest[0], self.dtype, self.device)
+        if func is aten.is_pinned.default:
+            return self.codes.is_pinned()
+        if func is aten.copy_.default:
+            self._store(
+                rest[0] if isinstance(rest[0], Int8Tensor) else quantize_rows(rest[0].to(self.device))
+            )
+            return self
+        return None
 
     def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
         return ["codes", "scales"], self.dtype

@@ -74,6 +74,15 @@ def test_a_checkpoint_of_int8_weights_scores_as_the_run_did(lmexp, tmp_path, exp
 
 
 @full
+def test_modes_sweep_from_the_same_weights_with_the_default_optimizer(lmexp, tmp_path, experiment):
+    lmexp("-m", *experiment, "quantize=none,int8_mixed,bitnet", "optimizer.lr=0", "run.dir=sweep")
+    runs = [config.parent for config in tmp_path.glob("sweep/*/config.yaml")]
+    assert len({read_metrics(run, "train/loss")[0] for run in runs}) == 3
+    first, *others = (read_checkpoint(run)["blocks.1.mlp.up.weight"] for run in runs)
+    assert all(torch.equal(first, other) for other in others)
+
+
+@full
 @pytest.mark.parametrize(
     "method", [["quantize=int8_mixed", "quantize.stochastic=true"], ["quantize=bitnet"], INT8_WEIGHTS]
 )
