@@ -12,3 +12,4 @@ data:
 train:
   steps: 200
   batch_size: 16
+  clip_norm: null

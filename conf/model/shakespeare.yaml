@@ -11,3 +11,4 @@ layers: 4
 heads: 4
 activation: squared_relu
 zero_init_outputs: true
+qk_norm: true

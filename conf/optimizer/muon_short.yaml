@@ -1,5 +1,5 @@
 # Muon for runs of a few hundred steps: a shorter memory, and embeddings that move faster.
 defaults: [muon, _self_]
-momentum: 0.8
+momentum: 0.85
 adamw:
-  lr: 0.02
+  lr: 0.01
