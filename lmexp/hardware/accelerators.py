@@ -176,6 +176,6 @@ class Auto(Hardware):
         if found.type == Cuda.device_type:
             return Cuda(**asdict(self)).resolve()
         backend = self.backend or torch.distributed.get_default_backend_for_device(found)
-        other = Accelerator(**asdict(self) | {"backend": backend})
-        other.device_type = found.type
+        other = Accelerator(**asdict(self))
+        other.device_type, other.backend = found.type, backend
         return other

@@ -54,7 +54,8 @@ class Cpu(Hardware):
 
         if self.peak_flops:
             return self.peak_flops
-        size, seconds = 512, []
+        size = 512
+        seconds: list[float] = []
         matrix = torch.ones(size, size, dtype=dtype)
         while len(seconds) < 20 and sum(seconds) < 0.05:
             start = time.perf_counter()

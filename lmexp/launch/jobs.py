@@ -74,7 +74,7 @@ def evaluate(config: Config) -> Metrics:
 def make_run(config: Config, saved_tokenizer: Path | None = None, kind: type[Run] = Run) -> Run:
     """A run that this node can start."""
     place = outside_place()
-    run = kind(config, saved_tokenizer, place and place.processes)
+    run = kind(config, saved_tokenizer, place.processes if place else None)
     hardware = run.hardware
     if place:
         if hardware.devices not in (None, place.local_processes):

@@ -42,9 +42,9 @@ def find_place() -> Place | None:
     """None unless a launcher started this process as a rank."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:  # torchrun and DeepSpeed
-        processes = int(env["WORLD_SIZE"])
-        local_processes = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or processes)
-        return Place(int(env["RANK"]), processes, int(env.get("LOCAL_RANK", 0)), local_processes)
+        count = int(env["WORLD_SIZE"])
+        per_node = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or count)
+        return Place(int(env["RANK"]), count, int(env.get("LOCAL_RANK", 0)), per_node)
     in_batch_script = "SLURM_JOB_NODELIST" in env and env.get("SLURM_STEP_ID", "") in ("", "4294967290")
     for rank, processes, local_rank, nodes, job in SCHEDULERS:
         if (
@@ -98,7 +98,7 @@ def join(place: Place, hardware: Hardware, store_file: str | None = None) -> Non
         world_size=place.processes,
         timeout=timeout,
     )
-    dist.distributed_c10d.default_pg_timeout = timeout  # type: ignore[attr-defined]  # for later groups
+    dist.distributed_c10d.default_pg_timeout = timeout  # for later groups
     sys.excepthook = sys.__excepthook__  # torch's own prefixes every line with the rank
 
 

@@ -120,7 +120,7 @@ def claim_devices(folder: Path, pool: Sequence[int], count: int) -> Iterator[lis
         raise UserError(f"A job needs {count} devices, and the sweep has {len(pool)}: lower hw.devices.")
     while True:
         with ExitStack() as locks:
-            claimed = []
+            claimed: list[int] = []
             with FileLock(folder / ".devices.lock"):
                 for index in pool:
                     with suppress(Timeout):

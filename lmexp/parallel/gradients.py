@@ -1,6 +1,6 @@
 """Summing, measuring and clipping gradients that are spread over ranks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 
 import torch
@@ -64,7 +64,7 @@ class GradientSum:
         self.sent.append((flat, dist.all_reduce(flat, group=self.group, async_op=True)))
 
 
-def squared_norm(gradients: Sequence[Tensor], copies: Tensor) -> Tensor:
+def squared_norm(gradients: list[Tensor], copies: Tensor) -> Tensor:
     """This rank's part of the squared norm, given how many ranks hold each of its shards."""
     if not gradients:
         return copies.new_zeros(())

@@ -41,7 +41,7 @@ class NamedOptimizerState:
 
     def _load_one(self, saved: SavedState, parameter: Tensor, group: dict[str, Any]) -> None:
         # Quantized state is not shaped like its weight, so such an optimizer offers templates.
-        offered = getattr(self.optimizer, "new_state", lambda _: {})(parameter) if saved.shapes else {}
+        offered: Any = getattr(self.optimizer, "new_state", lambda _: {})(parameter) if saved.shapes else {}
         templates = {key: offered.get(key, parameter) for key in saved.shapes}
         scalars_on_device = group.get("fused") or group.get("capturable")
         for key, value in saved.read_like(templates).items():

@@ -1,6 +1,7 @@
 """A step's forward and backward passes: one micro-batch after another, or through a pipeline."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,7 +69,7 @@ class Pipeline:
         """The summed loss on the last stage, and 0 on the others."""
         self.scale, self.loss_sum = scale, torch.zeros((), device=batch.targets.device)
         inputs = [batch.input_ids] if self.first else []
-        positions = {} if batch.positions is None else {"positions": batch.positions}
+        positions: dict[str, Any] = {} if batch.positions is None else {"positions": batch.positions}
         self.schedule.step(
             *inputs, target=batch.targets, return_outputs=False, targets=batch.targets, **positions
         )

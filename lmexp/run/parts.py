@@ -172,13 +172,13 @@ class Run:
 
     @cached_property
     def workload(self) -> Workload:
-        """Without its weights, which depend on where the run starts from."""
+        """Its initial weights are still the meta ones: the real ones depend on where the run starts from."""
         from lmexp.parallel.layout import PRECISIONS, Workload
 
         train = self.config["train"]
         return Workload(
             model=self.model,
-            initial_weight={}.__getitem__,
+            initial_weight=self.model.get_parameter,
             optimizer=self.optimizer,
             decay_norms_and_biases=train["decay_norms_and_biases"],
             precision=PRECISIONS[self.config["precision"]],

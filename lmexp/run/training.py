@@ -85,7 +85,7 @@ def train(attempt: Attempt) -> dict[str, Any]:
             schedule=run.schedule,
             evals=run.evals,
             score=_scorer(run, strategy, votes.stop_if_asked),
-            keeper=Keeper(saver, strategy, sync, attempt.checkpoint and attempt.checkpoint.step),
+            keeper=Keeper(saver, strategy, sync, attempt.checkpoint.step if attempt.checkpoint else None),
             meter=meter,
             votes=votes,
             log=log,

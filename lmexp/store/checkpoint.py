@@ -27,7 +27,7 @@ def checksum(path: Path) -> str:
 @lru_cache(4096)  # a launch opens its starting checkpoint several times
 def _checksum(path: Path, version: tuple[int, ...]) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def seal(manifest: dict[str, Any]) -> str:
