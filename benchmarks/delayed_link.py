@@ -72,9 +72,7 @@ def measure(hosts: list[Host]) -> tuple[float, float]:
     """The seconds of a round trip, and the bytes per second of one TCP stream."""
     near, far = hosts
     with running(far.command(sys.executable, "-c", ECHO, far.address)):
-        round_trip, rate = subprocess.check_output(
-            near.command(sys.executable, "-c", PROBE, far.address)
-        ).split()
+        round_trip, rate = subprocess.check_output(near.command(sys.executable, "-c", PROBE, far.address)).split()
     return float(round_trip), float(rate)
 
 

@@ -47,9 +47,7 @@ def main() -> None:
     command.add_argument("--only", choices=["loss", "speed"])
     command.add_argument("--modes", nargs="+", choices=list(MODES)[1:], default=list(MODES)[1:])
     options = command.parse_args()
-    modes = {
-        name: [*SMALL_MODEL, *ADAMW, "precision=bf16", *MODES[name]] for name in ("bf16", *options.modes)
-    }
+    modes = {name: [*SMALL_MODEL, *ADAMW, "precision=bf16", *MODES[name]] for name in ("bf16", *options.modes)}
     if options.only != "speed":
         compare_losses(modes, options)
     if options.only != "loss":
@@ -63,8 +61,7 @@ def compare_losses(modes: dict[str, list[str]], options: Namespace) -> None:
         losses[name] = [final(run, "val/loss") for run in runs]
     baseline = statistics.mean(losses["bf16"])
     rows = [
-        [name, spread(each, ".4f"), f"{statistics.mean(each) / baseline - 1:+.2%}"]
-        for name, each in losses.items()
+        [name, spread(each, ".4f"), f"{statistics.mean(each) / baseline - 1:+.2%}"] for name, each in losses.items()
     ]
     print_table(["Mode", "Validation loss", "Against bf16"], rows)
 

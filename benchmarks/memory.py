@@ -13,13 +13,7 @@ from pathlib import Path
 import psutil
 
 COMMON = ["optimizer=adamw", "hw=cpu", "train.batch_size=4", "train.micro_batch_size=1", "data.seq_len=32"]
-COMMON += [
-    "train.steps=3",
-    "eval.loss.limit=4",
-    "checkpoint.keep=1",
-    "run.sample_tokens=0",
-    "model.layers=16",
-]
+COMMON += ["train.steps=3", "eval.loss.limit=4", "checkpoint.keep=1", "run.sample_tokens=0", "model.layers=16"]
 LARGE = ["model.width=1024", "model.heads=16"]  # 206M parameters
 IDLE = ["model.width=16", "model.heads=2"]  # the same processes and libraries, with next to nothing to hold
 LAYOUTS = {
@@ -32,7 +26,7 @@ LMEXP = [sys.executable, "-m", "lmexp"]
 
 def peak_bytes(*arguments: str) -> int:
     """The highest resident size of any process that trains, from the kernel's own high-water mark."""
-    parent = psutil.Popen([*LMEXP, *arguments], stdout=subprocess.DEVNULL)
+    parent = psutil.Popen([*LMEXP, *arguments], stdout=sys.stderr)
     peaks: dict[int, int] = {}
     while parent.poll() is None:
         try:

@@ -24,13 +24,7 @@ METHODS = {
     "ddp": ["parallel=ddp"],
     "diloco": ["sync=diloco", "sync.diloco.every=50", *OUTER],
     "sparta": ["sync=sparta", "sync.sparta.p=0.02", "sync.sparta.delay=10"],
-    "both": [
-        "sync=[diloco,sparta]",
-        "sync.diloco.every=100",
-        *OUTER,
-        "sync.sparta.p=0.01",
-        "sync.sparta.delay=10",
-    ],
+    "both": ["sync=[diloco,sparta]", "sync.diloco.every=100", *OUTER, "sync.sparta.p=0.01", "sync.sparta.delay=10"],
 }
 
 
@@ -39,9 +33,7 @@ def parser(description: str | None, name: str | None, steps: int) -> argparse.Ar
     options.add_argument("--seeds", type=int, default=3)
     options.add_argument("--steps", type=int, default=steps)
     if name:
-        options.add_argument(
-            "--out", type=Path, default=f"runs/{name}", help="finished runs in it are reused"
-        )
+        options.add_argument("--out", type=Path, default=f"runs/{name}", help="finished runs in it are reused")
     options.add_argument("overrides", nargs="*", help="for every run")
     return options
 

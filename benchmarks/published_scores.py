@@ -75,10 +75,7 @@ def check_task(name: str, data: Path, out: Path, peer_python: str) -> bool:
     print(f"{name}: {agreeing} of {len(answers)} rows agree with lm_eval {peer['version']}")
     print(f"  largest difference in a log-likelihood: {largest_gap:.1e}")
     for kind in ("acc", "acc_stderr", "acc_norm", "acc_norm_stderr"):
-        print(
-            f"  {kind}: {metrics[f'{name}/{kind}']:.4f} against {peer['results'][f'{kind},none']:.4f}",
-            flush=True,
-        )
+        print(f"  {kind}: {metrics[f'{name}/{kind}']:.4f} against {peer['results'][f'{kind},none']:.4f}", flush=True)
     return agreeing == len(answers)
 
 

@@ -103,9 +103,7 @@ class Tokenizer(Protocol):
 class RowStream(Protocol):
     """Training rows that have no index, such as a streamed corpus or a weighted mix."""
 
-    def read(
-        self, cursor: Cursor, batch_size: int, share: Share, seed: int
-    ) -> Iterator[tuple[list[Row], Cursor]]:
+    def read(self, cursor: Cursor, batch_size: int, share: Share, seed: int) -> Iterator[tuple[list[Row], Cursor]]:
         """For each step after `cursor`, without end: this share's rows, and the cursor after the step."""
 
 

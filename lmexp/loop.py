@@ -61,11 +61,7 @@ class Loop:
             except Interrupted:
                 pass
             self.save()
-            status = (
-                "finished"
-                if progress.step == self.intervals.last_step and not progress.unlogged
-                else "stopped"
-            )
+            status = "finished" if progress.step == self.intervals.last_step and not progress.unlogged else "stopped"
         except Diverged:
             status = "diverged"
         self.keeper.wait()
@@ -106,9 +102,7 @@ class Loop:
         if not record:
             return
         due = [
-            each
-            for name, each in self.evals.items()
-            if self.intervals.due(progress.step, self.intervals.evals[name])
+            each for name, each in self.evals.items() if self.intervals.due(progress.step, self.intervals.evals[name])
         ]
         if due:
             with self.meter.paused(), self.sync.averaged():

@@ -47,6 +47,4 @@ def empty_like(tensor: Any, dtype: torch.dtype) -> Tensor:
     from torch.distributed.tensor import DTensor
 
     spec = replace(tensor._spec, tensor_meta=tensor._spec.tensor_meta._replace(dtype=dtype))
-    return DTensor(
-        empty, spec, requires_grad=False
-    )  # `from_local` would move an offloaded shard to the device
+    return DTensor(empty, spec, requires_grad=False)  # `from_local` would move an offloaded shard to the device

@@ -11,11 +11,7 @@ import pytest
 from tests.harness import read_checkpoint, read_metrics
 
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "and", "then", "it", "sleeps"]
-SGD = [
-    "optimizer=sgd",
-    "optimizer.lr=0.3",
-    "train.clip_norm=0.5",
-]  # Adam would hide a wrongly scaled gradient
+SGD = ["optimizer=sgd", "optimizer.lr=0.3", "train.clip_norm=0.5"]  # Adam would hide a wrongly scaled gradient
 
 
 def write_documents(path, count=40, seed=0):

@@ -107,9 +107,7 @@ def read_metrics(run, key=None):
     records = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
     if key:
         return [record[key] for record in records if key in record]
-    return [
-        {key: value for key, value in record.items() if not key.startswith("perf/")} for record in records
-    ]
+    return [{key: value for key, value in record.items() if not key.startswith("perf/")} for record in records]
 
 
 def read_checkpoint(run, prefix="model/"):

@@ -6,12 +6,7 @@ import importlib
 from lmexp.config import compose
 
 for name in (
-    *(
-        "torch._dynamo",
-        "torch.distributed.checkpoint",
-        "torch.distributed.launcher",
-        "torch.distributed.pipelining",
-    ),
+    *("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.launcher", "torch.distributed.pipelining"),
     *("torchdata.nodes", "lmexp.commands.train", "lmexp.parallel.sharding", "lmexp.run.training"),
 ):
     importlib.import_module(name)

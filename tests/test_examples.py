@@ -27,9 +27,7 @@ pytestmark = pytest.mark.slow
 def commands_of(script):
     """What the script asks of lmexp, as bash expands it."""
     shown = f'lmexp() {{ printf "%q " "$@"; echo; }}; source {shlex.quote(str(script))}'
-    lines = subprocess.check_output(
-        ["bash", "-c", shown], text=True, env=os.environ | {"LAUNCHER": "submitit_local"}
-    )
+    lines = subprocess.check_output(["bash", "-c", shown], text=True, env=os.environ | {"LAUNCHER": "submitit_local"})
     return [shlex.split(line) for line in lines.splitlines()]
 
 
@@ -44,12 +42,7 @@ def test_example_sweep(lmexp, small, script):
 
 def recipe_overrides(recipe, lmexp, real_data):
     """Only model, data source, sizes, intervals, warm-up, precision and hardware."""
-    web = [
-        "data=text",
-        f"data.path={real_data}/text/c4_sample.jsonl",
-        "data.seq_len=32",
-        "data.val_documents=4",
-    ]
+    web = ["data=text", f"data.path={real_data}/text/c4_sample.jsonl", "data.seq_len=32", "data.val_documents=4"]
     if recipe == "quantized_llama":
         rows = real_data / "eval" / "hellaswag_activitynet.jsonl"
         return [*web, f"eval.hellaswag.path={rows}", "eval.hellaswag.limit=2"]
@@ -80,14 +73,7 @@ def recipe_overrides(recipe, lmexp, real_data):
     ],
 )
 def test_recipe_learns_and_resumes(lmexp, real_data, recipe):
-    small = [
-        "model=tiny",
-        "model.width=32",
-        "model.layers=2",
-        "hw=cpu",
-        "train.steps=12",
-        "eval.loss.limit=8",
-    ]
+    small = ["model=tiny", "model.width=32", "model.layers=2", "hw=cpu", "train.steps=12", "eval.loss.limit=8"]
     own = recipe_overrides(recipe, lmexp, real_data)
     lmexp(f"experiment={recipe}", *small, *own, "eval.loss.every=3", "train.stop_at=6", "run.dir=run")
     lmexp("resume", "run")

@@ -46,14 +46,10 @@ def test_a_step_equals_plain_torch(lmexp, small, layout):
 
     lmexp(*experiment, layout, "run.dir=run")
     (record,) = read_metrics(lmexp.folder / "run")
-    assert (record["train/loss"], record["train/grad_norm"]) == pytest.approx(
-        (loss.item(), norm.item()), rel=1e-5
-    )
+    assert (record["train/loss"], record["train/grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
     assert record["targets"] == (targets != -100).sum()
     trained = read_checkpoint(lmexp.folder / "run")
-    update = torch.cat(
-        [(weight.detach() - before[name]).flatten() for name, weight in model.named_parameters()]
-    )
+    update = torch.cat([(weight.detach() - before[name]).flatten() for name, weight in model.named_parameters()])
     ours = torch.cat([(trained[name] - before[name]).flatten() for name in before])
     assert ours.dist(update) < 1e-5 * update.norm()
 
@@ -79,22 +75,12 @@ def test_evaluating_logging_and_profiling_leave_the_curve_alone(lmexp, small):
     assert [record["step"] for record in busy if "val/loss" in record] == [3, 6, 7]
     assert all(plain[record["step"] - 1].items() <= record.items() for record in busy)
     (trace,) = (lmexp.folder / "busy" / "profile").iterdir()
-    steps = {
-        event["name"]
-        for event in json.loads(trace.read_text())["traceEvents"]
-        if "ProfilerStep" in event["name"]
-    }
+    steps = {event["name"] for event in json.loads(trace.read_text())["traceEvents"] if "ProfilerStep" in event["name"]}
     assert steps == {"ProfilerStep#3", "ProfilerStep#4", "ProfilerStep#5"}
 
 
 def test_divergence_ends_the_run_and_keeps_a_good_checkpoint(lmexp, small):
-    wild = [
-        "optimizer=sgd",
-        "optimizer.lr=1e12",
-        "train.clip_norm=null",
-        "checkpoint.every=1",
-        "checkpoint.keep=1",
-    ]
+    wild = ["optimizer=sgd", "optimizer.lr=1e12", "train.clip_norm=null", "checkpoint.every=1", "checkpoint.keep=1"]
     command = [*small, *wild, "train.steps=30", "parallel=ddp", "run.dir=run"]
     assert "diverged" in lmexp(*command, status=1).stderr
     result = read_result(lmexp.folder / "run")

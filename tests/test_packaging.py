@@ -24,9 +24,7 @@ def call(*command, **options):
 @pytest.fixture
 def source(tmp_path):
     for name in ("lmexp", "conf"):
-        shutil.copytree(
-            ROOT / name, tmp_path / "source" / name, ignore=shutil.ignore_patterns("__pycache__", "conf")
-        )
+        shutil.copytree(ROOT / name, tmp_path / "source" / name, ignore=shutil.ignore_patterns("__pycache__", "conf"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path / "source")
     return tmp_path / "source"
@@ -39,19 +37,9 @@ def install_and_train(requirement, folder):
     (next((folder / "env").glob("lib/*/site-packages")) / "borrowed.pth").write_text(str(borrowed))
     python, env = folder / "env" / "bin" / "python", os.environ | {"PYTHONPATH": ""}
     call(
-        python,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-build-isolation",
-        "--ignore-installed",
-        requirement,
-        env=env,
+        python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", requirement, env=env
     )
-    assert str(folder / "env") in call(
-        python, "-c", "import lmexp.conf as c; print(c.__file__)", cwd=folder, env=env
-    )
+    assert str(folder / "env") in call(python, "-c", "import lmexp.conf as c; print(c.__file__)", cwd=folder, env=env)
     overrides = ["model.width=16", "train.steps=2", "eval.loss.limit=2", "parallel=ddp", "run.dir=run"]
     call(python.with_name("lmexp"), *overrides, cwd=folder, env=env)
     assert read_result(folder / "run")["status"] == "finished"

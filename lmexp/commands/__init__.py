@@ -9,19 +9,7 @@ from lmexp.errors import RunError, UserError, explain
 
 __all__ = ["main"]
 
-COMMANDS = [
-    "train",
-    "resume",
-    "fork",
-    "reproduce",
-    "plan",
-    "data",
-    "verify",
-    "eval",
-    "generate",
-    "export",
-    "compare",
-]
+COMMANDS = ["train", "resume", "fork", "reproduce", "plan", "data", "verify", "eval", "generate", "export", "compare"]
 
 
 def main() -> None:

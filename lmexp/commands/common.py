@@ -38,12 +38,7 @@ def parser(name: str, doc: str | None) -> Parser:
 def add_overrides(command: argparse.ArgumentParser) -> None:
     command.add_argument("overrides", nargs="*", help="key=value or group=option")
     command.add_argument(
-        "--config-dir",
-        "-cd",
-        dest="config_dirs",
-        action="append",
-        default=[],
-        help="your own YAML and Python",
+        "--config-dir", "-cd", dest="config_dirs", action="append", default=[], help="your own YAML and Python"
     )
 
 
@@ -100,14 +95,7 @@ def model_config(
 ) -> Config:
     """A config that starts from MODEL, which is a run, a Hugging Face folder or a hub name, to use and not train."""
     own = {key_of(each) for each in overrides}
-    fresh = {
-        "precision": "fp32",
-        "parallel": "auto",
-        "hw": "auto",
-        "optimizer": "sgd",
-        "sync": "none",
-        "eval": "loss",
-    }
+    fresh = {"precision": "fp32", "parallel": "auto", "hw": "auto", "optimizer": "sgd", "sync": "none", "eval": "loss"}
     options = [f"{group}={option}" for group, option in fresh.items() if group not in own]
     checkpoint = RunFolder(model).checkpoint(step) if is_run(model) else find_checkpoint(model)
     if checkpoint is None:
@@ -130,6 +118,4 @@ def load_model(
     from lmexp.models import materialise
 
     weight = find_start(run, None).initial_weight
-    return materialise(
-        run.model, weight, run.hardware.device, run.workload.precision.compute
-    ).eval(), run.tokenizer
+    return materialise(run.model, weight, run.hardware.device, run.workload.precision.compute).eval(), run.tokenizer

@@ -37,10 +37,7 @@ def main(argv: list[str]) -> None:
     say(f"\nStep {args.step}, with the targets «marked»:")
     for number, row in enumerate(rows, 1):
         padding = len(row.input_ids) - row.tokens
-        say(
-            f"\n{number:>3}  {marked(row, dataset.tokenizer)}"
-            + (f"  (+{padding} padding)" if padding else "")
-        )
+        say(f"\n{number:>3}  {marked(row, dataset.tokenizer)}" + (f"  (+{padding} padding)" if padding else ""))
 
 
 def statistics(dataset: Dataset) -> dict[str, Any]:

@@ -47,10 +47,7 @@ def _show_sample(folder: RunFolder) -> None:
 
     config = folder.config
     latest = max(folder.checkpoints_path.glob("step_*"), key=lambda path: path.stat().st_mtime)
-    if (
-        not config["run"]["sample_tokens"]
-        or sum(f.stat().st_size for f in latest.iterdir()) > SAMPLE_LIMIT_BYTES
-    ):
+    if not config["run"]["sample_tokens"] or sum(f.stat().st_size for f in latest.iterdir()) > SAMPLE_LIMIT_BYTES:
         return
     try:
         model, tokenizer = load_model(str(folder.path), ["hw=cpu"])

@@ -24,9 +24,7 @@ def main(argv: list[str]) -> None:
     if checkpoint is None or args.step not in (None, checkpoint.step):
         raise UserError(f"{args.run} is not a run folder: give the folder that training wrote.")
     with stdout_reserved():
-        config = model_config(
-            str(checkpoint.path), ["eval=none", "hw=cpu", *args.overrides], None, args.config_dirs
-        )
+        config = model_config(str(checkpoint.path), ["eval=none", "hw=cpu", *args.overrides], None, args.config_dirs)
         run = Evaluation(copy.deepcopy(config))
         import torch
 

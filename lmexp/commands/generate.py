@@ -49,9 +49,7 @@ def text_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
 
 def chat_ids(tokenizer: Tokenizer, prompt: str, system: str | None) -> list[int]:
     turns = {"system": system, "user": prompt}
-    return chat_prompt(
-        tokenizer, [{"role": role, "content": text} for role, text in turns.items() if text is not None]
-    )
+    return chat_prompt(tokenizer, [{"role": role, "content": text} for role, text in turns.items() if text is not None])
 
 
 def printable(text: str) -> str:

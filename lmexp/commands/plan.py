@@ -62,9 +62,7 @@ def run_without_downloads(config: Config) -> Run:
             config["model"]["vocab_size"] = config["model"]["vocab_size"] or run.given_tokenizer.vocab_size
     else:
         return Run(config)
-    warn(
-        "The data was not read, since that needs a download: add --download to check it and count its passes."
-    )
+    warn("The data was not read, since that needs a download: add --download to check it and count its passes.")
     return UnreadRun(config)
 
 

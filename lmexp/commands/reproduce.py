@@ -31,9 +31,7 @@ def main(argv: list[str]) -> None:
     beside_run = source.name == "config.yaml" and is_run(source.parent)
     original = RunFolder(source.parent if beside_run else source) if beside_run or source.is_dir() else None
     frozen = original.config if original else check_plain_keys(read_yaml(source))
-    config = inherited(
-        frozen, args.overrides, args.config_dirs, run_dir=None, stop_at=frozen["train"]["stop_at"]
-    )
+    config = inherited(frozen, args.overrides, args.config_dirs, run_dir=None, stop_at=frozen["train"]["stop_at"])
     if original and config["run"]["dir"] and Path(config["run"]["dir"]).resolve() == original.path.resolve():
         raise UserError("run.dir is the original's own folder: give the new run another one.")
     origin = derived_origin(original, args.overrides) if original else Origin(args.overrides)
@@ -52,21 +50,12 @@ def main(argv: list[str]) -> None:
 def compare_runs(original: RunFolder, repeat: RunFolder) -> dict[str, Any]:
     before, after = original.provenance, repeat.provenance
     changes = {"experiment": differences(experiment_of(original.config), experiment_of(repeat.config))}
-    topics = {
-        "data": ["fingerprints"],
-        "code": ["code", "git"],
-        "packages": ["packages"],
-        "hardware": ["hardware"],
-    }
+    topics = {"data": ["fingerprints"], "code": ["code", "git"], "packages": ["packages"], "hardware": ["hardware"]}
     for topic, keys in topics.items():
-        changes[topic] = differences(
-            *(flatten({key: side[key] or {} for key in keys}) for side in (before, after))
-        )
+        changes[topic] = differences(*(flatten({key: side[key] or {} for key in keys}) for side in (before, after)))
     copied_steps = (before["parent"] or {}).get("step", 0)  # a fork takes these from its parent
     repeated = {record["step"]: record for record in repeat.metrics() if record["step"] > copied_steps}
-    pairs = [
-        (record, repeated[record["step"]]) for record in original.metrics() if record["step"] in repeated
-    ]
+    pairs = [(record, repeated[record["step"]]) for record in original.metrics() if record["step"] in repeated]
     first = next(filter(None, (_difference(*pair) for pair in pairs)), None)
     return {"compared_steps": len(pairs), "first_difference": first, "changes": changes}
 
@@ -81,9 +70,7 @@ def _difference(before: Metrics, after: Metrics) -> dict[str, Any] | None:
 def describe(report: dict[str, Any]) -> str:
     lines = [f"\n{report['folder']}: {report['status']}."]
     if first := report.get("first_difference"):
-        lines.append(
-            "First difference at step {step}: {metric} was {original!r}, and is {repeated!r}.".format(**first)
-        )
+        lines.append("First difference at step {step}: {metric} was {original!r}, and is {repeated!r}.".format(**first))
     elif report.get("compared_steps"):
         lines.append(
             f"All {report['compared_steps']} steps that were trained again and logged are identical to the original's."

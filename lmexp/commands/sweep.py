@@ -29,9 +29,7 @@ def sweep(args: argparse.Namespace, composer: Composer, composed: DictConfig) ->
     hydra = composed.hydra
     given = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
     overrides = parse([*given, *hydra.overrides.task])
-    swept = list(
-        dict.fromkeys(key_of(each.get_key_element()) for each in overrides if each.is_sweep_override())
-    )
+    swept = list(dict.fromkeys(key_of(each.get_key_element()) for each in overrides if each.is_sweep_override()))
     if "run.dir" in swept:
         raise UserError("Under -m, run.dir is the one folder that holds all the jobs: give a single value.")
     folder = Path(str(composed.run.dir or new_folder_name("sweep_"))).expanduser().absolute()
@@ -52,9 +50,7 @@ def sweep(args: argparse.Namespace, composer: Composer, composed: DictConfig) ->
     finally:
         (folder / "multirun.yaml").unlink(missing_ok=True)
     if is_leader():
-        _conclude(
-            folder, folders if is_grid else sorted(filter(is_run, folder.iterdir())), composed.run.metric
-        )
+        _conclude(folder, folders if is_grid else sorted(filter(is_run, folder.iterdir())), composed.run.metric)
 
 
 def _samples(overrides: list[Override]) -> list[list[str]]:
@@ -109,10 +105,6 @@ def _conclude(folder: Path, jobs: list[Path], metric: str) -> None:
         print_comparison([folder], metric)
     say(f"\nFor the curves: lmexp compare {shlex.quote(str(folder))} --html report.html")
     if bad := [
-        f"{job.name} ({each['status']})"
-        for job, each in results.items()
-        if each["status"] in ("failed", "diverged")
+        f"{job.name} ({each['status']})" for job, each in results.items() if each["status"] in ("failed", "diverged")
     ]:
-        raise RunError(
-            f"{len(bad)} of {len(results)} jobs did not finish: {', '.join(bad)}. See their result.json."
-        )
+        raise RunError(f"{len(bad)} of {len(results)} jobs did not finish: {', '.join(bad)}. See their result.json.")

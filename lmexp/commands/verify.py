@@ -41,9 +41,7 @@ TOLERANCES = {"loss": 1e-4, "grad_norm": 1e-3, "weights": 1e-2}
 
 def main(argv: list[str]) -> None:
     command = parser("verify", __doc__)
-    command.add_argument(
-        "--only", action="append", choices=list(CASES), help="run just this case; may repeat"
-    )
+    command.add_argument("--only", action="append", choices=list(CASES), help="run just this case; may repeat")
     command.add_argument("--json", action="store_true")
     add_overrides(command)
     args = command.parse_args(argv)
@@ -104,11 +102,7 @@ def _differences(folder: RunFolder, reference: RunFolder) -> dict[str, float]:
     apart = math.hypot(*(float(ours.read(name).dist(theirs.read(name))) for name in theirs.shapes))
     moved = math.hypot(*(float(theirs.read(name).dist(initial(name))) for name in theirs.shapes))
     weights = apart / max(moved, 1e-12)
-    return {
-        "loss": largest("train/loss", "val/loss"),
-        "grad_norm": largest("train/grad_norm"),
-        "weights": weights,
-    }
+    return {"loss": largest("train/loss", "val/loss"), "grad_norm": largest("train/grad_norm"), "weights": weights}
 
 
 def _describe(case: dict[str, Any]) -> str:
@@ -119,9 +113,5 @@ def _describe(case: dict[str, Any]) -> str:
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    with (
-        Path(os.devnull).open("w") as nowhere,
-        redirected(1, nowhere.fileno()),
-        redirected(2, nowhere.fileno()),
-    ):
+    with Path(os.devnull).open("w") as nowhere, redirected(1, nowhere.fileno()), redirected(2, nowhere.fileno()):
         yield

@@ -53,8 +53,7 @@ def setting_charts(comparison: Comparison) -> Iterator[tuple[str, bytes]]:
 def mean_curve(trials: list[Trial], metric: str) -> np.ndarray:
     """Rows of tokens and the mean, least and greatest value, at the steps that all of `trials` logged."""
     curves = [
-        {r["step"]: (r["tokens"], r[metric]) for r in trial.records if is_number(r.get(metric))}
-        for trial in trials
+        {r["step"]: (r["tokens"], r[metric]) for r in trial.records if is_number(r.get(metric))} for trial in trials
     ]
     steps = sorted(set.intersection(*map(set, curves))) if curves else []
     if not steps:

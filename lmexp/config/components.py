@@ -37,9 +37,7 @@ def check_node(key: str, node: Any, injected: Collection[str] = (), reserved: Co
     if not is_component(node):
         group, _, name = key.partition(".")
         fix = f"choose it with {group}={name}" if name else f"choose an option with {group}=NAME"
-        raise UserError(
-            f"{key} is not a selected component (it has no _target_): check the spelling, or {fix}."
-        )
+        raise UserError(f"{key} is not a selected component (it has no _target_): check the spelling, or {fix}.")
     target = locate(node["_target_"], key)
     parameters, takes_any = _parameters(target)
     own = {name: parameter for name, parameter in parameters.items() if name not in injected}
@@ -94,9 +92,7 @@ def check_type(key: str, value: Any, annotation: Any) -> Any:
         where = ".".join([key, *map(str, inner[:1])])
         if problems[0]["type"] == "extra_forbidden":
             raise UserError(f"{where} is not a setting: check its spelling.") from None
-        reasons = " or ".join(
-            dict.fromkeys(each["msg"].removeprefix("Input should be ") for each in problems)
-        )
+        reasons = " or ".join(dict.fromkeys(each["msg"].removeprefix("Input should be ") for each in problems))
         raise UserError(f"{where}={problems[0]['input']!r} is not valid. Expected {reasons}.") from None
     if isinstance(value, bool) and not isinstance(checked, bool):
         raise UserError(f"{key}={value} is not valid: it is not a switch.")

@@ -99,9 +99,7 @@ def apply_overrides(config: Config, overrides: Sequence[str], config_dirs: Seque
             chosen = composer.with_hydra([str(each.input_line) for each in options])
             for each in options:
                 node = chosen[each.key_or_group]
-                changed[each.key_or_group] = (
-                    OmegaConf.to_container(node) if OmegaConf.is_config(node) else node
-                )
+                changed[each.key_or_group] = OmegaConf.to_container(node) if OmegaConf.is_config(node) else node
         for each in parsed:
             if each not in options:
                 value = None if each.is_delete() else each.value()
@@ -155,11 +153,7 @@ def parse(overrides: Sequence[str]) -> list[Override]:
 
 def quote(value: object) -> str:
     """A string as the value of an override."""
-    return (
-        "'"
-        + re.sub(r"(\\*)('|$)", lambda found: found[1] * 2 + "\\'" * len(found[2]), escape(str(value)))
-        + "'"
-    )
+    return "'" + re.sub(r"(\\*)('|$)", lambda found: found[1] * 2 + "\\'" * len(found[2]), escape(str(value))) + "'"
 
 
 @contextmanager
@@ -172,9 +166,7 @@ def explained() -> Iterator[None]:
     except MissingConfigException as error:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         options = error.options or sorted(file.stem for file in (BUILT_IN / group).glob("*.yaml"))
-        raise UserError(
-            f"{group or 'The config'} has no option {option!r}.{suggestion(option, options)}"
-        ) from None
+        raise UserError(f"{group or 'The config'} has no option {option!r}.{suggestion(option, options)}") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         if ambiguous := re.match(r"(?:Ambiguous value for argument|Sweep parameters) '(.*)'", str(error)):
             key = key_of(ambiguous[1])
@@ -197,6 +189,4 @@ def _check_config_dir(folder: Path) -> None:
         raise UserError(f"--config-dir {folder} is not a folder.")
     for file in folder.glob("*/*.yaml"):
         if (BUILT_IN / file.relative_to(folder)).exists() and folder.resolve() != BUILT_IN.resolve():
-            raise UserError(
-                f"{file} has a built-in option's name, so Hydra would ignore it: rename the file."
-            )
+            raise UserError(f"{file} has a built-in option's name, so Hydra would ignore it: rename the file.")

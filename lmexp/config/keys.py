@@ -4,10 +4,7 @@ from typing import Any
 
 from lmexp.store.secrets import redact
 
-ALTERNATIVES = (
-    ("train.steps", "train.epochs", "train.tokens"),
-    ("schedule.warmup_steps", "schedule.warmup_fraction"),
-)
+ALTERNATIVES = (("train.steps", "train.epochs", "train.tokens"), ("schedule.warmup_steps", "schedule.warmup_fraction"))
 LAYOUT_NODES = ("parallel", "hw", "logger", "eval", "checkpoint", "profile", "run", "hydra")
 LAYOUT_KEYS = (
     *("train.micro_batch_size", "train.stop_at", "train.log_every", "train.max_skipped_steps"),

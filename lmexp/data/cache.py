@@ -39,9 +39,7 @@ def cached(key: Any, build: Callable[[Path], dict[str, Any]]) -> Entry:
         with filelock.FileLock(folder.with_suffix(".lock")):  # the system frees it when its holder dies
             return _read(folder) or _build(folder, build)
     except OSError as error:
-        raise RunError(
-            f"The cache in {root} cannot be written: {error}. Set LMEXP_CACHE to move it."
-        ) from error
+        raise RunError(f"The cache in {root} cannot be written: {error}. Set LMEXP_CACHE to move it.") from error
 
 
 def _read(folder: Path) -> Entry | None:
@@ -78,10 +76,7 @@ def digest(value: Any) -> str:
 def contents(files: Sequence[str]) -> str:
     """Equal for files that read the same, wherever they lie. A hub URL names a commit, which serves."""
     return digest(
-        [
-            file if "://" in file else (format_of(file), compression_of(file), _file_digest(file))
-            for file in files
-        ]
+        [file if "://" in file else (format_of(file), compression_of(file), _file_digest(file)) for file in files]
     )
 
 

@@ -59,19 +59,14 @@ class Chat(FileSource):
         lengths = np.concatenate([store.lengths for store in stores])
         seq_len, counts = self.seq_len or int(lengths.max()), Counter[str]()
         keys = ("data.path", "data.val_path")
-        chosen = [
-            (store, self._choose(store, key, seq_len, counts))
-            for store, key in zip(stores, keys, strict=False)
-        ]
+        chosen = [(store, self._choose(store, key, seq_len, counts)) for store, key in zip(stores, keys, strict=False)]
         quantiles = np.quantile(lengths, [0, 0.5, 0.9, 0.99, 1], method="higher").tolist()
         statistics = {
             "conversations": len(lengths),
             "length_quantiles": dict(zip(("min", "50%", "90%", "99%", "max"), quantiles, strict=True)),
             **{name: counts[name] for name in LOSSES},
         }
-        losses = [
-            LOSSES[name].format(count=count, seq_len=seq_len) for name, count in counts.items() if count
-        ]
+        losses = [LOSSES[name].format(count=count, seq_len=seq_len) for name, count in counts.items() if count]
         return sequence_dataset(
             chosen,
             self.val_fraction,
@@ -109,9 +104,7 @@ class Chat(FileSource):
         if self.template != "auto" or not source:
             source = self._template_source()
             special_tokens += _special_tokens_in(source)
-        texts = (
-            json.dumps(conversation_of(record), ensure_ascii=False, default=str) for record in _records(files)
-        )
+        texts = (json.dumps(conversation_of(record), ensure_ascii=False, default=str) for record in _records(files))
         texts_to_fit = itertools.chain([source, string.printable], texts)
         tokenizer = fitted(tokenizer, (contents(files), source), texts_to_fit)
         assert isinstance(tokenizer, Vocabulary)
@@ -126,9 +119,7 @@ class Chat(FileSource):
         if "{{" in name:
             return name
         if not Path(name).expanduser().is_file():
-            raise UserError(
-                f"data.template must be auto, {', '.join(sorted(SHIPPED))} or a Jinja file that exists."
-            )
+            raise UserError(f"data.template must be auto, {', '.join(sorted(SHIPPED))} or a Jinja file that exists.")
         source = read_text(name)
         if "{{" not in source:
             raise UserError(f"data.template: {name} is not a Jinja template.")

@@ -45,13 +45,8 @@ def _turns(record: Record) -> list[Any]:
         if record.get(name) is not None:
             return _listed(record, name, record.get(name))
     if record.get("instruction") is not None:
-        question = "\n\n".join(
-            filter(None, (_text(record, record.get(name)) for name in ("instruction", "input")))
-        )
-        exchanges = [
-            *_listed(record, "history", record.get("history") or []),
-            [question, record.require("output")],
-        ]
+        question = "\n\n".join(filter(None, (_text(record, record.get(name)) for name in ("instruction", "input"))))
+        exchanges = [*_listed(record, "history", record.get("history") or []), [question, record.require("output")]]
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in exchanges):
             raise record.error("history must be a list of [question, answer] pairs.")
         return [turn for pair in exchanges for turn in map(_turn, ("user", "assistant"), pair)]

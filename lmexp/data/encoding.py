@@ -59,9 +59,7 @@ class Encoder:
 
     def join(self, pieces: list[Piece]) -> np.ndarray:
         parts = []
-        for piece, ids in zip(
-            pieces, self.encode([piece.context + piece.text for piece in pieces]), strict=True
-        ):
+        for piece, ids in zip(pieces, self.encode([piece.context + piece.text for piece in pieces]), strict=True):
             parts += [ids[len(self.encode([piece.context])[0]) :]] if piece.context else [self.opening, ids]
             parts += [self.closing] if piece.last else []
         return np.concatenate(parts)
@@ -77,9 +75,7 @@ class Encoder:
                 return cut
         raise UserError(f"A long document has no place to cut between tokens, near {text[-40:]!r}.")
 
-    def write(
-        self, documents: Iterable[Document], folder: Path, expected_chars: int | None
-    ) -> dict[str, Any]:
+    def write(self, documents: Iterable[Document], folder: Path, expected_chars: int | None) -> dict[str, Any]:
         """Write the ids to `folder`/tokens, and return their summary."""
         hasher, counts, largest = xxhash.xxh3_128(), Counter[str](), 0
         jobs = _jobs(piece for document in documents for piece in self.pieces(document))
@@ -106,13 +102,7 @@ class Progress(tqdm):
     def __init__(self, unit: str, total: int | None = None) -> None:
         seconds = 0.2 if sys.stderr.isatty() else 5
         super().__init__(
-            desc="Tokenizing",
-            total=total,
-            unit=unit,
-            unit_scale=True,
-            delay=1,
-            mininterval=seconds,
-            leave=False,
+            desc="Tokenizing", total=total, unit=unit, unit_scale=True, delay=1, mininterval=seconds, leave=False
         )
 
 

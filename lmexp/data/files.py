@@ -48,10 +48,7 @@ def find_files(
 ) -> Found:
     """The files that the config's `key` names, in order. A literal path wins over a glob."""
     if not isinstance(path, str | Path):
-        each = [
-            find_files(one, key, split=split, subset=subset, revision=revision, download=download)
-            for one in path
-        ]
+        each = [find_files(one, key, split=split, subset=subset, revision=revision, download=download) for one in path]
         if not each:
             raise UserError(f"{key} is an empty list: name a file.")
         files = dict.fromkeys(file for found in each for file in found.files)
@@ -59,9 +56,7 @@ def find_files(
         return Found(list(files), skipped, all(found.has_splits for found in each))
     name, local = str(path), Path(path).expanduser()
     if "://" in name:
-        raise UserError(
-            f"{key} is a URL ({without_credentials(name)}): download it and give the file's path."
-        )
+        raise UserError(f"{key} is a URL ({without_credentials(name)}): download it and give the file's path.")
     if name and local.is_dir():
         return _in_folder(local, key, split)
     if local.is_file():
@@ -90,9 +85,7 @@ def _in_folder(folder: Path, key: str, split: str) -> Found:
 
         with _explained(f"{key}: {folder} does not load as a saved data set"):
             saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
-            files = [
-                entry["filename"] for entry in (_pick(saved, split) if has_splits else saved).cache_files
-            ]
+            files = [entry["filename"] for entry in (_pick(saved, split) if has_splits else saved).cache_files]
         return Found(files, [], has_splits)
     names = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207 (this one leaves out hidden files)
     files = sorted(filter(_is_file, (str(folder / name) for name in names)))
@@ -102,9 +95,7 @@ def _in_folder(folder: Path, key: str, split: str) -> Found:
     return Found(known, [file for file in files if not format_of(file)])
 
 
-def hub_files(
-    name: str, key: str, split: str, subset: str | None, revision: str | None, download: bool
-) -> list[str]:
+def hub_files(name: str, key: str, split: str, subset: str | None, revision: str | None, download: bool) -> list[str]:
     """A split's Arrow files in the `datasets` cache or, without `download`, the URLs of its files."""
     import datasets
 

@@ -56,10 +56,7 @@ class ChatEncoder:
     def conversation(self, conversation: Conversation) -> Marked:
         messages, tools = conversation = Conversation(*self._disguised(list(conversation)))
         text = self.template.render(messages, tools)
-        edges = [
-            0,
-            *(edge for index in conversation.replies for edge in self._reply(conversation, index, text)),
-        ]
+        edges = [0, *(edge for index in conversation.replies for edge in self._reply(conversation, index, text))]
         if edges != sorted(edges):
             raise _unmaskable("it reorders the replies")
         parts = [self._aliased(text[start:stop]) for start, stop in itertools.pairwise([*edges, len(text)])]
@@ -132,9 +129,7 @@ def _check_calls(message: Message, rendered: str) -> None:
 
 
 def _shows_everything(conversation: Conversation, text: str) -> bool:
-    expected = [
-        message["content"].strip() for message in conversation.messages if message["role"] != "assistant"
-    ]
+    expected = [message["content"].strip() for message in conversation.messages if message["role"] != "assistant"]
     for tool in conversation.tools or ():
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         expected.append(str(function.get("name", "")) if isinstance(function, dict) else "")

@@ -50,10 +50,7 @@ class Mix:
                 for split in ("train", "validation")
             },
             statistics={
-                name: {
-                    "share_of_rows": round(float(weights[name] / total), 6),
-                    "rows_per_epoch": part.rows_per_epoch,
-                }
+                name: {"share_of_rows": round(float(weights[name] / total), 6), "rows_per_epoch": part.rows_per_epoch}
                 | part.statistics
                 for name, part in parts.items()
             },
@@ -79,9 +76,7 @@ class Mix:
         if own not in (None, self.seq_len, getattr(type(source), "seq_len", own)):
             warnings.append(f"{name}: the mix's data.seq_len={self.seq_len} replaces its own {own}.")
         shared = {"seq_len", "isolate_documents", "streaming"} & {field.name for field in fields(source)}
-        return replace(
-            source, **{key: getattr(self, key) for key in shared if getattr(self, key) is not None}
-        )
+        return replace(source, **{key: getattr(self, key) for key in shared if getattr(self, key) is not None})
 
 
 def _load_all(sources: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Dataset]:
@@ -92,13 +87,9 @@ def _load_all(sources: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Datase
         tokenizer = parts[name].tokenizer
     templates = {getattr(part.tokenizer, "chat_template", None) for part in parts.values()}
     if len(templates) > 1:
-        raise UserError(
-            "A model has one chat template: give every chat source of the mix the same `template`."
-        )
+        raise UserError("A model has one chat template: give every chat source of the mix the same `template`.")
     return {
-        name: parts[name]
-        if parts[name].tokenizer.fingerprint == tokenizer.fingerprint
-        else source.load(tokenizer)
+        name: parts[name] if parts[name].tokenizer.fingerprint == tokenizer.fingerprint else source.load(tokenizer)
         for name, source in sources.items()
     }
 
@@ -119,9 +110,7 @@ class MixedRows:
             count, rest = count - before, rest - weight
         raise AssertionError("the last source takes every row that reaches it")
 
-    def read(
-        self, cursor: Cursor, batch_size: int, share: Share, seed: int
-    ) -> Iterator[tuple[list[Row], Cursor]]:
+    def read(self, cursor: Cursor, batch_size: int, share: Share, seed: int) -> Iterator[tuple[list[Row], Cursor]]:
         streams: dict[str, Iterator[tuple[list[Row], Cursor]]] = {}
         states = dict(cursor.shards)
         for start in itertools.count(cursor.rows, batch_size):

@@ -34,9 +34,7 @@ def whole_files(files: Sequence[str]) -> list[Part]:
         import fsspec
 
         system, path = fsspec.url_to_fs(folder)
-        sizes |= {
-            f"{folder}/{Path(entry['name']).name}": entry["size"] for entry in system.ls(path, detail=True)
-        }
+        sizes |= {f"{folder}/{Path(entry['name']).name}": entry["size"] for entry in system.ls(path, detail=True)}
     return [Part(file, sizes[file], 0, sizes[file]) for file in files]
 
 
@@ -56,9 +54,7 @@ def read_part(part: Part, column: str, position: int = 0) -> Iterator[tuple[int,
     """Each document from `position` on, with the position that leads back to it. Empty ones are included."""
     check_not_tokens(part.file)
     if format_of(part.file) in ("parquet", "arrow"):
-        records = table_records(
-            part.file, Fraction(part.start, part.size), Fraction(part.stop, part.size), position
-        )
+        records = table_records(part.file, Fraction(part.start, part.size), Fraction(part.stop, part.size), position)
         return enumerate((text_of(record, column) for record in records), position)
     if not compression_of(part.file) and (is_plain_text(part.file) or _is_json_lines(part.file)):
         return _by_offset(part, column, position)

@@ -27,9 +27,7 @@ class FileSource:
 
     def find_splits(self, download: bool = True) -> Splits:
         def find(path: Paths, key: str, split: str) -> Found:
-            return find_files(
-                path, key, split=split, subset=self.subset, revision=self.revision, download=download
-            )
+            return find_files(path, key, split=split, subset=self.subset, revision=self.revision, download=download)
 
         train, validation = find(self.path, "data.path", self.split), Found([], [])
         if self.val_path is not None:
@@ -43,9 +41,7 @@ class FileSource:
         held = {Path(file).resolve() for file in validation.files}
         unseen = [file for file in train.files if not held or Path(file).resolve() not in held]
         if not unseen:
-            warnings.append(
-                "data.val_path holds the training data, so the validation loss is a training loss."
-            )
+            warnings.append("data.val_path holds the training data, so the validation loss is a training loss.")
         elif count := len(train.files) - len(unseen):
             warnings.append(f"Files of data.path left out of training because they validate: {count:,}.")
         return Splits(unseen or train.files, validation.files, warnings)

@@ -14,17 +14,7 @@ from lmexp.errors import UserError
 
 VALIDATION_BYTES = 200_000
 # Other people's packages, generated tables, and what only some distributions install.
-LEFT_OUT = {
-    "encodings",
-    "ensurepip",
-    "idlelib",
-    "lib2to3",
-    "pydoc_data",
-    "test",
-    "tests",
-    "tkinter",
-    "turtledemo",
-}
+LEFT_OUT = {"encodings", "ensurepip", "idlelib", "lib2to3", "pydoc_data", "test", "tests", "tkinter", "turtledemo"}
 
 
 @dataclass(kw_only=True)

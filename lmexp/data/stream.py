@@ -45,9 +45,7 @@ class TextStream:
     shards: int
     shuffle_buffer: int
 
-    def read(
-        self, cursor: Cursor, batch_size: int, share: Share, seed: int
-    ) -> Iterator[tuple[list[Row], Cursor]]:
+    def read(self, cursor: Cursor, batch_size: int, share: Share, seed: int) -> Iterator[tuple[list[Row], Cursor]]:
         # These are all the shards that ever feed the share. Each is kept level with the step, so that ranks
         # which have a shard in common report the same state for it.
         period = math.gcd(share.stride, batch_size, self.shards)
@@ -66,21 +64,14 @@ class TextStream:
             if empty > 10 * reported:
                 print(f"Empty documents left out of this rank's stream so far: {empty:,}.", file=sys.stderr)
                 reported = empty
-            yield (
-                rows,
-                Cursor(
-                    start + batch_size, {str(index): list(shard.place) for index, shard in shards.items()}
-                ),
-            )
+            yield (rows, Cursor(start + batch_size, {str(index): list(shard.place) for index, shard in shards.items()}))
 
     def parts_of(self, shard: int, epoch: int, seed: int) -> list[Part]:
         """Each epoch orders the files anew, divides them evenly and moves every shard on by one portion."""
         order = sorted(range(len(self.parts)), key=lambda index: derive_seed(seed, "files", epoch, index))
         slot = (shard + epoch) % self.shards
         return portion(
-            [self.parts[index] for index in order],
-            Fraction(slot, self.shards),
-            Fraction(slot + 1, self.shards),
+            [self.parts[index] for index in order], Fraction(slot, self.shards), Fraction(slot + 1, self.shards)
         )
 
 

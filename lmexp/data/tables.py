@@ -11,9 +11,7 @@ from lmexp.errors import UserError
 Group = tuple[int, Iterable[Any]]  # a count of rows, and the batches that hold them
 
 
-def table_records(
-    file: str, begin: Fraction | int = 0, end: Fraction | int = 1, skip: int = 0
-) -> Iterator[Record]:
+def table_records(file: str, begin: Fraction | int = 0, end: Fraction | int = 1, skip: int = 0) -> Iterator[Record]:
     """The rows between two fractions of the file, less the first `skip`."""
     import pyarrow
 
@@ -35,9 +33,7 @@ def _rows(file: str, groups: list[Group], wanted: range) -> Iterator[Record]:
         for batch in batches:
             for start in range(max(row, wanted.start), min(row + len(batch), wanted.stop), 256):
                 chosen = batch.slice(start - row, min(256, wanted.stop - start)).to_pylist()
-                yield from (
-                    Record(f"{file}:{number}", fields) for number, fields in enumerate(chosen, start + 1)
-                )
+                yield from (Record(f"{file}:{number}", fields) for number, fields in enumerate(chosen, start + 1))
             row += len(batch)
 
 
@@ -49,9 +45,7 @@ def _parquet_groups(stream: IO[bytes]) -> list[Group]:
     def batches(group: int) -> Iterator[Any]:
         yield from table.iter_batches(256, [group], use_threads=False)
 
-    return [
-        (table.metadata.row_group(group).num_rows, batches(group)) for group in range(table.num_row_groups)
-    ]
+    return [(table.metadata.row_group(group).num_rows, batches(group)) for group in range(table.num_row_groups)]
 
 
 def _arrow_groups(file: str, stream: IO[bytes]) -> list[Group]:

@@ -67,9 +67,7 @@ class Text(FileSource):
         if files.validation and not len(tokens):
             raise no_text(files.validation)
         return Dataset(
-            train=TextStream(
-                train, self.column, encoder, self.seq_len, boundary, self.shards, self.shuffle_buffer
-            ),
+            train=TextStream(train, self.column, encoder, self.seq_len, boundary, self.shards, self.shuffle_buffer),
             validation=TextRows([tokens], range(len(tokens)), self.seq_len, boundary),
             tokenizer=tokenizer,
             seq_len=self.seq_len,

@@ -27,9 +27,7 @@ class Bytes(Vocabulary):
         # The byte-level alphabet shows a printable byte as itself, and the others from U+0100 up.
         alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
         stand_ins = (symbol for symbol in alphabet if ord(symbol) > 255)
-        backend = _one_id_each(
-            [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
-        )
+        backend = _one_id_each([chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)])
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.decoder = tokenizers.decoders.ByteLevel()
         super().__init__(backend.to_str(), {"eos_token": SEPARATOR})
@@ -93,9 +91,7 @@ class HuggingFace(Vocabulary):
         elif path.is_file():
             super().__init__(*_file_parts(path))
         else:
-            super().__init__(
-                *_pretrained_parts(str(path) if path.exists() else name, revision, trust_remote_code)
-            )
+            super().__init__(*_pretrained_parts(str(path) if path.exists() else name, revision, trust_remote_code))
 
 
 def tokenizer_node(name_or_folder: str) -> dict[str, Any]:
@@ -127,9 +123,7 @@ Parts = tuple[str, dict[str, str], str | None]  # the arguments of Vocabulary
 
 
 def _one_id_each(symbols: list[str]) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE({symbol: id_ for id_, symbol in enumerate(symbols)}, [])
-    )
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: id_ for id_, symbol in enumerate(symbols)}, []))
     backend.add_special_tokens([SEPARATOR])
     return backend
 

@@ -51,9 +51,7 @@ class Tokens(FileSource):
         longest = max(int(store.lengths.max()) for store in stores)
         seq_len = self.seq_len or longest
         if longest > seq_len + 1:  # the last token is only a target
-            raise UserError(
-                f"Rows of token ids train as they are, and the longest needs data.seq_len={longest - 1}."
-            )
+            raise UserError(f"Rows of token ids train as they are, and the longest needs data.seq_len={longest - 1}.")
         chosen = [(store, np.flatnonzero(store.learnable(longest))) for store in stores]
         if not all(len(indices) for _, indices in chosen):
             raise UserError("No row of token ids has a target: check data.path and data.val_path.")
@@ -66,8 +64,7 @@ class Tokens(FileSource):
             limit=longest,
             pack=False,
             statistics={"longest_row": longest, "dropped_without_target": dropped},
-            warnings=files.warnings
-            + ([f"Rows dropped for having no target: {dropped:,}."] if dropped else []),
+            warnings=files.warnings + ([f"Rows dropped for having no target: {dropped:,}."] if dropped else []),
         )
 
 
@@ -89,9 +86,7 @@ def _shard(file: str, dtype: str, guessed: bool) -> np.ndarray:
     if (magic := int.from_bytes(start[:4], "little")) in LLMC_DTYPES:
         dtype, offset, count = LLMC_DTYPES[magic], LLMC_HEADER_BYTES, int.from_bytes(start[8:12], "little")
         if size != offset + count * np.dtype(dtype).itemsize:
-            raise UserError(
-                f"{file} does not hold the {count:,} tokens that its header names: copy it again."
-            )
+            raise UserError(f"{file} does not hold the {count:,} tokens that its header names: copy it again.")
     elif size % np.dtype(dtype).itemsize:
         raise UserError(f"{file} is not a whole number of {dtype} ids: check data.dtype, or copy it again.")
     elif guessed and dtype == "uint16" and _looks_like_uint32(start):

@@ -123,9 +123,7 @@ def _checked_output(name: str, key: str) -> Path:
     return file
 
 
-def _tokenize(
-    question: Question, tokenizer: Tokenizer, where: str
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _tokenize(question: Question, tokenizer: Tokenizer, where: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The ids of the context and of each choice. A choice is tokenized in place, as it would be in a text."""
     whole_texts = [f"{question.context} {choice}" for choice in question.choices]
     context, *wholes = encode(tokenizer, [question.context.rstrip(), *whole_texts], where)

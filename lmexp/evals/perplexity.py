@@ -35,9 +35,7 @@ class Perplexity:
         window = checked_window(window or context_length or seq_len, context_length, KEY)
         stride = stride or window
         if stride > window:
-            raise UserError(
-                f"{KEY}.stride={stride} would skip tokens: set it to the window, {window}, or less."
-            )
+            raise UserError(f"{KEY}.stride={stride} would skip tokens: set it to the window, {window}, or less.")
         if path is None:
             path, subset = WIKITEXT, subset or WIKITEXT_2
 
@@ -48,16 +46,11 @@ class Perplexity:
             ids = np.insert(ids, 0, tokenizer.start_id)
         if len(ids) < 2 or text.isspace():
             raise UserError(f"{path} holds no text to score: set {KEY}.path to a file that does.")
-        self.rows = Windows(
-            ids if limit is None else ids[: window + 1 + (limit - 1) * stride], window, stride
-        )
+        self.rows = Windows(ids if limit is None else ids[: window + 1 + (limit - 1) * stride], window, stride)
 
     def __call__(self, score: Scorer) -> Metrics:
         tokens = len(self.rows.ids) - 1
-        return {
-            "perplexity/value": perplexity_of(score(self.rows).sum() / tokens),
-            "perplexity/tokens": tokens,
-        }
+        return {"perplexity/value": perplexity_of(score(self.rows).sum() / tokens), "perplexity/tokens": tokens}
 
 
 def _texts(file: str, column: str) -> Iterator[str]:

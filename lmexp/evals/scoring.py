@@ -8,11 +8,7 @@ from lmexp.contracts import IGNORED, Batch, Row, Scorer, Strategy
 
 
 def scorer(
-    strategy: Strategy,
-    *,
-    static_length: int | None,
-    tokens_per_batch: int,
-    between_batches: Callable[[], None],
+    strategy: Strategy, *, static_length: int | None, tokens_per_batch: int, between_batches: Callable[[], None]
 ) -> Scorer:
     """Deal rows to the ranks and collect their scores.
 
@@ -73,11 +69,7 @@ def _stack(rows: list[Row], height: int, length: int, isolated: bool) -> Batch:
     targets = np.full((height, length), IGNORED, np.int64)
     positions = np.tile(np.arange(length), (height, 1))
     for index, row in enumerate(rows):
-        for stacked, values in (
-            (input_ids, row.input_ids),
-            (targets, row.targets),
-            (positions, row.positions),
-        ):
+        for stacked, values in ((input_ids, row.input_ids), (targets, row.targets), (positions, row.positions)):
             stacked[index, : row.tokens] = values[: row.tokens]
         positions[index, row.tokens :] -= row.tokens  # padding is a document of its own
     return Batch(

@@ -32,9 +32,7 @@ class Windows(Sequence[Row]):
 
 def checked_window(window: int, context_length: int | None, key: str) -> int:
     if context_length is not None and window > context_length:
-        raise UserError(
-            f"{key}.window={window} is beyond the model's context: set it to {context_length} or less."
-        )
+        raise UserError(f"{key}.window={window} is beyond the model's context: set it to {context_length} or less.")
     return window
 
 

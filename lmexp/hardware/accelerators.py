@@ -50,9 +50,7 @@ class Accelerator(Hardware):
     def require(self, processes: int, compile: bool) -> None:
         present = self.device_count()
         if present == 0:
-            raise UserError(
-                f"torch finds no {self.device_type} device here: check the driver, or use hw=cpu."
-            )
+            raise UserError(f"torch finds no {self.device_type} device here: check the driver, or use hw=cpu.")
         if max(self.device_ids or [processes - 1]) >= present:
             raise UserError(
                 f"This node has {present} {self.device_type} device(s), too few for {processes} process(es) "

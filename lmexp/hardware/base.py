@@ -39,9 +39,7 @@ class Hardware:
             raise UserError(f"hw.node_rank={self.node_rank} needs hw.nodes={self.node_rank + 1} or more.")
         if self.device_ids is not None:
             if len(set(self.device_ids)) < max(len(self.device_ids), self.devices or 1):
-                raise UserError(
-                    f"hw.device_ids={self.device_ids} must name a different device for each process."
-                )
+                raise UserError(f"hw.device_ids={self.device_ids} must name a different device for each process.")
             self.devices = self.devices or len(self.device_ids)
         self.backend = self.backend or self.default_backend
 
@@ -79,6 +77,9 @@ class Hardware:
         import torch
 
         torch.default_generator.manual_seed(seed)
+
+    def tune_allocator(self, parameters: int) -> None:
+        """Suit the allocator to a model of this size."""
 
     def allow_fast_fp32(self, allowed: bool) -> None:
         """Let fp32 products round their inputs, where the device gains from it."""

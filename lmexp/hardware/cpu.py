@@ -13,7 +13,8 @@ from lmexp.hardware.base import Hardware
 if TYPE_CHECKING:
     import torch
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's mallopt parameters
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # glibc's mallopt parameters
+LARGE_MODEL_PARAMETERS = 100_000_000
 
 
 class Cpu(Hardware):
@@ -34,13 +35,17 @@ class Cpu(Hardware):
 
         return torch.device("cpu")
 
-    def activate(self, local_rank: int = 0, local_processes: int = 1) -> None:
-        super().activate(local_rank, local_processes)
-        if platform.libc_ver()[0] == "glibc":
+    def tune_allocator(self, parameters: int) -> None:
+        if platform.libc_ver()[0] != "glibc":
+            return
+        libc = ctypes.CDLL(None)
+        if parameters < LARGE_MODEL_PARAMETERS:
             # Otherwise each large tensor goes back to the kernel when freed, and is paged in again next step.
-            libc = ctypes.CDLL(None)
             libc.mallopt(M_MMAP_MAX, 0)
             libc.mallopt(M_TRIM_THRESHOLD, -1)
+        else:
+            # Here paging is a smaller share of a step, and a heap that is kept fragments to twice its contents.
+            libc.mallopt(M_MMAP_THRESHOLD, 2**19)
 
     def name(self) -> str:
         return f"{platform.machine()} CPU"

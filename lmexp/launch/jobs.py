@@ -118,9 +118,7 @@ def _activate(run: Run) -> None:
     run.hardware.activate(place.local_rank, place.local_processes)
 
 
-def _launch(
-    run: Run, prepare: Callable[[], AbstractContextManager[Prepared]], fresh_workers: bool
-) -> Outcome:
+def _launch(run: Run, prepare: Callable[[], AbstractContextManager[Prepared]], fresh_workers: bool) -> Outcome:
     import torch
 
     torch.set_num_threads(1)  # a forked worker would hang on a thread pool that it did not inherit

@@ -14,13 +14,7 @@ from lmexp.hardware import Hardware
 LOOPBACK = "127.0.0.1"
 # For each launcher: the variables that give rank, processes, local rank and nodes, then its job's number.
 SCHEDULERS = (
-    (
-        "SUBMITIT_LOCAL_GLOBALID",
-        "SUBMITIT_LOCAL_NTASKS",
-        "SUBMITIT_LOCAL_LOCALID",
-        "",
-        "SUBMITIT_LOCAL_JOB_ID",
-    ),
+    ("SUBMITIT_LOCAL_GLOBALID", "SUBMITIT_LOCAL_NTASKS", "SUBMITIT_LOCAL_LOCALID", "", "SUBMITIT_LOCAL_JOB_ID"),
     ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_NNODES", "SLURM_JOB_ID"),
 )
 
@@ -47,11 +41,7 @@ def find_place() -> Place | None:
         return Place(int(env["RANK"]), count, int(env.get("LOCAL_RANK", 0)), per_node)
     in_batch_script = "SLURM_JOB_NODELIST" in env and env.get("SLURM_STEP_ID", "") in ("", "4294967290")
     for rank, processes, local_rank, nodes, job in SCHEDULERS:
-        if (
-            rank in env
-            and int(env.get(processes, 1)) > 1
-            and not (in_batch_script and rank == "SLURM_PROCID")
-        ):
+        if rank in env and int(env.get(processes, 1)) > 1 and not (in_batch_script and rank == "SLURM_PROCID"):
             count = int(env[processes])
             per_node = max(1, count // int(env.get(nodes, 1)))
             return Place(int(env[rank]), count, int(env.get(local_rank, 0)), per_node, int(env.get(job, 0)))
@@ -84,19 +74,11 @@ def join(place: Place, hardware: Hardware, store_file: str | None = None) -> Non
     elif place.job is not None:
         address, port = _meeting_point(place, hardware)
         # Left to itself, the store would listen on every interface.
-        own_socket = (
-            socket.create_server((LOOPBACK, port)) if place.rank == 0 and address == LOOPBACK else None
-        )
+        own_socket = socket.create_server((LOOPBACK, port)) if place.rank == 0 and address == LOOPBACK else None
         listening = own_socket.detach() if own_socket else None
-        store = dist.TCPStore(
-            address, port, place.processes, place.rank == 0, timeout, master_listen_fd=listening
-        )
+        store = dist.TCPStore(address, port, place.processes, place.rank == 0, timeout, master_listen_fd=listening)
     dist.init_process_group(
-        hardware.process_group_backend,
-        store=store,
-        rank=place.rank,
-        world_size=place.processes,
-        timeout=timeout,
+        hardware.process_group_backend, store=store, rank=place.rank, world_size=place.processes, timeout=timeout
     )
     dist.distributed_c10d.default_pg_timeout = timeout  # for later groups
     sys.excepthook = sys.__excepthook__  # torch's own prefixes every line with the rank
@@ -115,6 +97,4 @@ def _meeting_point(place: Place, hardware: Hardware) -> tuple[str, int]:
         nodes = env.get("SLURM_STEP_NODELIST") or env["SLURM_JOB_NODELIST"]
         return subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()[0], port
     except (KeyError, OSError, subprocess.CalledProcessError):
-        raise UserError(
-            "Slurm does not say which node is the first: set hw.master_addr to its address."
-        ) from None
+        raise UserError("Slurm does not say which node is the first: set hw.master_addr to its address.") from None

@@ -57,9 +57,7 @@ def share(value: Any) -> Any:
     return value if dist.get_rank() == 0 else box[0]
 
 
-def carry_out(
-    task: Task, place: Place, watchdog: Watchdog, on_error: Callable[[str], None]
-) -> dict[str, Any]:
+def carry_out(task: Task, place: Place, watchdog: Watchdog, on_error: Callable[[str], None]) -> dict[str, Any]:
     """Run the task with the other ranks. A failure ends the process, and only one rank of a node reports it."""
     import torch.distributed as dist
 

@@ -95,16 +95,12 @@ class Sweep:
     def _own_devices(self, config: Config) -> Iterator[None]:
         """Wait for accelerators that no other job of the sweep is using."""
         hardware = (
-            make_run(config | {"hw": config["hw"] | {"device_ids": None}}).hardware
-            if self.side_by_side
-            else None
+            make_run(config | {"hw": config["hw"] | {"device_ids": None}}).hardware if self.side_by_side else None
         )
         if hardware is None or (present := hardware.device_count()) is None:
             yield
             return
-        with claim_devices(
-            self.folder, config["hw"]["device_ids"] or range(present), config["hw"]["devices"]
-        ) as ids:
+        with claim_devices(self.folder, config["hw"]["device_ids"] or range(present), config["hw"]["devices"]) as ids:
             config["hw"]["device_ids"] = ids
             yield
 

@@ -26,9 +26,7 @@ from lmexp.launch.place import LOOPBACK
 from lmexp.launch.rank import OUT_OF_MEMORY, Orders, Task, work
 
 
-def run_in_workers(
-    task: Task | None, hardware: Hardware, processes: int, needs_group: bool
-) -> dict[str, Any]:
+def run_in_workers(task: Task | None, hardware: Hardware, processes: int, needs_group: bool) -> dict[str, Any]:
     """The task's outcome. Signals are passed on to the workers, and are the caller's to defer."""
     with tempfile.TemporaryDirectory(prefix="lmexp-") as scratch:
         orders = Orders(task, hardware, os.getpid(), needs_group, Path(scratch))
@@ -116,9 +114,7 @@ def _torchrun(orders: Orders, processes: int) -> tuple[int | None, int]:
         elastic_launch(config, work)(orders)
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
-        if (
-            isinstance(failure.message, dict) and not (orders.scratch / "error").exists()
-        ):  # before it had joined
+        if isinstance(failure.message, dict) and not (orders.scratch / "error").exists():  # before it had joined
             raise RunError(failure.message["extraInfo"]["py_callstack"]) from None
         return rank, failure.exitcode
     return None, 0

@@ -87,9 +87,7 @@ class Meter:
             return {}
         weights = self.strategy.weights()
         by_rank: list[dict[str, float]] = [{}] * dist.get_world_size()
-        dist.all_gather_object(
-            by_rank, {name: value * shard_count(weights[name]) for name, value in squared.items()}
-        )
+        dist.all_gather_object(by_rank, {name: value * shard_count(weights[name]) for name, value in squared.items()})
         holders = ([each[name] for each in by_rank if name in each] for name in sorted(set().union(*by_rank)))
         return {"sync/drift": math.sqrt(sum(sum(values) / len(values) for values in holders))}
 

@@ -46,8 +46,7 @@ class Attention(nn.Module):
         inputs = hidden.to(compute_dtype(hidden))  # once, where autocast would cast and store it three times
         # The head count comes from the output, since tensor parallelism leaves a rank only some heads.
         q, k, v = (
-            layer(inputs).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
-            for layer in (self.q, self.k, self.v)
+            layer(inputs).unflatten(-1, (-1, self.head_size)).transpose(1, 2) for layer in (self.q, self.k, self.v)
         )
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q.to(hidden.dtype)).to(v.dtype), self.k_norm(k.to(hidden.dtype)).to(v.dtype)
@@ -124,9 +123,5 @@ def block_mask(positions: Tensor) -> Any:
         return (query >= key) & (documents[row, query] == documents[row, key])
 
     return BlockMask.from_kv_blocks(
-        *listed(touched & ~full),
-        *listed(full),
-        BLOCK_SIZE=FLEX_TILE,
-        mask_mod=visible,
-        seq_lengths=(length, length),
+        *listed(touched & ~full), *listed(full), BLOCK_SIZE=FLEX_TILE, mask_mod=visible, seq_lengths=(length, length)
     )

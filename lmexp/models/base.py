@@ -28,11 +28,7 @@ class LanguageModel(nn.Module):
     settled: dict[str, Any]  # optional: what the constructor derived, to be frozen with the config
 
     def forward(
-        self,
-        inputs: Tensor,
-        positions: Tensor | None = None,
-        targets: Tensor | None = None,
-        per_row: bool = False,
+        self, inputs: Tensor, positions: Tensor | None = None, targets: Tensor | None = None, per_row: bool = False
     ) -> Tensor:
         """Logits; or, given targets, the summed fp32 loss (of each row if `per_row`, without gradients)."""
         raise NotImplementedError
@@ -104,11 +100,7 @@ class StagedModel(LanguageModel):
         self.width = width
 
     def forward(
-        self,
-        inputs: Tensor,
-        positions: Tensor | None = None,
-        targets: Tensor | None = None,
-        per_row: bool = False,
+        self, inputs: Tensor, positions: Tensor | None = None, targets: Tensor | None = None, per_row: bool = False
     ) -> Tensor:
         hidden = inputs if self.embedding is None else self.embedding(inputs, positions)
         context = self.block_context(hidden, positions)

@@ -20,9 +20,7 @@ def flops_per_token(shape: Shape, seq_len: int) -> float:
     return 6.0 * weights + 12.0 * shape.layers * shape.query_width * seq_len
 
 
-def block_bytes(
-    shape: Shape, rows: int, seq_len: int, element_size: int, device_type: str, mixed: bool
-) -> int:
+def block_bytes(shape: Shape, rows: int, seq_len: int, element_size: int, device_type: str, mixed: bool) -> int:
     """What one block saves for the backward pass, without compilation."""
     stream_size = FP32_BYTES if mixed else element_size  # of the residual stream, which the norms save
     dtype = torch.float32 if element_size == FP32_BYTES else torch.bfloat16

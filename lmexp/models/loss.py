@@ -122,9 +122,7 @@ def chunked_loss(
     """The same loss through any function from hidden states to logits, which runs again in the backward."""
 
     def token_losses(tokens: Tensor, labels: Tensor) -> Tensor:
-        return functional.cross_entropy(
-            project(tokens).float(), labels, ignore_index=IGNORED, reduction="none"
-        )
+        return functional.cross_entropy(project(tokens).float(), labels, ignore_index=IGNORED, reduction="none")
 
     size = chunk_tokens(vocab_size, hidden.device.type)
     chunks = zip(hidden.flatten(0, 1).split(size), targets.flatten().split(size), strict=True)

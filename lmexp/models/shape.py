@@ -77,8 +77,7 @@ class Shape:
     def _check_heads(self) -> None:
         if self.head_width is None and self.width % self.heads:
             raise UserError(
-                f"model.heads={self.heads} does not divide model.width={self.width}: "
-                f"use one of {divisors(self.width)}."
+                f"model.heads={self.heads} does not divide model.width={self.width}: use one of {divisors(self.width)}."
             )
         if self.kv_heads not in divisors(self.heads):
             raise UserError(

@@ -19,9 +19,7 @@ MOST_ADDED_TOKENS = 128
 ADDED_TOKEN_NOISE = 0.1  # as a share of the spread of the known tokens
 
 
-def starting_weights(
-    model: LanguageModel, seed: int, source: Weights | None = None
-) -> Callable[[str], Tensor]:
+def starting_weights(model: LanguageModel, seed: int, source: Weights | None = None) -> Callable[[str], Tensor]:
     """A function from a canonical name to its whole tensor, still right after `model` is cut or sharded.
 
     The tensors are `source`'s, else the model's own pretrained ones, else drawn from the seed and the name.
@@ -89,9 +87,7 @@ def check_shapes(
     shapes: dict[str, tuple[int, ...]], source: Weights, growing: set[str], label: str = "the checkpoint"
 ) -> None:
     """The tensors in `growing` may lack a few rows, if all lack the same."""
-    known_tokens = max(
-        (rows for name in growing & shapes.keys() for rows in source.shapes[name][:1]), default=0
-    )
+    known_tokens = max((rows for name in growing & shapes.keys() for rows in source.shapes[name][:1]), default=0)
     for name, wanted in shapes.items():
         found = tuple(source.shapes[name])
         fix = "use the model.* settings that it was trained with"

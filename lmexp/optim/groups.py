@@ -32,9 +32,7 @@ def parameter_groups(model: nn.Module, decay_norms_and_biases: bool = False) -> 
         owner = model.get_submodule(path)
         dimensions = len(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO 3 empties its parameters
         norm_or_bias = dimensions < 2 or "norm" in type(owner).__name__.lower()
-        is_matrix = (
-            owner in in_blocks and dimensions == 2 and not (norm_or_bias or isinstance(owner, nn.Embedding))
-        )
+        is_matrix = owner in in_blocks and dimensions == 2 and not (norm_or_bias or isinstance(owner, nn.Embedding))
         # One fused or foreach kernel cannot span meshes.
         mesh = parameter.device_mesh if is_distributed(parameter) else None  # type: ignore[attr-defined]
         decays = decay_norms_and_biases or not norm_or_bias
@@ -87,9 +85,7 @@ def state_bytes(factory: Factory, model: nn.Module, dtype: torch.dtype) -> int:
         optimizer = factory([{"params": [probe], "matrices": group["matrices"] and Storage()}])
         with torch.compiler.set_stance("force_eager"):
             optimizer.step()
-        state = [
-            value for value in optimizer.state[probe].values() if isinstance(value, Tensor) and value.ndim
-        ]
+        state = [value for value in optimizer.state[probe].values() if isinstance(value, Tensor) and value.ndim]
         share = sum(parameter.numel() for parameter in group["params"]) / probe.numel()
         total += share * sum(local(value).nbytes for value in state)
     return round(total)

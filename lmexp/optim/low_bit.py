@@ -43,9 +43,7 @@ class LowBitAdamW(torch.optim.Optimizer):
         seed: int = 0,
     ) -> None:
         if find_spec("torchao") is None:
-            raise UserError(
-                "This optimizer needs torchao: pip install 'lmexp[torchao]', or use optimizer=adamw."
-            )
+            raise UserError("This optimizer needs torchao: pip install 'lmexp[torchao]', or use optimizer=adamw.")
         self.compile, self.seed = compile, seed
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
 
@@ -140,9 +138,7 @@ class PackedAdamW(LowBitAdamW):
         codes, scales, signed = local(state[f"{key}_codes"]), local(state[f"{key}_scales"]), key == "exp_avg"
         levels = _levels(self.bits, signed, codes.device)
         if self.bits == 8:
-            return _torchao("subclass_8bit").OptimState8bit(
-                codes, scales.view(-1), levels, signed, torch.float32
-            )
+            return _torchao("subclass_8bit").OptimState8bit(codes, scales.view(-1), levels, signed, torch.float32)
         return _torchao("subclass_4bit").OptimState4bit(
             codes.view(-1), scales.view(-1), levels, signed, shape, torch.float32
         )
@@ -164,16 +160,13 @@ def _narrower_zeros(parameter: Any, factor: int, dtype: torch.dtype) -> Tensor:
         return zeros
     if columns % factor:
         raise UserError(
-            f"Tensor parallelism cuts this optimizer's blocks of {factor} values: "
-            "use parallel=fsdp or optimizer=adamw."
+            f"Tensor parallelism cuts this optimizer's blocks of {factor} values: use parallel=fsdp or optimizer=adamw."
         )
     from torch.distributed.tensor import DTensor
 
     whole = torch.empty(parameter.size(0), parameter.size(1) // factor, device="meta")
     mesh, placements = parameter.device_mesh, parameter.placements
-    return DTensor.from_local(zeros, mesh, placements, shape=whole.shape, stride=whole.stride()).to(
-        parameter.device
-    )
+    return DTensor.from_local(zeros, mesh, placements, shape=whole.shape, stride=whole.stride()).to(parameter.device)
 
 
 @cache

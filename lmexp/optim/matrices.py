@@ -26,9 +26,7 @@ def storage_of(model: nn.Module, path: str) -> Storage:
     name = path.rpartition(".")[2]
     if name == "gate_up_proj":
         return Storage(transposed, (1, 1))
-    config = (
-        _transformers_config(model) if name in ("c_attn", "qkv_proj", "Wqkv", "query_key_value") else None
-    )
+    config = _transformers_config(model) if name in ("c_attn", "qkv_proj", "Wqkv", "query_key_value") else None
     if config is None:
         return Storage(transposed)
     heads = config.num_attention_heads

@@ -75,9 +75,7 @@ class Muon(torch.optim.Optimizer):
         inspect.unwrap(torch.optim.Optimizer.add_param_group)(self, param_group)
         vars(self).pop("_rounds", None)
         if param_group["matrices"] and any(parameter.ndim != 2 for parameter in param_group["params"]):
-            raise ValueError(
-                "Muon takes only matrices: mark the rest for AdamW with parameter_groups(model)."
-            )
+            raise ValueError("Muon takes only matrices: mark the rest for AdamW with parameter_groups(model).")
 
     def share_work(self, group: dist.ProcessGroup) -> None:
         """Divide the matrices among these ranks, each of which holds a part or a copy of all of them."""
@@ -107,9 +105,7 @@ class Muon(torch.optim.Optimizer):
         return loss
 
     def _matrices(self) -> list[tuple[Tensor, dict[str, Any]]]:
-        return [
-            (matrix, group) for group in self.param_groups if group["matrices"] for matrix in group["params"]
-        ]
+        return [(matrix, group) for group in self.param_groups if group["matrices"] for matrix in group["params"]]
 
     @cached_property
     def _rounds(self) -> list[Round]:

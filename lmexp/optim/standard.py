@@ -23,9 +23,7 @@ class AdamW(torch.optim.AdamW):
         amsgrad: bool = False,
         fused: bool | None = None,
     ) -> None:
-        super().__init__(
-            params, lr, (float(betas[0]), float(betas[1])), eps, weight_decay, amsgrad, fused=fused
-        )
+        super().__init__(params, lr, (float(betas[0]), float(betas[1])), eps, weight_decay, amsgrad, fused=fused)
 
 
 class NAdamW(torch.optim.NAdam):

@@ -54,9 +54,7 @@ class NativeStrategy:
         targets, tokens = count_targets_and_tokens(batch, self.data_group)
         seed_forward(self.workload, step, self.share, self.ranks.stage)
         loss_scale = self.loss_scale.scale if self.loss_scale else 1.0
-        averaged_over = (
-            self.grid.data_ranks if self.grid.zero_stage else 1
-        )  # FSDP averages, and we want the sum
+        averaged_over = self.grid.data_ranks if self.grid.zero_stage else 1  # FSDP averages, and we want the sum
         loss = self.passes.backward(batch.to(self.device), loss_scale * averaged_over / max(targets, 1))
         for gradient_sum in self.gradient_sums:
             gradient_sum.finish()
@@ -101,9 +99,7 @@ class NativeStrategy:
 
     def _tied_across_stages(self) -> list[str]:
         stages = range(len(self.grid.stages))
-        holders = Counter(
-            weight for stage in stages for weight in stage_parameters(self.model, self.grid, stage)
-        )
+        holders = Counter(weight for stage in stages for weight in stage_parameters(self.model, self.grid, stage))
         return [name for name, weight in self.model.named_parameters() if holders[weight] > 1]
 
     def _distribute(self) -> list[torch.nn.Module]:
@@ -132,9 +128,7 @@ class NativeStrategy:
         """The sums that FSDP and tensor parallelism leave to us, and who then holds copies of what."""
         self.gradient_sums = []
         if self.data_group and not self.grid.zero_stage:
-            self.gradient_sums.append(
-                GradientSum(self.parameters.values(), self.data_group, self.grid.reduce_dtype)
-            )
+            self.gradient_sums.append(GradientSum(self.parameters.values(), self.data_group, self.grid.reduce_dtype))
         if shared_by_heads and (tensor_group := self.ranks.group("tensor")):
             partial = [weight for layer in shared_by_heads for weight in layer.parameters()]
             self.gradient_sums.append(GradientSum(partial, tensor_group))
@@ -153,9 +147,7 @@ class NativeStrategy:
         else:
             restore(self.parameters, saved.under("model/"))
         self.optimizer = build_optimizer(self.model, workload.optimizer, workload.decay_norms_and_biases)
-        if hasattr(self.optimizer, "share_work") and (
-            group := self.ranks.group("replicate", "shard", "tensor")
-        ):
+        if hasattr(self.optimizer, "share_work") and (group := self.ranks.group("replicate", "shard", "tensor")):
             self.optimizer.share_work(group)
             self.bytes_per_step += getattr(self.optimizer, "bytes_per_step", 0)
         self.optimizer_state = NamedOptimizerState(self.optimizer, self.parameters)

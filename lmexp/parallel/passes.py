@@ -70,9 +70,7 @@ class Pipeline:
         self.scale, self.loss_sum = scale, torch.zeros((), device=batch.targets.device)
         inputs = [batch.input_ids] if self.first else []
         positions: dict[str, Any] = {} if batch.positions is None else {"positions": batch.positions}
-        self.schedule.step(
-            *inputs, target=batch.targets, return_outputs=False, targets=batch.targets, **positions
-        )
+        self.schedule.step(*inputs, target=batch.targets, return_outputs=False, targets=batch.targets, **positions)
         self.hardware.mark_step()
         return self.loss_sum
 

@@ -38,9 +38,7 @@ class BitNet(Mode):
             return None, "With quantize.input_norms, no plain model computes what this BitNet run does."
         if not names <= weights.shapes.keys():
             return None, "No plain model has a ternary head that is tied to a float embedding."
-        note = (
-            "The projections hold this BitNet run's ternary values; the export does not round their inputs."
-        )
+        note = "The projections hold this BitNet run's ternary values; the export does not round their inputs."
         return _TernaryWeights(weights, names), note
 
 

@@ -38,13 +38,7 @@ def _product(left: Tensor, right: Tensor, in_int8: bool, stochastic: bool) -> Te
 class _Products(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        tokens: Tensor,
-        weight: Tensor,
-        output: bool,
-        grad_input: bool,
-        grad_weight: bool,
-        stochastic: bool,
+        ctx: Any, tokens: Tensor, weight: Tensor, output: bool, grad_input: bool, grad_weight: bool, stochastic: bool
     ) -> Tensor:
         ctx.save_for_backward(tokens, weight)
         ctx.switches = grad_input, grad_weight, stochastic

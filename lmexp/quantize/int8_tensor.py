@@ -39,11 +39,7 @@ class Int8Tensor(Tensor):
 
     @classmethod
     def zeros(cls, shape: Any, dtype: torch.dtype, device: torch.device) -> Int8Tensor:
-        return cls(
-            torch.zeros(shape, dtype=torch.int8, device=device),
-            torch.zeros(shape[0], 1, device=device),
-            dtype,
-        )
+        return cls(torch.zeros(shape, dtype=torch.int8, device=device), torch.zeros(shape[0], 1, device=device), dtype)
 
     def dequantize(self) -> Tensor:
         return Rows(self.codes, self.scales).dequantize()
@@ -65,11 +61,7 @@ class Int8Tensor(Tensor):
         first, *rest = args
         if isinstance(first, cls) and (result := first._in_int8(func, rest, kwargs)) is not None:
             return result
-        if (
-            func._schema.is_mutable
-            and func is not aten.copy_.default
-            and not getattr(first, "is_meta", False)
-        ):
+        if func._schema.is_mutable and func is not aten.copy_.default and not getattr(first, "is_meta", False):
             raise NotImplementedError(f"{func} would change only a float copy of an int8 weight.")
         args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
         return func(*args, **kwargs)
@@ -90,9 +82,7 @@ class Int8Tensor(Tensor):
         if func is aten.is_pinned.default:
             return self.codes.is_pinned()
         if func is aten.copy_.default:
-            self._store(
-                rest[0] if isinstance(rest[0], Int8Tensor) else quantize_rows(rest[0].to(self.device))
-            )
+            self._store(rest[0] if isinstance(rest[0], Int8Tensor) else quantize_rows(rest[0].to(self.device)))
             return self
         return None
 
@@ -107,12 +97,7 @@ class Int8Tensor(Tensor):
         return (self.codes, self.scales), None
 
     def fsdp_post_all_gather(
-        self,
-        gathered: tuple[Tensor, Tensor],
-        metadata: None,
-        dtype: torch.dtype,
-        *,
-        out: Tensor | None = None,
+        self, gathered: tuple[Tensor, Tensor], metadata: None, dtype: torch.dtype, *, out: Tensor | None = None
     ) -> tuple[Int8Tensor, tuple[()]] | None:
         # After the first time, FSDP refills the storage that `out` already shares.
         return (Int8Tensor(*gathered, dtype), ()) if out is None else None

@@ -67,9 +67,7 @@ class Int8Weights(Mode):
 
     def export(self, model: LanguageModel, weights: Weights) -> tuple[Weights | None, str]:
         note = "The projections hold this run's int8 weights times their scales"
-        return weights, note + (
-            "." if self.activations == "float" else "; the export does not round their inputs."
-        )
+        return weights, note + ("." if self.activations == "float" else "; the export does not round their inputs.")
 
 
 def _rows(weight: Tensor) -> Rows:

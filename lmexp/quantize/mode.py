@@ -71,8 +71,7 @@ class Mode(ABC):
         """Refuse what cannot work. Called after `apply`, with no optimizer if nothing trains."""
         if grid.tensor > 1:
             raise UserError(
-                "Quantization scales whole rows, which tensor parallelism cuts: "
-                "use parallel=fsdp or quantize=none."
+                "Quantization scales whole rows, which tensor parallelism cuts: use parallel=fsdp or quantize=none."
             )
 
 
@@ -95,8 +94,7 @@ def _linear_layers(model: nn.Module, block: nn.Module) -> list[Any]:
         if holds_matrices and not _is_linear(layer) and "norm" not in type(layer).__name__.lower():
             name = next(name for name, module in model.named_modules() if module is layer)
             raise UserError(
-                f"{name} is a {type(layer).__name__}, and only plain linear layers can be quantized: "
-                "use quantize=none."
+                f"{name} is a {type(layer).__name__}, and only plain linear layers can be quantized: use quantize=none."
             )
     return [layer for layer in block.modules() if _is_linear(layer)]
 

@@ -65,10 +65,7 @@ def inherit_choices(config: Config) -> Config:
     precision = frozen["precision"] if config["precision"] == "auto" else config["precision"]
     replicas = config["sync"].get("replicas") or frozen["sync"]["replicas"]
     keeps_methods = config["sync"].keys() == frozen["sync"].keys()
-    return config | {
-        "precision": precision,
-        "sync": config["sync"] | ({"replicas": replicas} if keeps_methods else {}),
-    }
+    return config | {"precision": precision, "sync": config["sync"] | ({"replicas": replicas} if keeps_methods else {})}
 
 
 def experiment_hash(run: Run) -> str:
@@ -84,9 +81,7 @@ def check_against(run: Run, folder: RunFolder) -> None:
         changes = differences(experiment_of(folder.config), experiment_of(run.config))
         before = folder.provenance["fingerprints"]
         names = {"train": "training data", "validation": "validation data", "tokenizer": "tokenizer"}
-        changes += [
-            f"the {names[key]} has changed" for key in names if before.get(key) != run.fingerprints.get(key)
-        ]
+        changes += [f"the {names[key]} has changed" for key in names if before.get(key) != run.fingerprints.get(key)]
         if changes:
             raise UserError(
                 f"{folder.path} holds a different experiment:\n"
@@ -133,11 +128,7 @@ def _record(run: Run, folder: RunFolder, origin: Origin, step: int) -> None:
     named = folder.config["run"]["name"] if folder.started else None
     settings["name"] = settings["name"] or named or f"{origin.choices.get('model', 'model')}-{size}"
     settings["dir"] = str(folder.path)
-    hardware = {
-        "device": run.hardware.device_type,
-        "processes": run.processes,
-        "platform": platform.platform(),
-    }
+    hardware = {"device": run.hardware.device_type, "processes": run.processes, "platform": platform.platform()}
     attempt = {
         "time": datetime.now().astimezone().isoformat(timespec="seconds"),
         "command": ["lmexp", *sys.argv[1:]],
@@ -148,11 +139,7 @@ def _record(run: Run, folder: RunFolder, origin: Origin, step: int) -> None:
         resumes = [*folder.provenance["resumes"], {"step": step} | attempt]
         folder.write_provenance(folder.provenance | {"resumes": resumes})
     else:
-        identity = {
-            "id": uuid.uuid4().hex[:16],
-            "experiment": experiment_hash(run),
-            "fingerprints": run.fingerprints,
-        }
+        identity = {"id": uuid.uuid4().hex[:16], "experiment": experiment_hash(run), "fingerprints": run.fingerprints}
         folder.write_provenance(identity | vars(origin) | attempt | {"resumes": []})
         with writing(folder.tokenizer_path):
             folder.tokenizer_path.mkdir(exist_ok=True)

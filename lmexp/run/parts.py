@@ -32,9 +32,7 @@ class Run:
 
     trains = True
 
-    def __init__(
-        self, config: Config, saved_tokenizer: Path | None = None, processes: int | None = None
-    ) -> None:
+    def __init__(self, config: Config, saved_tokenizer: Path | None = None, processes: int | None = None) -> None:
         self.config = config = check_plain_keys(config)
         self.saved_tokenizer = saved_tokenizer  # of the run's own folder, which outlives the original
         self.given_processes = processes  # by a launcher that started us
@@ -128,9 +126,7 @@ class Run:
             tokens_per_row = tokens / rows if rows and tokens else self.seq_len
             return math.ceil(train["tokens"] / tokens_per_row / train["batch_size"] - 1e-9)
         if rows is None:
-            raise UserError(
-                "A stream or a mix has no epochs: give the length as train.steps or train.tokens."
-            )
+            raise UserError("A stream or a mix has no epochs: give the length as train.steps or train.tokens.")
         return math.ceil(train["epochs"] * rows / train["batch_size"] - 1e-9)
 
     @cached_property
@@ -148,21 +144,13 @@ class Run:
     @cached_property
     def sync_methods(self) -> dict[str, Any]:
         offered = {"total_steps": self.steps, "seed": self.config["seed"]}
-        return {
-            name: self._build(f"sync.{name}", **offered) for name in self.config["sync"] if name != "replicas"
-        }
+        return {name: self._build(f"sync.{name}", **offered) for name in self.config["sync"] if name != "replicas"}
 
     @cached_property
     def evals(self) -> dict[str, Eval]:
-        offered = {
-            "tokenizer": self.tokenizer,
-            "context_length": self.model.context_length,
-            "seq_len": self.seq_len,
-        }
+        offered = {"tokenizer": self.tokenizer, "context_length": self.model.context_length, "seq_len": self.seq_len}
         return {
-            name: self._build(
-                f"eval.{name}", **offered, dataset=self.dataset if takes(node, "dataset") else None
-            )
+            name: self._build(f"eval.{name}", **offered, dataset=self.dataset if takes(node, "dataset") else None)
             for name, node in self.config["eval"].items()
         }
 

@@ -13,9 +13,7 @@ def size(run: Run) -> dict[str, Any]:
     weight_size = workload.precision.weights.itemsize
     optimizer_bytes = state_bytes(run.optimizer, model, workload.precision.weights)
     stages = range(len(grid.stages))
-    memory = max(
-        (_memory(run, stage, optimizer_bytes / parameters) for stage in stages), key=lambda m: sum(m.values())
-    )
+    memory = max((_memory(run, stage, optimizer_bytes / parameters) for stage in stages), key=lambda m: sum(m.values()))
     state = parameters * weight_size + optimizer_bytes
     rows, rows_per_epoch = run.steps * workload.batch_size, run.dataset.rows_per_epoch
     return {
@@ -36,9 +34,7 @@ def _traffic(run: Run, stage: int) -> int:
     grid = run.grid
     held = sum(stage_parameters(run.model, grid, stage).values()) // grid.shard
     element_size = run.workload.precision.weights.itemsize
-    between = sum(
-        method.bytes_per_step(held, element_size, grid.replicas) for method in run.sync_methods.values()
-    )
+    between = sum(method.bytes_per_step(held, element_size, grid.replicas) for method in run.sync_methods.values())
     return round(bytes_per_step(run.workload, grid, stage) + between)
 
 

@@ -53,9 +53,7 @@ def _continue_from(checkpoint: Checkpoint, saved: StoredTensors) -> Start:
     progress = Progress(**checkpoint.manifest["progress"])
     last_logged = progress.step - bool(progress.unlogged)
     records = [record for record in RunFolder(checkpoint.run_path).metrics() if record["step"] <= last_logged]
-    return Start(
-        saved.under("model/").read, saved, progress, Cursor(**checkpoint.manifest["cursor"]), records
-    )
+    return Start(saved.under("model/").read, saved, progress, Cursor(**checkpoint.manifest["cursor"]), records)
 
 
 def _fork(run: Run, replica: int) -> Start:
@@ -75,9 +73,7 @@ def _fork(run: Run, replica: int) -> Start:
     weights = _weights_of_run(run, checkpoint)
     starting_weights(run.model, run.config["seed"], weights)
     if weights.shapes != {name: tuple(weight.shape) for name, weight in run.model.named_parameters()}:
-        raise UserError(
-            f"A fork keeps its parent's shapes: to grow the vocabulary, use init_from={checkpoint.path}."
-        )
+        raise UserError(f"A fork keeps its parent's shapes: to grow the vocabulary, use init_from={checkpoint.path}.")
 
     def same(*prefixes: str) -> bool:
         changes = differences(experiment_of(before), experiment_of(run.config))
@@ -86,16 +82,12 @@ def _fork(run: Run, replica: int) -> Start:
     if before["sync"].keys() == run.config["sync"].keys() and same("sync.replicas", "sync.sparta."):
         saved = _state_of(checkpoint, replica)
     else:  # all start from the old replicas' mean
-        saved = (_state_of(checkpoint, 0) | checkpoint.tensors).where(
-            lambda name: not name.startswith("sync/")
-        )
+        saved = (_state_of(checkpoint, 0) | checkpoint.tensors).where(lambda name: not name.startswith("sync/"))
     if not same("optimizer._target_", "optimizer.amsgrad", "precision", "quantize"):
         saved = saved.where(lambda name: not name.startswith("optimizer/"))
     start = _continue_from(checkpoint, saved)
     start.progress.skipped_in_a_row = 0
-    same_rows = parent.provenance["fingerprints"]["train"] == run.fingerprints["train"] and same(
-        "data.", "seed"
-    )
+    same_rows = parent.provenance["fingerprints"]["train"] == run.fingerprints["train"] and same("data.", "seed")
     if not same_rows:
         start.cursor = Cursor()
     if not (run.config["train"]["steps"] or (same_rows and same("train.batch_size"))):
@@ -127,8 +119,6 @@ def _weights_of_run(run: Run, checkpoint: Checkpoint) -> Weights:
         )
     theirs, ours = load_tokenizer(str(folder.tokenizer_path)), run.tokenizer
     shared_ids = range(min(theirs.vocab_size, ours.vocab_size))
-    if theirs.fingerprint != ours.fingerprint and any(
-        theirs.decode([i]) != ours.decode([i]) for i in shared_ids
-    ):
+    if theirs.fingerprint != ours.fingerprint and any(theirs.decode([i]) != ours.decode([i]) for i in shared_ids):
         raise UserError(f"{folder.path} was trained with another tokenizer: leave tokenizer=auto to take it.")
     return checkpoint.tensors.under("model/")

@@ -17,9 +17,7 @@ def describe(run: Run, folder: RunFolder, step: int) -> str:
     batch_size = config["train"]["batch_size"]
     parameters = sum(weight.numel() for weight in run.model.parameters())
     size = f"{abbreviate(dataset.tokens_per_epoch)} tokens" if dataset.tokens_per_epoch else "a stream"
-    passes = (
-        f", {run.steps * batch_size / dataset.rows_per_epoch:.3g} passes" if dataset.rows_per_epoch else ""
-    )
+    passes = f", {run.steps * batch_size / dataset.rows_per_epoch:.3g} passes" if dataset.rows_per_epoch else ""
     methods = [short_name(config["optimizer"]), config["precision"], *run.sync_methods]
     methods += [short_name(config["quantize"])] if config["quantize"] else []
     lines = {

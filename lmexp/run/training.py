@@ -51,9 +51,7 @@ def train(attempt: Attempt) -> dict[str, Any]:
         lr=config["optimizer"].get("lr", 1.0),
         peak_tokens_per_second=peak_tokens_per_second,
     )
-    sync = Replicas(
-        run.sync_methods, strategy.weights(), strategy.peers, start.saved and start.saved.under("sync/")
-    )
+    sync = Replicas(run.sync_methods, strategy.weights(), strategy.peers, start.saved and start.saved.under("sync/"))
     saver = Saver(folder.checkpoints_path, config["checkpoint"]["keep"], config["checkpoint"]["keep_every"])
     votes = Votes(lagged=run.grid.replicas > 1)
     loggers: list[Any] = [Terminal(run.steps), *map(Guarded, run.loggers.values())] if leader else []
@@ -94,11 +92,7 @@ def train(attempt: Attempt) -> dict[str, Any]:
         )
         status = loop.run(stack.enter_context(closing(rows)), start.progress, start.cursor)
     details = {"signalled": True} if votes.stopping and status == "stopped" else {}
-    return (
-        folder.write_result(status, start.progress.step, **details)
-        if leader
-        else {"status": status} | details
-    )
+    return folder.write_result(status, start.progress.step, **details) if leader else {"status": status} | details
 
 
 def evaluate(run: Run) -> Metrics:
@@ -121,6 +115,7 @@ def _peak_tokens_per_second(run: Run) -> float | None:
 def start_strategy(run: Run, start: Start) -> Strategy:
     if run.config["train"]["deterministic"]:
         torch.use_deterministic_algorithms(True)
+    run.hardware.tune_allocator(sum(weight.numel() for weight in run.model.parameters()))
     run.hardware.allow_fast_fp32(run.config["precision"] != "fp32")
     return run.layout.start(replace(run.workload, initial_weight=start.initial_weight), run.grid, start.saved)
 

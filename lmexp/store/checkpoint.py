@@ -32,9 +32,7 @@ def _checksum(path: Path, version: tuple[int, ...]) -> str:
 
 def seal(manifest: dict[str, Any]) -> str:
     """The manifest's checksum of itself: a wrong digit in its cursor would otherwise go unnoticed."""
-    return xxhash.xxh3_64_hexdigest(
-        json.dumps({key: manifest[key] for key in manifest if key != "seal"}).encode()
-    )
+    return xxhash.xxh3_64_hexdigest(json.dumps({key: manifest[key] for key in manifest if key != "seal"}).encode())
 
 
 @dataclass

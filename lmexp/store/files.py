@@ -29,17 +29,13 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON, which has no NaN or infinity: they become null."""
-    finite = map_leaves(
-        value, lambda leaf: None if isinstance(leaf, float) and not math.isfinite(leaf) else leaf
-    )
+    finite = map_leaves(value, lambda leaf: None if isinstance(leaf, float) and not math.isfinite(leaf) else leaf)
     return json.dumps(finite, indent=indent) + "\n"
 
 
 def escape(config: Any) -> Any:
     """Keep OmegaConf from reading `${` in a string as an interpolation."""
-    return map_leaves(
-        config, lambda leaf: re.sub(r"(\\*)\$\{", r"\1\1\\${", leaf) if isinstance(leaf, str) else leaf
-    )
+    return map_leaves(config, lambda leaf: re.sub(r"(\\*)\$\{", r"\1\1\\${", leaf) if isinstance(leaf, str) else leaf)
 
 
 def to_yaml(config: dict[str, Any]) -> str:

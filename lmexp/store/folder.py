@@ -42,11 +42,7 @@ def find_checkpoint(path: str | Path) -> Checkpoint | None:
     if is_run(path):
         return RunFolder(path).checkpoint()
     step = path.name.removeprefix("step_")
-    return (
-        RunFolder(path.parents[1]).checkpoint(int(step))
-        if step.isdigit() and is_run(path.parents[1])
-        else None
-    )
+    return RunFolder(path.parents[1]).checkpoint(int(step)) if step.isdigit() and is_run(path.parents[1]) else None
 
 
 class RunFolder:
@@ -82,9 +78,7 @@ class RunFolder:
 
     def metrics(self) -> list[Metrics]:
         lines = self.metrics_path.read_bytes().split(b"\n") if self.metrics_path.exists() else []
-        return [
-            json.loads(line) for line in lines[:-1] if line.strip()
-        ]  # a crash may cut the last line short
+        return [json.loads(line) for line in lines[:-1] if line.strip()]  # a crash may cut the last line short
 
     def checkpoint(self, step: int | None = None) -> Checkpoint:
         """The one of `step`, or the latest that is intact."""
@@ -109,9 +103,7 @@ class RunFolder:
 
     def check_ours(self) -> None:
         if self.path.exists() and not is_run(self.path):
-            names = (
-                [self.path.name] if self.path.is_file() else sorted(each.name for each in self.path.iterdir())
-            )
+            names = [self.path.name] if self.path.is_file() else sorted(each.name for each in self.path.iterdir())
             if others := [name for name in names if name not in (LOCK, f"{PARTIAL}provenance.json")]:
                 raise UserError(
                     f"run.dir={self.path} holds files that are not a run's, such as {others[0]}: "
@@ -127,9 +119,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
         except Timeout:
-            raise UserError(
-                f"Another process is writing to {self.path}: stop it, or choose another run.dir."
-            ) from None
+            raise UserError(f"Another process is writing to {self.path}: stop it, or choose another run.dir.") from None
         except OSError as error:
             raise UserError(f"Cannot write to run.dir={self.path}: {error.strerror}.") from None
         try:

@@ -42,13 +42,8 @@ class Keeper:
             return False
         details = {
             "progress": asdict(progress),
-            "cursor": {
-                "rows": cursor.rows,
-                "shards": {key: value for own in shards for key, value in own.items()},
-            },
-            "val_loss": self.last_record.get("val/loss")
-            if self.last_record.get("step") == progress.step
-            else None,
+            "cursor": {"rows": cursor.rows, "shards": {key: value for own in shards for key, value in own.items()}},
+            "val_loss": self.last_record.get("val/loss") if self.last_record.get("step") == progress.step else None,
             "sound": not any(skipped),
         }
         self.saver.save(progress.step, state, details)
@@ -57,15 +52,11 @@ class Keeper:
 
     def _snapshot(self) -> dict[str, Any]:
         """With several replicas, each has a prefix of its own, and `model/` is their mean."""
-        own = snapshot(
-            self.strategy.state() | {f"sync/{name}": value for name, value in self.sync.state().items()}
-        )
+        own = snapshot(self.strategy.state() | {f"sync/{name}": value for name, value in self.sync.state().items()})
         if self.strategy.peers is None:
             return own
         with self.sync.averaged():
-            mean = snapshot(
-                {name: value for name, value in self.strategy.state().items() if name.startswith("model/")}
-            )
+            mean = snapshot({name: value for name, value in self.strategy.state().items() if name.startswith("model/")})
         return mean | {f"replica_{self.strategy.replica}/{name}": value for name, value in own.items()}
 
 

@@ -28,9 +28,7 @@ DIFF_LIMIT_CHARACTERS = 1_000_000
 def describe_software(import_paths: list[str]) -> dict[str, Any]:
     package = Path(__file__).parents[1]
     code = {"lmexp": _hash_sources(package.rglob("*.py"))}
-    code |= {
-        file.name: _hash_sources([file]) for folder in import_paths for file in Path(folder).glob("*.py")
-    }
+    code |= {file.name: _hash_sources([file]) for folder in import_paths for file in Path(folder).glob("*.py")}
     return {"packages": _versions(), "code": code, "git": _git()}
 
 

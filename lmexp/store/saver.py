@@ -73,13 +73,7 @@ class Saver:
         try:
             planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
             writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)  # or it would open device 0
-            dcp.save(
-                state,
-                storage_writer=writer,
-                planner=planner,
-                process_group=self.group,
-                no_dist=not self.group,
-            )
+            dcp.save(state, storage_writer=writer, planner=planner, process_group=self.group, no_dist=not self.group)
         except dcp.CheckpointException as failure:  # raised on every rank
             shutil.rmtree(partial, ignore_errors=True)
             rank, (error, _) = min(failure.failures.items())

@@ -63,14 +63,10 @@ class StoredTensors:
 
     def under(self, prefix: str) -> "StoredTensors":
         names = self.stored_names.items()
-        return replace(
-            self, stored_names={n.removeprefix(prefix): s for n, s in names if n.startswith(prefix)}
-        )
+        return replace(self, stored_names={n.removeprefix(prefix): s for n, s in names if n.startswith(prefix)})
 
     def where(self, keep: Callable[[str], bool]) -> "StoredTensors":
-        return replace(
-            self, stored_names={name: stored for name, stored in self.stored_names.items() if keep(name)}
-        )
+        return replace(self, stored_names={name: stored for name, stored in self.stored_names.items() if keep(name)})
 
     def __or__(self, other: "StoredTensors") -> "StoredTensors":
         return replace(self, stored_names=self.stored_names | other.stored_names)

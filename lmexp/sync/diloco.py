@@ -27,9 +27,7 @@ class DiLoCo:
 
     def start(self, weights: dict[str, Tensor], peers: Peers, saved: SavedState | None) -> None:
         self.weights, self.peers = weights, peers
-        self.anchors = {
-            name: weight.detach().to(torch.float32, copy=True) for name, weight in weights.items()
-        }
+        self.anchors = {name: weight.detach().to(torch.float32, copy=True) for name, weight in weights.items()}
         by_mesh = defaultdict(list)  # one foreach kernel cannot span meshes
         for anchor in self.anchors.values():
             by_mesh[getattr(anchor, "device_mesh", None)].append(anchor)
@@ -55,8 +53,7 @@ class DiLoCo:
         state = {f"anchor/{name}": anchor for name, anchor in self.anchors.items()}
         for name, anchor in self.anchors.items():
             state |= {
-                f"{self.outer_name}/{name}/{key}": value
-                for key, value in self.outer.state.get(anchor, {}).items()
+                f"{self.outer_name}/{name}/{key}": value for key, value in self.outer.state.get(anchor, {}).items()
             }
         return state
 

@@ -82,9 +82,7 @@ class Replicas:
     def state(self) -> dict[str, Any]:
         """This replica's own state. Exchanges in flight are waited for, and not applied."""
         return {
-            f"{name}/{key}": value
-            for name, method in self.methods.items()
-            for key, value in method.state().items()
+            f"{name}/{key}": value for name, method in self.methods.items() for key, value in method.state().items()
         }
 
     def close(self) -> None:

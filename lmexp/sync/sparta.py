@@ -70,9 +70,7 @@ class Sparta:
             return
         number = step // self.every - 1
         own = torch.cat([local(self.weights[name]).take(indices) for name, indices in self._entries(number)])
-        self.in_flight.append(
-            Exchange(number, own.cpu() if self.offload else own, self.peers.start_mean(own))
-        )
+        self.in_flight.append(Exchange(number, own.cpu() if self.offload else own, self.peers.start_mean(own)))
         while len(self.in_flight) > self.delay:
             self._apply(self.in_flight.popleft(), self._momentum_at(number + 1))
         if self.offload:
@@ -116,9 +114,7 @@ class Sparta:
     def _momentum_at(self, exchanges: int) -> float:
         if not self.adaptive_momentum or exchanges <= self.momentum_warmup:
             return self.momentum
-        progress = (exchanges - self.momentum_warmup) / (
-            self.total_steps // self.every - self.momentum_warmup
-        )
+        progress = (exchanges - self.momentum_warmup) / (self.total_steps // self.every - self.momentum_warmup)
         return FINAL_MOMENTUM + (self.momentum - FINAL_MOMENTUM) * half_cosine(progress)
 
     def _entries(self, number: int) -> Iterator[tuple[str, Tensor]]:

@@ -12,14 +12,7 @@ PIQA = [
     {"goal": "Half of six?", "sol1": "6", "sol2": "3", "label": 1},
 ]
 TINY = [
-    *(
-        "model.width=32",
-        "model.layers=2",
-        "model.heads=2",
-        "data=text",
-        "data.seq_len=16",
-        "data.val_fraction=0.1",
-    ),
+    *("model.width=32", "model.layers=2", "model.heads=2", "data=text", "data.seq_len=16", "data.val_fraction=0.1"),
     *("train.steps=4", "train.batch_size=4", "checkpoint.every=2", "precision=fp32", "run.sample_tokens=0"),
 ]
 
@@ -42,13 +35,7 @@ def run(folder, evals):
     """Trained with dropout, whose draws an eval must not disturb."""
     every = ["eval.loss.every=2", "eval.piqa.every=1"]
     Command(folder)(
-        *TINY,
-        "model.dropout=0.1",
-        "data.path=text.txt",
-        "eval=[piqa,perplexity]",
-        *evals,
-        *every,
-        "run.dir=run",
+        *TINY, "model.dropout=0.1", "data.path=text.txt", "eval=[piqa,perplexity]", *evals, *every, "run.dir=run"
     )
     return folder / "run"
 
@@ -70,18 +57,13 @@ def test_by_default_it_gives_the_validation_loss_of_the_chosen_step(lmexp, run):
     [
         "single",
         *(pytest.param(name, marks=pytest.mark.slow) for name in ("fsdp", "pipeline")),
-        *(
-            pytest.param(name, marks=pytest.mark.full)
-            for name in ("ddp", "tp", "deepspeed", "deepspeed_pipeline")
-        ),
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("ddp", "tp", "deepspeed", "deepspeed_pipeline")),
     ],
 )
 def test_named_evals_run_alone_and_give_trainings_scores_under_any_layout(lmexp, run, evals, layout):
     metrics = lmexp("eval", run, "eval=[piqa,perplexity]", *evals, f"parallel={layout}", "--json").json
     last = read_metrics(run)[-1]
-    assert metrics == pytest.approx(
-        {key: last[key] for key in last if key.startswith(("piqa/", "perplexity/"))}, 1e-5
-    )
+    assert metrics == pytest.approx({key: last[key] for key in last if key.startswith(("piqa/", "perplexity/"))}, 1e-5)
 
 
 def test_bad_requests_exit_2(lmexp, run):
@@ -108,7 +90,5 @@ def test_a_hugging_face_folder_is_scored_at_its_own_length(lmexp, folder):
     ids = torch.tensor([list(TEXT.encode())])
     printed = lmexp("eval", "model", "eval=perplexity", f"eval.perplexity.path={folder}/text.txt").stdout
     metrics = dict(line.split() for line in printed.splitlines())
-    assert float(metrics["perplexity/value"]) == pytest.approx(
-        math.exp(model(ids, labels=ids).loss.item()), 1e-4
-    )
+    assert float(metrics["perplexity/value"]) == pytest.approx(math.exp(model(ids, labels=ids).loss.item()), 1e-4)
     assert metrics["perplexity/tokens"] == f"{len(TEXT) - 1:,}"

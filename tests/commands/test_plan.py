@@ -20,9 +20,7 @@ def test_parameter_counts_need_no_network(lmexp, model):
 
 def test_a_cluster_is_sized_without_its_hardware(lmexp):
     cluster = ["hw=gaudi", "hw.nodes=8", "hw.devices=8", "parallel=fsdp", "train.batch_size=128"]
-    plan = lmexp(
-        "plan", "model=llama_65b", "data=c4", "data.seq_len=2048", "optimizer=adamw", *cluster, "--json"
-    ).json
+    plan = lmexp("plan", "model=llama_65b", "data=c4", "data.seq_len=2048", "optimizer=adamw", *cluster, "--json").json
     assert plan["tokens_per_step"] == 128 * 2048
     assert plan["memory"]["optimizer"] == PARAMETERS["llama_65b"] * 8 / 64
     assert plan["checkpoint_bytes"] == PARAMETERS["llama_65b"] * 12

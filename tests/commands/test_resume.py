@@ -65,12 +65,7 @@ def test_a_fork_without_changes_is_its_parent(lmexp, originals):
 
 
 def test_a_fork_cools_down_and_outlives_its_parent(lmexp, half):
-    cool_down = [
-        "schedule=wsd",
-        "schedule.warmup_steps=0",
-        "schedule.decay_fraction=0.5",
-        "optimizer.lr=0.01",
-    ]
+    cool_down = ["schedule=wsd", "schedule.warmup_steps=0", "schedule.decay_fraction=0.5", "optimizer.lr=0.01"]
     lmexp("fork", half, *cool_down, "run.dir=fork", "train.stop_at=5")
     shutil.rmtree(half)
     lmexp("resume", "fork")
@@ -100,9 +95,7 @@ def test_reproduce_uses_the_frozen_config_alone(lmexp, originals):
     report = lmexp("reproduce", originals / "whole", "--json").json
     assert (report["compared_steps"], report["first_difference"]) == (8, None)
     assert not any(report["changes"].values())
-    saved_on_windows = b"\xef\xbb\xbf" + (originals / "whole" / "config.yaml").read_bytes().replace(
-        b"\n", b"\r\n"
-    )
+    saved_on_windows = b"\xef\xbb\xbf" + (originals / "whole" / "config.yaml").read_bytes().replace(b"\n", b"\r\n")
     (lmexp.folder / "frozen.yaml").write_bytes(saved_on_windows)
     lmexp("reproduce", "frozen.yaml", "run.dir=again")
     assert_identical(lmexp.folder / "again", originals / "whole")
@@ -115,9 +108,7 @@ def test_reproduce_names_the_first_step_that_differs_and_what_changed(lmexp, hal
     (half / "provenance.json").write_text(json.dumps(provenance))
     output = lmexp("reproduce", half, "optimizer.momentum=0.5").stdout
     assert "First difference at step 3" in output  # the first update has no momentum, and is normalised
-    assert all(
-        change in output for change in ("optimizer.momentum", "packages.torch: '1.0'", "code.lmexp: 'older'")
-    )
+    assert all(change in output for change in ("optimizer.momentum", "packages.torch: '1.0'", "code.lmexp: 'older'"))
     write_documents(lmexp.folder / "other.jsonl", count=400)
     assert lmexp("reproduce", half, "data.path=other.jsonl", "--json").json["changes"]["data"]
 

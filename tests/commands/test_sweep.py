@@ -15,11 +15,7 @@ pytestmark = pytest.mark.slow
 
 
 def jobs(folder):
-    return {
-        path.name: path
-        for path in sorted(folder.iterdir())
-        if path.is_dir() and not path.name.startswith(".")
-    }
+    return {path.name: path for path in sorted(folder.iterdir()) if path.is_dir() and not path.name.startswith(".")}
 
 
 def resumes(run):
@@ -51,9 +47,7 @@ def test_a_wider_grid_adds_only_its_new_points(lmexp, small):
     assert output.count("already finished") == 1
 
 
-@pytest.mark.parametrize(
-    "grid", ["optimizer=sgd,admaw", "optimizer.lr=0.1,fast", "train.micro_batch_size=1,2,3"]
-)
+@pytest.mark.parametrize("grid", ["optimizer=sgd,admaw", "optimizer.lr=0.1,fast", "train.micro_batch_size=1,2,3"])
 def test_one_bad_value_stops_the_sweep_before_it_starts(lmexp, small, grid):
     assert "No job has started" in lmexp("-m", *small, grid, status=2).stderr
     assert not any(lmexp.folder.iterdir())
@@ -67,26 +61,20 @@ def test_any_value_makes_a_safe_folder_name(lmexp, small):
 
 def test_failed_and_diverged_jobs_are_recorded_and_the_others_go_on(lmexp, small):
     grid = ["optimizer=sgd", "train.clip_norm=null", "optimizer.lr=1e12,0.1", "parallel=ddp,single"]
-    done = lmexp(
-        "-m", *faults.overrides(small), *grid, "run.dir=sweep", env={"FAULT": "step20:1:raise"}, status=1
-    )
+    done = lmexp("-m", *faults.overrides(small), *grid, "run.dir=sweep", env={"FAULT": "step20:1:raise"}, status=1)
     statuses = [read_result(run)["status"] for run in jobs(lmexp.folder / "sweep").values()]
     assert statuses == ["failed", "finished", "diverged", "diverged"]
     assert "3 of 4 jobs did not finish" in done.stderr
 
 
-@pytest.mark.parametrize(
-    ("launcher", "running"), [([], 1), (["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], 2)]
-)
+@pytest.mark.parametrize(("launcher", "running"), [([], 1), (["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], 2)])
 def test_ctrl_c_saves_and_stops_the_whole_sweep(lmexp, small, launcher, running):
     started = lmexp.start("-m", *small, *launcher, "train.steps=1e6", "seed=0,1,2", "run.dir=sweep")
     for seed in range(running):
         wait_for_step(lmexp.folder / "sweep" / f"seed={seed}", 1)
     os.kill(started.pid, signal.SIGINT)
     started.wait(143)
-    assert [read_result(run)["status"] for run in jobs(lmexp.folder / "sweep").values()] == [
-        "stopped"
-    ] * running
+    assert [read_result(run)["status"] for run in jobs(lmexp.folder / "sweep").values()] == ["stopped"] * running
 
 
 def test_optuna_gets_each_jobs_metric(lmexp, small):
@@ -98,10 +86,7 @@ def test_optuna_gets_each_jobs_metric(lmexp, small):
 
 
 def test_a_misspelt_metric_does_not_leave_a_search_blind(lmexp, small):
-    assert (
-        "Did you mean val/loss"
-        in lmexp("-m", *small, "train.steps=1", "run.metric=val_loss", status=2).stderr
-    )
+    assert "Did you mean val/loss" in lmexp("-m", *small, "train.steps=1", "run.metric=val_loss", status=2).stderr
 
 
 def test_submitit_requeues_a_preempted_job_into_its_folder(lmexp, small):

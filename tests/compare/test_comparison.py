@@ -137,9 +137,7 @@ def test_a_repeated_seed_counts_once(write_run, sweep):
     assert "repeat a seed" in result["warnings"][0]
 
 
-@pytest.mark.parametrize(
-    ("losses", "advice"), [([1, 2, 3], "lower"), ([3, 2, 1], "higher"), ([2, 1, None], None)]
-)
+@pytest.mark.parametrize(("losses", "advice"), [([1, 2, 3], "lower"), ([3, 2, 1], "higher"), ([2, 1, None], None)])
 def test_a_best_value_at_the_edge_of_its_own_grid_is_flagged(write_run, sweep, losses, advice):
     for lr, loss in zip([0.01, 0.02, 0.04], losses, strict=True):
         write_run(loss, 0, {"lr": lr}, status="finished" if loss else "diverged", choices={"o": "muon"})

@@ -20,9 +20,7 @@ class Page(HTMLParser):
         self.tags.add(tag)
         if source := dict(attributes).get("src"):
             svg = base64.b64decode(source.removeprefix("data:image/svg+xml;base64,"), validate=True)
-            self.charts[dict(attributes)["alt"]] = " ".join(
-                " ".join(ElementTree.fromstring(svg).itertext()).split()
-            )
+            self.charts[dict(attributes)["alt"]] = " ".join(" ".join(ElementTree.fromstring(svg).itertext()).split())
 
     def handle_data(self, data):
         self.text.append(data)

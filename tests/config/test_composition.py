@@ -41,9 +41,7 @@ def test_length_in_tokens_and_epochs(small):
     assert Run(compose(["train.tokens=1e9"])).config["train"]["tokens"] == 10**9
     run = Run(compose([*small, "train.epochs=8"]))
     assert run.steps == len(run.dataset.train)  # of eight rows each
-    assert Run(compose([*small, f"train.tokens={4 * run.dataset.tokens_per_epoch}"])).steps == -(
-        -run.steps // 2
-    )
+    assert Run(compose([*small, f"train.tokens={4 * run.dataset.tokens_per_epoch}"])).steps == -(-run.steps // 2)
 
 
 def test_list_groups_take_one_name_or_several():
@@ -65,11 +63,7 @@ def test_a_recipe_saved_on_windows(tmp_path):
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
-@given(
-    st.lists(st.sampled_from(["${", "oc.env:HOME", "}", "\\", "'", '"', " ", ",", "1e3", "é", "["])).map(
-        "".join
-    )
-)
+@given(st.lists(st.sampled_from(["${", "oc.env:HOME", "}", "\\", "'", '"', " ", ",", "1e3", "é", "["])).map("".join))
 def test_text_stays_text(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "frozen.yaml"
     path.write_text(to_yaml({"value": text}))

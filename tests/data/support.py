@@ -24,9 +24,7 @@ def joined(rows):
 
 
 def plain(rows):
-    return [
-        (row.input_ids.tolist(), row.targets.tolist(), row.positions.tolist(), row.tokens) for row in rows
-    ]
+    return [(row.input_ids.tolist(), row.targets.tolist(), row.positions.tolist(), row.tokens) for row in rows]
 
 
 def learnt_text(tokenizer, row):
@@ -37,9 +35,7 @@ def learnt_text(tokenizer, row):
 
 def read_on_ranks(train, steps, *, batch_size, ranks=1, cursor=None, seed=0):
     """The rows of some steps in their global order, and the cursor as a checkpoint would store it."""
-    readers = [
-        read_steps(train, cursor or Cursor(), batch_size, Share(rank, ranks), seed) for rank in range(ranks)
-    ]
+    readers = [read_steps(train, cursor or Cursor(), batch_size, Share(rank, ranks), seed) for rank in range(ranks)]
     rows = []
     for _ in range(steps):
         shares, cursors = zip(*map(next, readers), strict=True)

@@ -70,9 +70,7 @@ def test_real_files_equal_the_template_in_transformers(name, smol, real_data):
     path, template = real_data / "chat" / name, "chatml" if "drone" in name else "auto"
     dataset = Chat(path=str(path), template=template, seq_len=None, pack=False, val_fraction=0).load(ours)
     rows = (
-        json.loads(path.read_text())
-        if path.suffix == ".json"
-        else list(map(json.loads, path.read_text().splitlines()))
+        json.loads(path.read_text()) if path.suffix == ".json" else list(map(json.loads, path.read_text().splitlines()))
     )
     for row, raw in zip(dataset.train, rows, strict=True):
         messages = raw.get("messages") or talk(*(turn["value"] for turn in raw["conversations"]))
@@ -82,10 +80,7 @@ def test_real_files_equal_the_template_in_transformers(name, smol, real_data):
             function["arguments"] = json.loads(function["arguments"])
             replies[-1] += f"<tool_call>\n{json.dumps(function, ensure_ascii=False)}\n</tool_call>"
         source = dataset.tokenizer.chat_template if template == "chatml" else None
-        assert (
-            ids_of(row)
-            == theirs.apply_chat_template(messages, raw.get("tools"), chat_template=source)["input_ids"]
-        )
+        assert ids_of(row) == theirs.apply_chat_template(messages, raw.get("tools"), chat_template=source)["input_ids"]
         assert learnt_text(ours, row) == [reply + END for reply in replies]
     assert not dataset.warnings
 
@@ -127,13 +122,9 @@ def test_exactly_the_replies_are_learnt_whatever_they_spell(exchanges):
     start, end = 257, 258
     expected = []
     for question, reply in exchanges:
-        expected += [
-            (id_, False) for id_ in [start, *f"user\n{question}".encode(), end, 10, start, *b"assistant\n"]
-        ]
+        expected += [(id_, False) for id_ in [start, *f"user\n{question}".encode(), end, 10, start, *b"assistant\n"]]
         expected += [*((id_, True) for id_ in [*reply.encode(), end]), (10, False)]
-    marked = ChatEncoder(tokenizer).conversation(
-        Conversation(talk(*(text for pair in exchanges for text in pair)))
-    )
+    marked = ChatEncoder(tokenizer).conversation(Conversation(talk(*(text for pair in exchanges for text in pair))))
     assert list(zip(marked.ids.tolist(), marked.learnt.tolist(), strict=True)) == expected
 
 
@@ -219,8 +210,7 @@ def test_reasoning_is_learnt_where_the_template_shows_it(load):
         "{{ m.content }}<|end|>{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"
     )
     dataset = load(
-        [{"messages": [*talk("a"), {"role": "assistant", "content": "b", "reasoning": "hm"}]}],
-        template=template,
+        [{"messages": [*talk("a"), {"role": "assistant", "content": "b", "reasoning": "hm"}]}], template=template
     )
     assert learnt_text(dataset.tokenizer, dataset.train[0]) == ["<think>hm</think>b<|end|>"]
     assert dataset.tokenizer.vocab_size == 257 + 4
@@ -232,14 +222,8 @@ def test_reasoning_is_learnt_where_the_template_shows_it(load):
         ("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}", "no end-of-turn token"),
         ("{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}<|end|>", "no end-of-turn token"),
         ("{% for m in messages %}{{ m.content }}{{ m.content }}<|end|>{% endfor %}", "exactly once"),
-        (
-            "{% for m in messages %}{{ m.content | length }}:{{ m.content }}<|end|>{% endfor %}",
-            "before a reply",
-        ),
-        (
-            "{% for m in messages %}{{ m.content }}<|end|>{{ m.content | length }}{% endfor %}",
-            "after a reply",
-        ),
+        ("{% for m in messages %}{{ m.content | length }}:{{ m.content }}<|end|>{% endfor %}", "before a reply"),
+        ("{% for m in messages %}{{ m.content }}<|end|>{{ m.content | length }}{% endfor %}", "after a reply"),
         ("{% for m in messages | reverse %}{{ m.content }}<|end|>{% endfor %}", "reorders"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
@@ -255,11 +239,7 @@ def test_a_template_that_cannot_be_masked_is_refused(template, cause, load):
 def test_a_header_that_merges_with_its_reply_is_refused(tokenizer_folders, load):
     template = "{% for m in messages %}se{{ m.content }}{{ eos_token }}{% endfor %}"
     with pytest.raises(UserError, match="both a role's header"):
-        load(
-            [{"messages": talk("a", "lf")}],
-            HuggingFace(str(tokenizer_folders["byte_level"])),
-            template=template,
-        )
+        load([{"messages": talk("a", "lf")}], HuggingFace(str(tokenizer_folders["byte_level"])), template=template)
 
 
 @pytest.mark.parametrize(
@@ -273,10 +253,7 @@ def test_a_header_that_merges_with_its_reply_is_refused(tokenizer_folders, load)
         ({"messages": talk("a", 5)}, "content must be text"),
         ({"messages": talk([{"type": "image_url"}], "b")}, "text parts"),
         ({"messages": talk("a", "\ufdd1")}, r"U\+FDD1"),
-        (
-            {"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}]},
-            "not valid JSON",
-        ),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}]}, "not valid JSON"),
         ({"messages": [{"role": "assistant", "tool_calls": [5]}]}, "needs a name"),
         ({"instruction": "a"}, "no column 'output'"),
         ({"prompt": "a", "completion": None}, "no content"),
@@ -291,10 +268,7 @@ def test_long_conversations_are_dropped_or_cut_and_counted(load):
     rows = [{"messages": talk(*turns)} for turns in (["a", "b"], ["a", "b" * 50], ["a" * 50, "b"], ["a"])]
     dropped, cut = (load(rows, seq_len=30, overlong=overlong) for overlong in ("drop", "truncate"))
     names = ("dropped_too_long", "truncated", "dropped_without_reply")
-    assert [[dataset.statistics[name] for name in names] for dataset in (dropped, cut)] == [
-        [2, 0, 1],
-        [1, 1, 1],
-    ]
+    assert [[dataset.statistics[name] for name in names] for dataset in (dropped, cut)] == [[2, 0, 1], [1, 1, 1]]
     assert (len(dropped.warnings), len(cut.warnings)) == (2, 3)
     assert dropped.statistics["length_quantiles"]["max"] == 72
     assert [learnt_text(cut.tokenizer, row) for row in cut.train] == [["b" + END], ["b" * 10]]
@@ -340,10 +314,7 @@ def test_the_saved_tokenizer_gives_the_same_data(make, load, tmp_path):
     first.tokenizer.save(tmp_path / "saved")
     again = load(rows, load_tokenizer(tmp_path / "saved"), template="auto")
     assert learnt_text(again.tokenizer, again.train[0]) == ["日本" + END]
-    assert (again.fingerprints, again.tokenizer.fingerprint) == (
-        first.fingerprints,
-        first.tokenizer.fingerprint,
-    )
+    assert (again.fingerprints, again.tokenizer.fingerprint) == (first.fingerprints, first.tokenizer.fingerprint)
 
 
 def test_a_changed_template_file_changes_the_rows(load, tmp_path):

@@ -27,8 +27,7 @@ def test_rows_are_shown_with_their_targets(lmexp, tmp_path):
     write_lines(tmp_path / "a.jsonl", [{"prompt": "[bold]\x1b", "completion": "ok"}])
     arguments = ["data", "data=chat", "data.path=a.jsonl", "data.val_fraction=0", "data.seq_len=32"]
     assert (
-        r"user\n[bold]\x1b<|im_end|>\n<|im_start|>assistant\n«ok<|im_end|>»\n (+2 padding)"
-        in lmexp(*arguments).output
+        r"user\n[bold]\x1b<|im_end|>\n<|im_start|>assistant\n«ok<|im_end|>»\n (+2 padding)" in lmexp(*arguments).output
     )
     row = lmexp(*arguments, "--json").json["rows"][0]
     assert row["input_ids"][26:] == [*b"ok", 258, 10, 0, 0]
@@ -67,9 +66,7 @@ def test_a_stream_resumes_on_other_ranks(lmexp, tmp_path):
     lmexp("resume", "parts", "parallel=single", "hw.devices=1", "train.stop_at=15")
     lmexp("resume", "parts")
     for key in ("train/loss", "val/loss"):
-        assert read_metrics(tmp_path / "parts", key) == pytest.approx(
-            read_metrics(tmp_path / "whole", key), rel=1e-5
-        )
+        assert read_metrics(tmp_path / "parts", key) == pytest.approx(read_metrics(tmp_path / "whole", key), rel=1e-5)
 
 
 @pytest.mark.slow
@@ -93,23 +90,13 @@ def test_a_chat_run_outlives_its_template_file(lmexp, tmp_path):
     write_lines(tmp_path / "a.jsonl", [{"prompt": "${é}", "completion": "yes"}] * 20)
     template = tmp_path / "mine.jinja"
     template.write_text(
-        "{% for m in messages %}${{ m.role[0] }}{{ m.content }}<|end|>{% endfor %}"
-        "{{ '$a' if add_generation_prompt }}"
+        "{% for m in messages %}${{ m.role[0] }}{{ m.content }}<|end|>{% endfor %}{{ '$a' if add_generation_prompt }}"
     )
-    data = [
-        "data=chat",
-        "data.path=a.jsonl",
-        "data.template=mine.jinja",
-        "data.seq_len=16",
-        "tokenizer=chars",
-    ]
+    data = ["data=chat", "data.path=a.jsonl", "data.template=mine.jinja", "data.seq_len=16", "tokenizer=chars"]
     lmexp(*TINY, *data, "optimizer.lr=0.3", "train.steps=40", "train.stop_at=2", "run.dir=run")
     template.unlink()
     lmexp("resume", "run")
-    assert (
-        lmexp("generate", "run", "--chat", "--prompt", "${é}", "--temperature", 0, "--json").json["text"]
-        == "yes"
-    )
+    assert lmexp("generate", "run", "--chat", "--prompt", "${é}", "--temperature", 0, "--json").json["text"] == "yes"
 
 
 @pytest.mark.parametrize(

@@ -92,9 +92,7 @@ def test_tables(tmp_path):
 def test_saved_data_sets_and_a_repository_of_files(tmp_path, monkeypatch):
     import datasets
 
-    splits = datasets.DatasetDict(
-        train=datasets.Dataset.from_list(ROWS), dev=datasets.Dataset.from_list(ROWS[:1])
-    )
+    splits = datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS), dev=datasets.Dataset.from_list(ROWS[:1]))
     splits.save_to_disk(tmp_path / "saved", num_shards={"train": 2, "dev": 1})
     assert texts(tmp_path / "saved") == texts(tmp_path / "saved/train") == TEXTS
     dataset = Text(path=str(tmp_path / "saved"), val_split="dev").load(Bytes())
@@ -141,11 +139,7 @@ GOOD = b'{"text": "fine"}\n'
 FAULTS = [
     ("a.jsonl", GOOD + b"\n" + b'{"text": "cut\n', r"a\.jsonl:3: this is not valid JSON"),
     ("a.jsonl", GOOD + b'"bare"\n', r"a\.jsonl:2: a record must be a JSON object"),
-    (
-        "a.jsonl",
-        GOOD + b'{"body": "x", "id": 1}\n',
-        r":2: there is no column 'text', only: 'body', 'id'.*data\.column",
-    ),
+    ("a.jsonl", GOOD + b'{"body": "x", "id": 1}\n', r":2: there is no column 'text', only: 'body', 'id'.*data\.column"),
     ("a.jsonl", GOOD + b'{"text": 5}\n', r":2: the column 'text' holds 5"),
     ("a.jsonl", GOOD + b'{"text": "\\ud83d"}\n', r":2: .* half of a UTF-16 pair"),
     ("a.jsonl", GOOD + b'{"text": ' + b"[" * 100_000 + b"\n", r":2: this is not valid JSON"),

@@ -41,8 +41,7 @@ def write(path, texts):
 def files(request, tmp_path, monkeypatch):
     monkeypatch.setattr(parts, "TEXT_DOCUMENT_BYTES", 1)  # each line of a text file
     return [
-        write(tmp_path / f"{name}.{request.param}", texts)
-        for name, texts in (("a", TEXTS[:90]), ("b", TEXTS[90:]))
+        write(tmp_path / f"{name}.{request.param}", texts) for name, texts in (("a", TEXTS[:90]), ("b", TEXTS[90:]))
     ]
 
 
@@ -85,19 +84,12 @@ def test_each_document_trains_once_an_epoch_or_validates(files):
 
 
 @seeded
-@given(
-    st.lists(st.integers(1, 30), min_size=1, max_size=12),
-    *(st.integers(1, top) for top in (9, 6, 4, 4, 3, 9)),
-)
-def test_rows_depend_on_neither_ranks_nor_interruptions(
-    lengths, seq_len, shards, buffer, ranks, rows_per_rank, stop
-):
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=12), *(st.integers(1, top) for top in (9, 6, 4, 4, 3, 9)))
+def test_rows_depend_on_neither_ranks_nor_interruptions(lengths, seq_len, shards, buffer, ranks, rows_per_rank, stop):
     with tempfile.TemporaryDirectory() as folder:
         texts = [chr(65 + number) * length for number, length in enumerate(lengths)]
         path = write_documents(Path(folder, "a.jsonl"), texts)
-        source = Text(
-            path=path, streaming=True, val_fraction=0, seq_len=seq_len, shards=shards, shuffle_buffer=buffer
-        )
+        source = Text(path=path, streaming=True, val_fraction=0, seq_len=seq_len, shards=shards, shuffle_buffer=buffer)
         stream, batch_size = source.load(Bytes()).train, ranks * rows_per_rank
         expected, _ = read_on_ranks(stream, 10, batch_size=batch_size)
         first, cursor = read_on_ranks(stream, stop, batch_size=batch_size, ranks=ranks)
@@ -133,11 +125,7 @@ def test_files_at_a_url_read_like_local_ones(tmp_path):
         [part] = parts.whole_files([f"memory://corpus/a.{suffix}"])
         assert part.size == Path(local).stat().st_size
         part = part._replace(start=part.size // 2)
-        assert (
-            list(parts.read_part(part, "text"))
-            == list(parts.read_part(part._replace(file=local), "text"))
-            != []
-        )
+        assert list(parts.read_part(part, "text")) == list(parts.read_part(part._replace(file=local), "text")) != []
 
 
 def test_the_fingerprint_follows_the_contents(tmp_path):

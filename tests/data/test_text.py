@@ -45,9 +45,7 @@ def test_documents_are_framed_and_joined(tokenizer_folder, tmp_path):
     assert joined(meant.train).count(1) == len(texts) + 1
 
 
-@pytest.mark.parametrize(
-    "text", [sample_text(), "日本語" * 3000, " " * 7000 + "x", "a</s>" * 2000], ids=range(4)
-)
+@pytest.mark.parametrize("text", [sample_text(), "日本語" * 3000, " " * 7000 + "x", "a</s>" * 2000], ids=range(4))
 def test_cutting_a_long_document_changes_no_token(text, tokenizer_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(encoding, "JOB_CHARS", 2500)
     (tmp_path / "a.txt").write_text(text)
@@ -58,14 +56,10 @@ def test_cutting_a_long_document_changes_no_token(text, tokenizer_folder, tmp_pa
 
 @seeded
 @given(
-    st.lists(st.integers(1, 12), min_size=1, max_size=12),
-    st.integers(1, 9),
-    st.lists(st.integers(1, 40), max_size=3),
+    st.lists(st.integers(1, 12), min_size=1, max_size=12), st.integers(1, 9), st.lists(st.integers(1, 40), max_size=3)
 )
 def test_isolated_rows_hold_each_pair_within_a_document_once(lengths, seq_len, cuts):
-    documents = [
-        [*range(100 * number + 1, 100 * number + 1 + length), 0] for number, length in enumerate(lengths)
-    ]
+    documents = [[*range(100 * number + 1, 100 * number + 1 + length), 0] for number, length in enumerate(lengths)]
     tokens = np.concatenate(documents)
     arrays = [array for array in np.split(tokens, sorted(cuts)) if len(array)]
     pairs = []
@@ -109,7 +103,5 @@ def test_stdlib_holds_out_whole_files():
     assert not set(train) & set(validation)
     assert not any("site-packages" in file for file in train + validation)
     dataset = Stdlib().load(Bytes())
-    assert joined(dataset.validation) == [
-        id_ for file in validation for id_ in [*Path(file).read_text().encode(), 256]
-    ]
+    assert joined(dataset.validation) == [id_ for file in validation for id_ in [*Path(file).read_text().encode(), 256]]
     assert 190_000 < dataset.statistics["validation_tokens"] < 230_000 < dataset.tokens_per_epoch / 10

@@ -78,10 +78,7 @@ def test_nodes_of_saved_tokenizers(tmp_path):
     Bytes().extended("{{ messages }}", ["<|end|>"]).save(tmp_path)
     node = tokenizer_node(str(tmp_path))
     assert node.pop("_target_") == "lmexp.data.load_tokenizer"
-    assert (load_tokenizer(**node).vocab_size, load_tokenizer(**node).chat_template) == (
-        258,
-        "{{ messages }}",
-    )
+    assert (load_tokenizer(**node).vocab_size, load_tokenizer(**node).chat_template) == (258, "{{ messages }}")
     assert tokenizer_node("org/model") == {"_target_": "lmexp.data.HuggingFace", "name": "org/model"}
 
 

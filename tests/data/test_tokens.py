@@ -10,10 +10,7 @@ IDS = np.arange(100, 200)
 
 
 def llmc(ids, count=None):
-    return (
-        np.array([20240520, 1, count or len(ids), *[0] * 253], np.int32).tobytes()
-        + ids.astype(np.uint16).tobytes()
-    )
+    return np.array([20240520, 1, count or len(ids), *[0] * 253], np.int32).tobytes() + ids.astype(np.uint16).tobytes()
 
 
 @pytest.mark.parametrize(
@@ -66,14 +63,8 @@ def test_saved_rows_train_as_they_are(column, tmp_path):
 
 
 def test_labels_and_padding_are_honoured(tmp_path):
-    row = {
-        "input_ids": [0, 1, 2, 3],
-        "labels": [IGNORED, IGNORED, IGNORED, 3],
-        "attention_mask": [0, 1, 1, 1],
-    }
-    dataset = Tokens(path=write_lines(tmp_path / "a.jsonl", [row]), seq_len=None, val_fraction=0).load(
-        Bytes()
-    )
+    row = {"input_ids": [0, 1, 2, 3], "labels": [IGNORED, IGNORED, IGNORED, 3], "attention_mask": [0, 1, 1, 1]}
+    dataset = Tokens(path=write_lines(tmp_path / "a.jsonl", [row]), seq_len=None, val_fraction=0).load(Bytes())
     assert plain(dataset.train) == [([1, 2, 3], [IGNORED, 3, IGNORED], [0, 1, 2], 3)]
 
 

@@ -25,9 +25,7 @@ class Plain:
 
 @pytest.fixture(scope="session")
 def score_with():
-    return lambda logits: scorer(
-        Plain(logits), static_length=None, tokens_per_batch=512, between_batches=lambda: None
-    )
+    return lambda logits: scorer(Plain(logits), static_length=None, tokens_per_batch=512, between_batches=lambda: None)
 
 
 @pytest.fixture

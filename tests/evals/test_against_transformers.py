@@ -48,10 +48,7 @@ def arc_texts(row):
 
 @pytest.mark.parametrize(
     ("task", "file", "texts"),
-    [
-        (HellaSwag, "hellaswag_activitynet.jsonl", hellaswag_texts),
-        (ArcEasy, "arc_easy_validation.jsonl", arc_texts),
-    ],
+    [(HellaSwag, "hellaswag_activitynet.jsonl", hellaswag_texts), (ArcEasy, "arc_easy_validation.jsonl", arc_texts)],
 )
 def test_choices(real_data, reference, tokenizer, score, task, file, texts):
     model, plain = reference

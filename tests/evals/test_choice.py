@@ -16,11 +16,7 @@ HELLASWAG = {
     "endings": [" pour [step] it. ", "wait."],
     "label": "1",
 }
-ARC = {
-    "question": "Why?",
-    "choices": {"text": ["so", "no", "go"], "label": ["1", "2", "3"]},
-    "answerKey": "3",
-}
+ARC = {"question": "Why?", "choices": {"text": ["so", "no", "go"], "label": ["1", "2", "3"]}, "answerKey": "3"}
 PIQA = {"goal": "Dry it", "sol1": "sun", "sol2": "rain", "label": 0}
 
 
@@ -31,9 +27,7 @@ def build(task, path, seq_len=256, **options):
 def texts(task):
     """What each row shows the model, and what it scores."""
     decode = Bytes().decode
-    return [
-        (decode(row.input_ids.tolist()), decode(row.targets[row.targets >= 0].tolist())) for row in task.rows
-    ]
+    return [(decode(row.input_ids.tolist()), decode(row.targets[row.targets >= 0].tolist())) for row in task.rows]
 
 
 @pytest.mark.parametrize(

@@ -27,9 +27,7 @@ def row(value, tokens, padded_to=None, positions=None):
 
 
 def score_with(strategy, rows, static_length=None, between_batches=lambda: None):
-    return scorer(
-        strategy, static_length=static_length, tokens_per_batch=16, between_batches=between_batches
-    )(rows)
+    return scorer(strategy, static_length=static_length, tokens_per_batch=16, between_batches=between_batches)(rows)
 
 
 def shapes(strategy):

@@ -17,9 +17,7 @@ def needs_gpus(count):
 def test_auto_finds_what_torch_finds(monkeypatch):
     monkeypatch.setattr("os.environ", {})
     for found, kind in ((None, Cpu), (torch.device("cuda"), Cuda)):
-        monkeypatch.setattr(
-            torch.accelerator, "current_accelerator", lambda check_available, found=found: found
-        )
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available, found=found: found)
         hardware = Auto(devices=2).resolve()
         assert (type(hardware), hardware.devices, hardware.backend) == (kind, 2, kind.default_backend)
 
@@ -39,13 +37,7 @@ def test_one_gpu_trains_the_cpus_model(lmexp, small):
 @needs_gpus(1)
 @pytest.mark.parametrize("precision", ["bf16_mixed", "fp16_mixed"])
 def test_a_deterministic_run_resumes_bit_for_bit(lmexp, small, precision):
-    tuned = [
-        "hw=cuda",
-        "hw.devices=1",
-        f"precision={precision}",
-        "train.compile=true",
-        "train.deterministic=true",
-    ]
+    tuned = ["hw=cuda", "hw.devices=1", f"precision={precision}", "train.compile=true", "train.deterministic=true"]
     experiment = [*small, *tuned, "model.width=64", "model.dropout=0.1", "train.steps=12"]
     lmexp(*experiment, "run.dir=whole")
     lmexp(*experiment, "run.dir=parts", "train.stop_at=5")

@@ -43,12 +43,6 @@ class FaultyLoss(Loss):
 def overrides(small):
     return [
         *small,
-        *(
-            "model.dropout=0.1",
-            "train.steps=30",
-            "checkpoint.every=4",
-            "eval.loss.every=6",
-            "schedule=constant",
-        ),
+        *("model.dropout=0.1", "train.steps=30", "checkpoint.every=4", "eval.loss.every=6", "schedule=constant"),
         *(f"schedule._target_={__name__}.FaultySchedule", f"eval.loss._target_={__name__}.FaultyLoss"),
     ]

@@ -23,14 +23,7 @@ pytestmark = pytest.mark.slow
 def experiment(tmp_path_factory, small):
     corpus = write_documents(tmp_path_factory.mktemp("corpus") / "documents.jsonl", count=8000)
     saving = ["checkpoint.every=2", "checkpoint.keep=1", "eval.loss.every=5", "eval.loss.limit=8"]
-    return [
-        *small,
-        f"data.path={corpus}",
-        "optimizer=adamw",
-        "model.dropout=0.1",
-        f"train.steps={STEPS}",
-        *saving,
-    ]
+    return [*small, f"data.path={corpus}", "optimizer=adamw", "model.dropout=0.1", f"train.steps={STEPS}", *saving]
 
 
 @pytest.fixture(scope="module")

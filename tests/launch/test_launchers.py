@@ -58,9 +58,7 @@ def test_inside_srun(lmexp, experiment, reference):
     step = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_ID": "0", "SLURM_NTASKS": "2", "SLURM_NNODES": "1"}
     tasks = [
         # Rank 0's config is everyone's.
-        lmexp.start(
-            *experiment, f"seed={rank}", env=step | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)}
-        )
+        lmexp.start(*experiment, f"seed={rank}", env=step | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)})
         for rank in range(2)
     ]
     for task in tasks:
@@ -69,10 +67,7 @@ def test_inside_srun(lmexp, experiment, reference):
 
 
 def test_a_batch_script_is_not_a_rank(lmexp, experiment, reference):
-    lmexp(
-        *experiment,
-        env={"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "a", "SLURM_NTASKS": "2", "SLURM_PROCID": "0"},
-    )
+    lmexp(*experiment, env={"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "a", "SLURM_NTASKS": "2", "SLURM_PROCID": "0"})
     assert_identical(only_run(lmexp.folder), reference)
 
 
@@ -80,9 +75,7 @@ def test_two_nodes_equal_one_node_with_two_processes(lmexp, experiment, referenc
     for _ in ("trains", "finds it finished"):
         cluster = ["hw.nodes=2", "hw.devices=1", "hw.master_addr=127.0.0.1", f"hw.master_port={free_port()}"]
         nodes = [
-            lmexp.start(
-                *experiment, *cluster, f"hw.node_rank={node}", "run.dir=run", env={"GLOO_SOCKET_IFNAME": "lo"}
-            )
+            lmexp.start(*experiment, *cluster, f"hw.node_rank={node}", "run.dir=run", env={"GLOO_SOCKET_IFNAME": "lo"})
             for node in range(2)
         ]
         outputs = [node.wait().stdout for node in nodes]
@@ -96,9 +89,7 @@ def test_two_runs_share_a_machine_and_listen_on_loopback_only(lmexp, small):
     for name, run in runs.items():
         wait_for_step(lmexp.folder / name, 1)
         for process in [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]:
-            addresses |= {
-                each.laddr.ip for each in process.net_connections() if each.status == psutil.CONN_LISTEN
-            }
+            addresses |= {each.laddr.ip for each in process.net_connections() if each.status == psutil.CONN_LISTEN}
     second_writer = lmexp("resume", "a", status=2)
     for run in runs.values():
         run.process.terminate()

@@ -46,10 +46,7 @@ def test_jobs_in_one_process_get_a_run_each_and_leave_no_process(run, wandb_serv
     before = set(psutil.Process().children())
     attempt(run, [1], "diverged")
     attempt(run._replace(id="def456"), [1], "stopped")
-    assert {name: run["exit_codes"] for name, run in wandb_server.runs.items()} == {
-        "abc123": [1],
-        "def456": [0],
-    }
+    assert {name: run["exit_codes"] for name, run in wandb_server.runs.items()} == {"abc123": [1], "def456": [0]}
     assert set(psutil.Process().children()) <= before
 
 
@@ -110,6 +107,4 @@ def test_training_on_two_ranks_and_resuming_gives_one_run_with_the_folders_metri
     assert sent["displayName"].startswith("tiny-")
     assert sent["exit_codes"] == [0, 0]
     records = read_metrics(lmexp.folder / "moved")
-    assert [
-        {key: line[key] for key in each} for line, each in zip(sent["history"], records, strict=True)
-    ] == records
+    assert [{key: line[key] for key in each} for line, each in zip(sent["history"], records, strict=True)] == records

@@ -9,8 +9,7 @@ SHAPES = {
     "llama": {},
     "grouped": {"kv_heads": 2, "qk_norm": True, "tie_embeddings": True},
     "gpt2": GPT2,
-    "vanilla": GPT2
-    | {"positions": "sinusoidal", "post_norm": True, "activation": "relu", "tie_embeddings": False},
+    "vanilla": GPT2 | {"positions": "sinusoidal", "post_norm": True, "activation": "relu", "tie_embeddings": False},
 }
 SMALL_CONFIG = {
     "vocab_size": VOCABULARY,

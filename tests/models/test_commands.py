@@ -82,9 +82,7 @@ def test_a_wrapped_model_is_tuned_on_chats_then_resumed_and_exported_without_its
     assert read_metrics(tmp_path / "run", "val/loss")[-1] < 0.5
     assert lmexp("generate", "run", "--chat", "--prompt", "Hi", "--temperature=0").stdout == "Yes\n"
     assert "Gemma2ForCausalLM" in lmexp("export", "run", "out").output
-    tokenizer, model = (
-        kind.from_pretrained(tmp_path / "out") for kind in (AutoTokenizer, AutoModelForCausalLM)
-    )
+    tokenizer, model = (kind.from_pretrained(tmp_path / "out") for kind in (AutoTokenizer, AutoModelForCausalLM))
     prompt = tokenizer.apply_chat_template(
         [{"role": "user", "content": "Hi"}], add_generation_prompt=True, return_tensors="pt"
     )
@@ -94,22 +92,13 @@ def test_a_wrapped_model_is_tuned_on_chats_then_resumed_and_exported_without_its
 
 @pytest.mark.parametrize(
     "layout",
-    [
-        ["parallel=fsdp"],
-        pytest.param(["parallel=deepspeed", "parallel.zero_stage=3"], marks=pytest.mark.full),
-    ],
+    [["parallel=fsdp"], pytest.param(["parallel=deepspeed", "parallel.zero_stage=3"], marks=pytest.mark.full)],
     ids=["fsdp", "zero3"],
 )
 def test_a_wrapped_model_with_frozen_embeddings_trains_the_same_when_sharded(train, tmp_path, layout):
     base = transformers_model("bloom", tmp_path / "base")
     Bytes().save(tmp_path / "base")
-    recipe = [
-        "model=hf",
-        "model.name=base",
-        "model.freeze_embeddings=true",
-        "optimizer=sgd",
-        "optimizer.lr=0.1",
-    ]
+    recipe = ["model=hf", "model.name=base", "model.freeze_embeddings=true", "optimizer=sgd", "optimizer.lr=0.1"]
     train(*recipe, "data.isolate_documents=true")
     train(
         *recipe,
@@ -121,9 +110,7 @@ def test_a_wrapped_model_with_frozen_embeddings_trains_the_same_when_sharded(tra
     )
     sharded = read_checkpoint(tmp_path / "sharded", "model/transformer.")
     torch.testing.assert_close(sharded, read_checkpoint(tmp_path / "run", "model/transformer."))
-    unchanged = [
-        name for name, weight in base.named_parameters() if weight.ndim > 1 and weight.equal(sharded[name])
-    ]
+    unchanged = [name for name, weight in base.named_parameters() if weight.ndim > 1 and weight.equal(sharded[name])]
     assert unchanged == ["transformer.word_embeddings.weight"]
 
 

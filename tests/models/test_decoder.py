@@ -10,13 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from lmexp.errors import UserError
 from lmexp.models import Decoder, materialise, meta_parameters, starting_weights
 from lmexp.models.attention import FLEX_TILE, Context, attend, block_mask, dense_mask
-from tests.models.helpers import (
-    SHAPES,
-    assert_documents_are_isolated,
-    decoder,
-    meta_decoder,
-    token_ids,
-)
+from tests.models.helpers import SHAPES, assert_documents_are_isolated, decoder, meta_decoder, token_ids
 
 every_shape = pytest.mark.parametrize("options", SHAPES.values(), ids=SHAPES)
 
@@ -120,9 +114,7 @@ def test_the_tiles_for_flex_attention_are_those_torch_finds_from_the_dense_mask(
 
     visible = dense_mask(packed_positions(length), torch.float32) == 0
     ours = block_mask(packed_positions(length))
-    theirs = create_block_mask(
-        lambda row, _, query, key: visible[row, 0, query, key], 3, 1, length, length, "cpu"
-    )
+    theirs = create_block_mask(lambda row, _, query, key: visible[row, 0, query, key], 3, 1, length, length, "cpu")
     assert ours.to_dense().equal(theirs.to_dense())
     assert ours.full_kv_num_blocks.equal(theirs.full_kv_num_blocks)
     assert ours.full_kv_indices.equal(theirs.full_kv_indices)
@@ -134,8 +126,7 @@ def test_the_tiles_for_flex_attention_are_those_torch_finds_from_the_dense_mask(
     [
         pytest.param("cpu", marks=pytest.mark.full),  # which has the forward kernel only
         pytest.param(
-            "cuda",
-            marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA")],
+            "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA")]
         ),
     ],
 )
@@ -170,10 +161,7 @@ def test_the_estimate_of_a_blocks_activations_is_near_what_it_saves(options, pre
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor
 
-    with (
-        torch.autocast("cpu", enabled=mixed),
-        torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept),
-    ):
+    with torch.autocast("cpu", enabled=mixed), torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept):
         model.blocks["0"](hidden, model.block_context(hidden, None))
     weights = {weight.data_ptr() for weight in model.parameters()}
     measured = sum(storage.nbytes() for address, storage in saved.items() if address not in weights)

@@ -10,12 +10,7 @@ class Numbers:
     """Writes each id out."""
 
     def __init__(self, vocab_size=260, stop_ids=(), separator_id=0):
-        self.vocab_size, self.stop_ids, self.separator_id, self.start_id = (
-            vocab_size,
-            stop_ids,
-            separator_id,
-            None,
-        )
+        self.vocab_size, self.stop_ids, self.separator_id, self.start_id = (vocab_size, stop_ids, separator_id, None)
 
     def decode(self, ids):
         return "".join(f" {token}" for token in ids)
@@ -45,9 +40,7 @@ def test_the_cache_changes_nothing(options):
 @pytest.mark.parametrize(("kind", "options"), [("mistral", {"sliding_window": 4}), ("bloom", {})])
 def test_a_wrapped_model_generates_what_transformers_does(tmp_path, kind, options):
     theirs = transformers_model(kind, tmp_path, **options)
-    assert sample(load_hf(tmp_path), max_tokens=10, temperature=0) == greedy(
-        lambda ids: theirs(ids).logits, 10
-    )
+    assert sample(load_hf(tmp_path), max_tokens=10, temperature=0) == greedy(lambda ids: theirs(ids).logits, 10)
 
 
 def test_text_may_outgrow_the_context():

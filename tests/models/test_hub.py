@@ -81,9 +81,7 @@ def test_logits_equal_transformers_alone_and_packed(tmp_path, kind, options):
 def test_each_family_trusted_with_packed_rows_isolates_them(kind):
     from lmexp.models.hub.wrapped import Wrapped
 
-    experts = (
-        {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8} if "moe" in kind else {}
-    )
+    experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8} if "moe" in kind else {}
     theirs = transformers_model(kind, **experts)
     ours = Wrapped(type(theirs.config).from_dict(theirs.config.to_dict())).eval()  # with the default kernel
     ours.transformer.load_state_dict(theirs.state_dict())
@@ -120,9 +118,7 @@ def test_fresh_weights_follow_the_models_own_rules(tmp_path, kind, options):
     for name, theirs in type(ours.transformer)(config).named_parameters():
         weight = ours.transformer.get_parameter(name)
         assert weight.equal(again.transformer.get_parameter(name))
-        assert weight.square().mean().sqrt().item() == pytest.approx(
-            theirs.square().mean().sqrt().item(), rel=0.3
-        )
+        assert weight.square().mean().sqrt().item() == pytest.approx(theirs.square().mean().sqrt().item(), rel=0.3)
 
 
 def test_a_learned_buffer_is_loaded_as_a_frozen_parameter(tmp_path):

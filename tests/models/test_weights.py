@@ -24,9 +24,7 @@ def test_drawn_weights_have_their_documented_spread():
     assert weight(TOKENS).std().item() == pytest.approx(0.04, rel=0.05)
     assert weight("blocks.0.mlp.down.weight").std().item() == pytest.approx(0.01, rel=0.05)
     assert weight("head.norm.weight").eq(1).all() and not weight("blocks.0.mlp.up.bias").any()
-    assert not starting_weights(meta_decoder(zero_init_outputs=True), 0)(
-        "blocks.1.attention.out.weight"
-    ).any()
+    assert not starting_weights(meta_decoder(zero_init_outputs=True), 0)("blocks.1.attention.out.weight").any()
 
 
 def test_materialising_keeps_ties_and_frozen_weights():

@@ -54,9 +54,7 @@ def test_muon_gets_block_matrices_and_decay_skips_norms_and_biases():
     assert not any("weight_decay" in group for group in parameter_groups(model, True))
 
 
-@pytest.mark.parametrize(
-    ("chosen", "fused"), [({}, True), ({"fused": None}, True), ({"fused": False}, False)]
-)
+@pytest.mark.parametrize(("chosen", "fused"), [({}, True), ({"fused": None}, True), ({"fused": False}, False)])
 def test_adamw_is_fused_unless_the_user_says_otherwise(chosen, fused):
     assert build_optimizer(decoder(), partial(AdamW, **chosen)).defaults["fused"] is fused
 
@@ -98,9 +96,7 @@ def test_only_known_or_declared_optimizers_are_elementwise():
         elementwise = True
 
     assert all(is_elementwise(partial(kind)) for kind in (AdamW, NAdamW, SGD, torch.optim.RMSprop, Declared))
-    assert not any(
-        is_elementwise(partial(kind)) for kind in (Muon, torch.optim.Adafactor, lambda groups: None)
-    )
+    assert not any(is_elementwise(partial(kind)) for kind in (Muon, torch.optim.Adafactor, lambda groups: None))
 
 
 @pytest.mark.parametrize("kind", [Muon, AdamW, SGD, torch.optim.RMSprop])

@@ -92,6 +92,4 @@ def test_planned_state_is_as_small_as_promised(kind, bytes_each):
     with meta_parameters():
         model = Decoder(vocab_size=1000, width=1024, layers=2, heads=8)
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    assert state_bytes(partial(kind), model, torch.bfloat16) == pytest.approx(
-        bytes_each * parameters, rel=0.07
-    )
+    assert state_bytes(partial(kind), model, torch.bfloat16) == pytest.approx(bytes_each * parameters, rel=0.07)

@@ -32,9 +32,7 @@ def by_the_equations():
     for step in range(1, STEPS + 1):
         for index, gradient in enumerate(draw(step)):
             momenta[index] = 0.9 * momenta[index] + gradient
-            weights[index] = weights[index] * (1 - 0.1 * 0.2) - 0.1 * orthogonal(
-                gradient + 0.9 * momenta[index]
-            )
+            weights[index] = weights[index] * (1 - 0.1 * 0.2) - 0.1 * orthogonal(gradient + 0.9 * momenta[index])
     return weights
 
 
@@ -125,9 +123,7 @@ def test_ranks_share_the_work_on_whole_matrices():
     for layout, in_rounds in ranks[0]:
         results = [rank[layout, in_rounds] for rank in ranks]
         for result in results:
-            torch.testing.assert_close(
-                result["weights"], expected, msg=lambda text, at=layout: f"{at}: {text}"
-            )
+            torch.testing.assert_close(result["weights"], expected, msg=lambda text, at=layout: f"{at}: {text}")
             assert result["collectives"] == (1 if layout == "ddp" else 2) * (2 if in_rounds else 1)
             assert result["bytes"] == result["reported_bytes"]
             assert result["matrices"] >= 1

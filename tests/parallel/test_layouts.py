@@ -81,13 +81,7 @@ def test_one_run_passes_through_the_layouts(lmexp, small, one_process, optimizer
 
 @pytest.mark.parametrize("layout", ["pipeline_fsdp", pytest.param("tp_ddp", marks=pytest.mark.full)])
 def test_resume_with_dropout_repeats_every_bit(lmexp, small, layout):
-    experiment = [
-        *small,
-        *LAYOUTS[layout].split(),
-        "model.dropout=0.2",
-        "precision=bf16_mixed",
-        "train.steps=4",
-    ]
+    experiment = [*small, *LAYOUTS[layout].split(), "model.dropout=0.2", "precision=bf16_mixed", "train.steps=4"]
     lmexp(*experiment, "run.dir=whole")
     lmexp(*experiment, "run.dir=parts", "train.stop_at=2")
     lmexp("resume", "parts")

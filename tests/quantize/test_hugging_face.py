@@ -31,9 +31,7 @@ def test_int8_stays_near_the_pretrained_float_model(tmp_path, kind, options, mod
     expected.square().sum().backward()
     assert counted.int8 == products
     assert (logits - expected).norm() < 0.05 * expected.norm()
-    ours, theirs = (
-        torch.cat([weight.grad.flatten() for weight in each.parameters()]) for each in (model, reference)
-    )
+    ours, theirs = (torch.cat([weight.grad.flatten() for weight in each.parameters()]) for each in (model, reference))
     assert (ours - theirs).norm() < 0.1 * theirs.norm()
 
 

@@ -149,15 +149,8 @@ def test_int8_weights_hold_no_float_copy():
     optimizer.step()
     assert not [each for each in saved if type(each) is torch.Tensor and each.shape in [(128, 32), (32, 128)]]
     for layer in (layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)):
-        held = {
-            key: (part.dtype, part.numel())
-            for key, part in vars(layer.weight).items()
-            if torch.is_tensor(part)
-        }
-        assert held == {
-            "codes": (torch.int8, layer.weight.numel()),
-            "scales": (torch.float32, len(layer.weight)),
-        }
+        held = {key: (part.dtype, part.numel()) for key, part in vars(layer.weight).items() if torch.is_tensor(part)}
+        assert held == {"codes": (torch.int8, layer.weight.numel()), "scales": (torch.float32, len(layer.weight))}
         assert layer.weight.data_ptr() == 0
         assert not [value for value in vars(layer).values() if torch.is_tensor(value)] + list(layer.buffers())
 
@@ -189,14 +182,10 @@ class Held(dict):
     shapes = property(lambda self: {name: tuple(weight.shape) for name, weight in self.items()})
 
 
-@pytest.mark.parametrize(
-    ("mode", "tolerance"), [(Int8Weights(head=True), 1e-6), (BitNet(), 0.01), (Int8Mixed(), 0.01)]
-)
+@pytest.mark.parametrize(("mode", "tolerance"), [(Int8Weights(head=True), 1e-6), (BitNet(), 0.01), (Int8Mixed(), 0.01)])
 def test_exported_weights_give_the_trained_function(mode, tolerance):
     model = decoder(mode)
-    weights, _ = mode.export(
-        model, Held({name: weight.detach() * 1 for name, weight in model.named_parameters()})
-    )
+    weights, _ = mode.export(model, Held({name: weight.detach() * 1 for name, weight in model.named_parameters()}))
     logits = model(IDS)
     assert (materialise(meta_decoder(), weights.read)(IDS) - logits).norm() < tolerance * logits.norm()
 

@@ -15,15 +15,7 @@ INT8_WEIGHTS = ["quantize=int8_weights", "quantize.head=true", "optimizer=adamw_
 def experiment(real_data):
     data = ["data=text", f"data.path={real_data}/text/tinyshakespeare.txt", "data.seq_len=16"]
     model = ["model.width=64", "model.layers=2", "model.heads=2", "model.vocab_size=260"]
-    return [
-        *data,
-        *model,
-        "train.steps=6",
-        "train.batch_size=4",
-        "eval.loss.limit=8",
-        "run.sample_tokens=0",
-        "hw=cpu",
-    ]
+    return [*data, *model, "train.steps=6", "train.batch_size=4", "eval.loss.limit=8", "run.sample_tokens=0", "hw=cpu"]
 
 
 def assert_same_curve(run, reference, tolerance):

@@ -12,9 +12,7 @@ def test_only_secrets_are_hidden():
 def test_no_secret_reaches_the_run_folder(lmexp, small):
     def git(*arguments):
         subprocess.run(
-            ["git", "-c", "user.name=t", "-c", "user.email=t@example.org", *arguments],
-            cwd=lmexp.folder,
-            check=True,
+            ["git", "-c", "user.name=t", "-c", "user.email=t@example.org", *arguments], cwd=lmexp.folder, check=True
         )
 
     notes = lmexp.folder / "notes.py"

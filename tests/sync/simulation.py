@@ -56,11 +56,7 @@ class SimulatedSparta:
                 self.apply(name, k - self.delay, self.mu(k))
 
     def apply(self, name, k, mu):
-        chosen, then, weight = (
-            self.groups[name].indices(k - 1),
-            self.started[k],
-            self.options.get("correction", 1),
-        )
+        chosen, then, weight = (self.groups[name].indices(k - 1), self.started[k], self.options.get("correction", 1))
         u = mean(then, name).flatten()[chosen]
         for replica, old, velocities in zip(self.replicas, then, self.v, strict=True):
             w, v = replica[name].view(-1), velocities[name]

@@ -23,9 +23,7 @@ CASES = {
     "weight_update": {"sparta": DELAYED | {"method": "weight_update", "correction": 0.7}},
     "ema": {"sparta": DELAYED | {"momentum": 0.3, "correction": 0.7, "offload": True}},
     "nesterov": {"sparta": DELAYED | {"nesterov": True}},
-    "adaptive": {
-        "sparta": {"p": 0.5, "delay": 1, "every": 2, "adaptive_momentum": True, "momentum_warmup": 3}
-    },
+    "adaptive": {"sparta": {"p": 0.5, "delay": 1, "every": 2, "adaptive_momentum": True, "momentum_warmup": 3}},
     "delay over a round": {"sparta": {"p": 0.5, "delay": 5}},
     "both": {"diloco": {"every": 5}, "sparta": DELAYED},
 }
@@ -104,9 +102,7 @@ def test_weights_mean_and_drift_follow_the_equations(plain, case):
 def test_only_values_travel_in_one_message_an_exchange(plain):
     payloads = plain[0]["ema"]["payloads"]
     assert len(payloads) == STEPS
-    assert sum(payloads) == 4 * (
-        (42 + 36) * STEPS // 4 + 2 * STEPS
-    )  # a small tensor sends an entry each time
+    assert sum(payloads) == 4 * ((42 + 36) * STEPS // 4 + 2 * STEPS)  # a small tensor sends an entry each time
     for result in plain[0].values():
         assert result["bytes"] == round(sum(result["payloads"]) * 2 * (3 - 1) / 3)
 
@@ -208,9 +204,7 @@ def run_ahead_of_a_waiting_peer(delay):
     from datetime import timedelta
 
     group = dist.new_group(timeout=timedelta(seconds=60))
-    sync = Replicas(
-        {"sparta": Sparta(99, 0, p=1.0, delay=delay)}, {"w": torch.full([2], 2.0 * dist.get_rank())}, group
-    )
+    sync = Replicas({"sparta": Sparta(99, 0, p=1.0, delay=delay)}, {"w": torch.full([2], 2.0 * dist.get_rank())}, group)
     if dist.get_rank() == 1:
         dist.barrier()
     for step in range(1, delay + 1):

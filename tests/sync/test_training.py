@@ -16,10 +16,7 @@ from tests.sync.simulation import SimulatedDiLoCo, SimulatedSparta, mean
 pytestmark = pytest.mark.slow
 
 STEPS, LR = 10, 0.3
-SETTINGS = {
-    "diloco": ["sync.diloco.every=3"],
-    "sparta": ["sync.sparta.p=0.34", "sync.sparta.delay=2"],
-}
+SETTINGS = {"diloco": ["sync.diloco.every=3"], "sparta": ["sync.sparta.p=0.34", "sync.sparta.delay=2"]}
 PIPELINES = ["parallel=pipeline", "parallel.stages=[1,2]", "sync.replicas=2"]
 FSDP_GROUPS = ["parallel=fsdp", "sync.replicas=2"]
 
@@ -83,22 +80,16 @@ def test_averaging_everything_at_every_step_is_ddp(lmexp, tmp_path, experiment):
     lmexp(*experiment, "sync=diloco", *averaging, "run.dir=diloco")
     lmexp(*experiment, "sync=sparta", "sync.sparta.p=1", "run.dir=sparta")
     for run in (tmp_path / "diloco", tmp_path / "sparta"):
-        torch.testing.assert_close(
-            read_checkpoint(run), read_checkpoint(tmp_path / "ddp"), atol=1e-5, rtol=1e-5
-        )
+        torch.testing.assert_close(read_checkpoint(run), read_checkpoint(tmp_path / "ddp"), atol=1e-5, rtol=1e-5)
         for metric in ("train/loss", "val/loss", "sync/bytes"):
-            assert read_metrics(run, metric) == pytest.approx(
-                read_metrics(tmp_path / "ddp", metric), rel=1e-5
-            )
+            assert read_metrics(run, metric) == pytest.approx(read_metrics(tmp_path / "ddp", metric), rel=1e-5)
 
 
 def test_a_stop_with_exchanges_in_flight_resumes(lmexp, tmp_path, experiment):
     both = [*experiment, *synced("diloco", "sparta"), "optimizer=adamw", "optimizer.lr=0.003"]
     lmexp(*both, "run.dir=whole")
     lmexp(*both, "run.dir=parts", "train.stop_at=4", "eval.loss.every=2")  # evaluating must leave no trace
-    assert any(
-        name.startswith("mean/") for name in read_checkpoint(tmp_path / "parts", "replica_1/sync/sparta/")
-    )
+    assert any(name.startswith("mean/") for name in read_checkpoint(tmp_path / "parts", "replica_1/sync/sparta/"))
     shutil.copytree(tmp_path / "parts", tmp_path / "moved")
     lmexp("resume", "parts")
     lmexp("resume", "moved", "parallel=pipeline")

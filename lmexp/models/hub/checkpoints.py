@@ -65,9 +65,7 @@ def check_decoder(options: dict[str, Any] | None, model: LanguageModel, name: st
             f"Match these, or use model=hf model.name={name}."
         )
     if theirs.norm_eps != model.norm_eps:
-        warn(
-            f"{name} was trained with model.norm_eps={theirs.norm_eps}, and this model has {model.norm_eps}."
-        )
+        warn(f"{name} was trained with model.norm_eps={theirs.norm_eps}, and this model has {model.norm_eps}.")
 
 
 def as_override(value: Any) -> str:
@@ -81,9 +79,7 @@ def check_wrapped(config: Any, model: Wrapped, name: str) -> None:
     for key in sorted(theirs.keys() & ours.keys() - HARMLESS_KEYS):
         free = key == "vocab_size" or key.endswith("_token_id") or configs.DROPOUT_KEY.search(key)
         if not free and theirs[key] != ours[key]:
-            raise UserError(
-                f"{name} has {key}={theirs[key]}, and this model has {ours[key]}: use model.name={name}."
-            )
+            raise UserError(f"{name} has {key}={theirs[key]}, and this model has {ours[key]}: use model.name={name}.")
 
 
 def arrange(
@@ -123,9 +119,7 @@ def merge_tied(stored: dict[str, Stored], first: str, second: str, source: str) 
     if second not in stored:
         return
     duplicate = stored.pop(second)
-    if stored.setdefault(first, duplicate) is not duplicate and not stored[first].read().equal(
-        duplicate.read()
-    ):
+    if stored.setdefault(first, duplicate) is not duplicate and not stored[first].read().equal(duplicate.read()):
         raise UserError(
             f"{second} differs from {first} in {source}, and this model ties them: set "
             "model.tie_embeddings=false or, under model=hf, tie_word_embeddings in its config.json."

@@ -64,13 +64,10 @@ def parse_config(raw: dict[str, Any], repository: Repository, trust_remote_code:
     if "auto_map" in raw and trust_remote_code:
         return AutoConfig.from_pretrained(name, revision=repository.revision, trust_remote_code=True)
     if "auto_map" in raw and kind not in CONFIG_MAPPING:
-        raise UserError(
-            f"{name} needs its own Python code to run: read it, then set model.trust_remote_code=true."
-        )
+        raise UserError(f"{name} needs its own Python code to run: read it, then set model.trust_remote_code=true.")
     if kind not in CONFIG_MAPPING:
         raise UserError(
-            f"transformers does not know the model_type of {name}, {kind!r}: "
-            "correct it, or upgrade transformers."
+            f"transformers does not know the model_type of {name}, {kind!r}: correct it, or upgrade transformers."
         )
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(raw))

@@ -47,19 +47,13 @@ def convert_stored(stored: dict[str, Stored], transformer: Any) -> dict[str, Sto
         run = partial(convert, converter, template, first, parts)
         for name, empty in run(meta=True).items():
             tensors[name] = Stored(tuple(empty.shape), partial(lambda run, name: run()[name], run, name))
-    return {
-        PREFIX + name: tensor for name, tensor in tensors.items() if not unused(name, tensor, transformer)
-    }
+    return {PREFIX + name: tensor for name, tensor in tensors.items() if not unused(name, tensor, transformer)}
 
 
-def convert(
-    converter: Any, model: Any, first: str, parts: list[Part], meta: bool = False
-) -> dict[str, Tensor]:
+def convert(converter: Any, model: Any, first: str, parts: list[Part], meta: bool = False) -> dict[str, Tensor]:
     converter = copy.deepcopy(converter)
     for key, pattern, tensor in parts:
-        converter.add_tensor(
-            first, key, pattern, torch.empty(tensor.shape, device="meta") if meta else tensor.read()
-        )
+        converter.add_tensor(first, key, pattern, torch.empty(tensor.shape, device="meta") if meta else tensor.read())
     try:
         converted = converter.convert(first, model=model, config=model.config)
     except (RuntimeError, ValueError) as error:
@@ -70,11 +64,7 @@ def convert(
 def unused(name: str, tensor: Stored, transformer: Any) -> bool:
     """Whether the model says that it has no use for a stored tensor, or already holds the same."""
     buffer = dict(transformer.named_buffers()).get(name)
-    if (
-        buffer is not None
-        and not buffer.is_floating_point()
-        and not buffer.equal(tensor.read().to(buffer.dtype))
-    ):
+    if buffer is not None and not buffer.is_floating_point() and not buffer.equal(tensor.read().to(buffer.dtype)):
         raise UserError(f"The checkpoint's {name} is an integer buffer, which lmexp cannot load.")
     patterns = transformer._keys_to_ignore_on_load_unexpected or ()
     ignored = any(re.search(pattern, name) for pattern in patterns) and name not in transformer.state_dict()

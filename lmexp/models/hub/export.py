@@ -34,11 +34,7 @@ class Exported(NamedTuple):
 
 
 def export_model(
-    model: LanguageModel,
-    weights: Weights,
-    tokenizer: Tokenizer,
-    folder: Path,
-    dtype: torch.dtype | None = None,
+    model: LanguageModel, weights: Weights, tokenizer: Tokenizer, folder: Path, dtype: torch.dtype | None = None
 ) -> Exported:
     """`model` gives only the shape, and may be on the meta device. `dtype` defaults to the weights'."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

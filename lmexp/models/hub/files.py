@@ -132,9 +132,7 @@ def load_pickled(path: Path) -> dict[str, Tensor]:
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
-        raise UserError(
-            f"{path} holds objects whose loading could run code: save only its tensors."
-        ) from None
+        raise UserError(f"{path} holds objects whose loading could run code: save only its tensors.") from None
     if not isinstance(content, dict) or not all(isinstance(value, Tensor) for value in content.values()):
         raise UserError(f"{path} should hold a flat dictionary of tensors.")
     return content

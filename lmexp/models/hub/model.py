@@ -36,9 +36,7 @@ def hugging_face(
         repository = repository.pinned()
         config = repository.config()
         if active := ACTIVE_IN_YAML.search(json.dumps(config)):
-            raise UserError(
-                f"The config.json of {name} contains {active[0]}, which could run code: remove it."
-            )
+            raise UserError(f"The config.json of {name} contains {active[0]}, which could run code: remove it.")
     if config.get("model_type") == configs.OWN_TYPE:
         model: LanguageModel = from_export(config, name, vocab_size or 0, dropout)
     else:

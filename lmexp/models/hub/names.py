@@ -54,9 +54,7 @@ def place(name: str, form: Format, layers: int) -> Place:
     if form == "llama":
         return Place(f"model.layers.{block}.{llama}" if block else llama)
     if form == "gpt2":
-        return (
-            Place(f"transformer.h.{block}.{gpt2}", True, FUSED_IN_GPT2.get(module)) if block else Place(gpt2)
-        )
+        return Place(f"transformer.h.{block}.{gpt2}", True, FUSED_IN_GPT2.get(module)) if block else Place(gpt2)
     number = int(block) + 1 if block else 0 if module.startswith("embedding") else layers + 1
     return Place(f"layer_{number:02}-model_states.pt:{layer}")
 

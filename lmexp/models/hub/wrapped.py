@@ -11,18 +11,7 @@ from lmexp.models.loss import chunked_loss
 
 # Those that a test shows to keep packed documents apart by their positions. Others get a row per document.
 ISOLATES_BY_POSITION = {
-    *(
-        "cohere",
-        "gemma",
-        "gemma2",
-        "gemma3_text",
-        "gpt2",
-        "gpt_neox",
-        "granite",
-        "llama",
-        "mistral",
-        "mixtral",
-    ),
+    *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
     *("olmo", "olmo2", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "stablelm", "starcoder2"),
 }
 
@@ -59,11 +48,7 @@ class Wrapped(LanguageModel):
         setattr(self.get_submodule(owner), leaf, parameter)
 
     def forward(
-        self,
-        inputs: Tensor,
-        positions: Tensor | None = None,
-        targets: Tensor | None = None,
-        per_row: bool = False,
+        self, inputs: Tensor, positions: Tensor | None = None, targets: Tensor | None = None, per_row: bool = False
     ) -> Tensor:
         # With a cache, transformers would ignore the document boundaries.
         if positions is None:
@@ -97,9 +82,7 @@ class Wrapped(LanguageModel):
 
     def block_modules(self) -> list[nn.Module]:
         lists = [module for module in self.modules() if isinstance(module, nn.ModuleList)]
-        largest = max(
-            lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()), default=()
-        )
+        largest = max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()), default=())
         return list(largest) or [self.transformer]
 
     def initial_weight(self, name: str, generator: torch.Generator) -> Tensor:
@@ -145,15 +128,9 @@ def check_causal(config: Any) -> None:
 
     kind, text = config.model_type, config.get_text_config()
     known = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
-        text, "is_decoder", False
-    )
+    encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(text, "is_decoder", False)
     two_way = getattr(text, "use_bidirectional_attention", False) in (True, "all") or kind == "xlnet"
     if not (known or "AutoModelForCausalLM" in getattr(config, "auto_map", ())):
-        raise UserError(
-            f"model.name is a {kind} model, which transformers cannot run as a causal language model."
-        )
+        raise UserError(f"model.name is a {kind} model, which transformers cannot run as a causal language model.")
     if encoder or two_way or not getattr(text, "is_causal", True):
-        raise UserError(
-            f"model.name is a {kind} model that sees later tokens: choose a causal language model."
-        )
+        raise UserError(f"model.name is a {kind} model that sees later tokens: choose a causal language model.")

@@ -20,9 +20,7 @@ def expected_values(workload: Workload, grid: Grid) -> dict[str, Ours]:
         "gradient_accumulation_steps": Ours(
             grid.micro_batches, f"{batch} on {grid.data_ranks} data-parallel rank(s) with {micro_batch}"
         ),
-        "gradient_clipping": Ours(
-            float(workload.clip_norm or 0), f"train.clip_norm={workload.clip_norm or 'null'}"
-        ),
+        "gradient_clipping": Ours(float(workload.clip_norm or 0), f"train.clip_norm={workload.clip_norm or 'null'}"),
         "bf16.enabled": Ours(workload.precision.compute == torch.bfloat16, precision),
         "fp16.enabled": Ours(workload.precision.compute == torch.float16, precision),
         ZERO + "stage": Ours(grid.zero_stage, f"parallel.zero_stage={grid.zero_stage}"),

@@ -66,9 +66,7 @@ class ConfigFile:
     def replaced(self) -> dict[str, str]:
         """The sections that are switched on and go unused, each with the part of our config that is used."""
         active = {key.partition(".")[0] for key in self.given if not self._is_off(key)}
-        return {
-            section: ours for ours, sections in REPLACED.items() for section in sections if section in active
-        }
+        return {section: ours for ours, sections in REPLACED.items() for section in sections if section in active}
 
     def _can_leave_out(self, key: str) -> bool:
         return key.partition(".")[0] in self.replaced() or key.startswith(MOOT_PREFIXES) or self._is_off(key)

@@ -26,11 +26,7 @@ class _DeepSpeedLayout(Layout):
     usual_zero_stage: int
 
     def __init__(
-        self,
-        stages: int | list[int],
-        zero_stage: int | None,
-        offload: bool | None,
-        config: str | dict[str, Any] | None,
+        self, stages: int | list[int], zero_stage: int | None, offload: bool | None, config: str | dict[str, Any] | None
     ) -> None:
         require_deepspeed()
         self.stages, self.zero_stage, self.offload = stages, zero_stage, offload
@@ -98,9 +94,7 @@ class _DeepSpeedLayout(Layout):
 
     def _check_workload(self, workload: Workload, zero_stage: int) -> None:
         if zero_stage > 1 and isinstance(self, DeepSpeedPipeline):
-            chosen = (
-                f"parallel.zero_stage={zero_stage}" if self.zero_stage else self.file.quote(ZERO + "stage")
-            )
+            chosen = f"parallel.zero_stage={zero_stage}" if self.zero_stage else self.file.quote(ZERO + "stage")
             raise UserError(
                 f"{chosen}, but DeepSpeed's pipeline takes only ZeRO 0 or 1: "
                 "choose one of those, or use parallel=deepspeed."
@@ -111,18 +105,14 @@ class _DeepSpeedLayout(Layout):
                 f"{workload.replicas}: use sync=none, or parallel=ddp, fsdp or pipeline."
             )
         if getattr(workload.model, "quantized", False):
-            raise UserError(
-                "A quantized model does not run on DeepSpeed: use quantize=none, or parallel=fsdp."
-            )
+            raise UserError("A quantized model does not run on DeepSpeed: use quantize=none, or parallel=fsdp.")
         if zero_stage and not is_elementwise(workload.optimizer):
             raise UserError(
                 f"ZeRO {zero_stage} flattens the parameters, and {_optimizer_name(workload)} needs them "
                 "whole: use optimizer=adamw. (ZeRO 0 and parallel=fsdp take any optimizer.)"
             )
         if self.offload and not zero_stage:
-            raise UserError(
-                "ZeRO 0 has no shards for parallel.offload=true to move: set parallel.zero_stage=1."
-            )
+            raise UserError("ZeRO 0 has no shards for parallel.offload=true to move: set parallel.zero_stage=1.")
         if self._offloaded(zero_stage) and workload.precision.weights == torch.bfloat16:
             raise UserError("DeepSpeed's offload needs fp32 weights to update: use precision=bf16_mixed.")
 
@@ -206,9 +196,7 @@ class DeepSpeedPipeline(_DeepSpeedLayout):
     ) -> None:
         super().__init__(stages, zero_stage, offload, config)
         if self.model_ranks < 2:
-            raise UserError(
-                f"parallel.stages={stages} is no pipeline: give 2 or more, or use parallel=deepspeed."
-            )
+            raise UserError(f"parallel.stages={stages} is no pipeline: give 2 or more, or use parallel=deepspeed.")
 
     def start(self, workload: Workload, grid: Grid, saved: SavedState | None) -> Strategy:
         load_deepspeed(workload.hardware.device_type)
@@ -229,8 +217,7 @@ def _check_stages(workload: Workload, grid: Grid) -> None:
         raise UserError("DeepSpeed's pipeline needs weights to train on every stage: use parallel=pipeline.")
     if grid.zero_stage and any(each != rates[0] for each in rates):
         raise UserError(
-            "ZeRO 1 needs norms or biases to train on every pipeline stage, or on none: "
-            "set parallel.zero_stage=0."
+            "ZeRO 1 needs norms or biases to train on every pipeline stage, or on none: set parallel.zero_stage=0."
         )
 
 

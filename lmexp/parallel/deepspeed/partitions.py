@@ -39,14 +39,10 @@ class Partitions:
         else:
             flats, groups = zero.single_partition_of_fp32_groups, zero.bit16_groups
         names = {parameter: name for name, parameter in parameters.items()}
-        self.members = {
-            flat: [names[each] for each in group] for flat, group in zip(flats, groups, strict=True)
-        }
+        self.members = {flat: [names[each] for each in group] for flat, group in zip(flats, groups, strict=True)}
         # Which elements of each parameter every rank holds.
         self.held: list[Any] = [None] * self.group.size()
-        dist.all_gather_object(
-            self.held, {name: f.elements for name, f in self.fragments.items()}, self.group
-        )
+        dist.all_gather_object(self.held, {name: f.elements for name, f in self.fragments.items()}, self.group)
 
     def weights(self) -> dict[str, Tensor]:
         if not self.splits_weights:
@@ -70,9 +66,7 @@ class Partitions:
         return entries
 
     def load(self, saved: SavedState) -> None:
-        on_device = any(
-            group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups
-        )
+        on_device = any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups)
         for flat, names in self.members.items():
             states = {name: saved.under(f"{name}/") for name in names}
             shared = _shared_values(states, self.shapes)

@@ -29,9 +29,7 @@ class EngineStrategy(ABC):
     replica = 0
     peers: dist.ProcessGroup | None = None
 
-    def __init__(
-        self, workload: Workload, grid: Grid, config: dict[str, Any], saved: SavedState | None
-    ) -> None:
+    def __init__(self, workload: Workload, grid: Grid, config: dict[str, Any], saved: SavedState | None) -> None:
         self.workload, self.grid, self.config, self.model = workload, grid, config, workload.model
         self.device = workload.hardware.device
         self.ranks = Ranks(grid, self.device.type)
@@ -123,6 +121,4 @@ class EngineStrategy(ABC):
         if hasattr(optimizer, "share_work") and self.data_group:
             optimizer.share_work(self.data_group)
         self.bytes_per_step += getattr(optimizer, "bytes_per_step", 0)
-        return WholeUpdate(
-            module, optimizer, self.config, self.parameters, workload, self.ranks.group("pipeline")
-        )
+        return WholeUpdate(module, optimizer, self.config, self.parameters, workload, self.ranks.group("pipeline"))

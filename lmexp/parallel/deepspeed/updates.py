@@ -63,11 +63,7 @@ class ShardedUpdate:
     """DeepSpeed's ZeRO optimizer, which scales the loss, clips, and skips a bad step by itself."""
 
     def __init__(
-        self,
-        module: nn.Module,
-        optimizer: Optimizer,
-        config: dict[str, Any],
-        parameters: dict[str, nn.Parameter],
+        self, module: nn.Module, optimizer: Optimizer, config: dict[str, Any], parameters: dict[str, nn.Parameter]
     ) -> None:
         _merge_groups(optimizer)
         self.engine, self.zero, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)

@@ -43,10 +43,7 @@ def engine_config(layout, experiment=EXPERIMENT):
 )
 def test_a_file_as_people_save_it_reads_like_the_clean_one(write, text):
     clean = engine_config(DeepSpeed(config=write(CLEAN)))
-    assert (clean["zero_optimization"]["stage"], clean["zero_optimization"]["reduce_bucket_size"]) == (
-        3,
-        20000,
-    )
+    assert (clean["zero_optimization"]["stage"], clean["zero_optimization"]["reduce_bucket_size"]) == (3, 20000)
     assert engine_config(DeepSpeed(config=write(text))) == clean
 
 
@@ -108,9 +105,7 @@ def test_our_layout_keys_must_agree_with_the_file(write):
         engine_config(DeepSpeedPipeline(config=path))
 
 
-@pytest.mark.parametrize(
-    "contents", [{"gradient_accumulation_steps": 4}, {"train_micro_batch_size_per_gpu": 1}]
-)
+@pytest.mark.parametrize("contents", [{"gradient_accumulation_steps": 4}, {"train_micro_batch_size_per_gpu": 1}])
 def test_the_file_chooses_the_micro_batch_if_we_do_not(write, contents):
     grid = DeepSpeed(config=write(contents)).arrange(Experiment(micro_batch_size=None).workload(), 2)
     assert (grid.micro_batch_size, grid.micro_batches, grid.zero_stage) == (1, 4, 0)

@@ -55,9 +55,7 @@ def test_every_layout_takes_plain_torchs_steps(tmp_path):
     frozen = ("embedding.tokens.weight", "blocks.1.mlp.up.weight")
     experiments = [
         Experiment(shape=TIED),
-        Experiment(
-            shape=TIED | {"init_std": 0.2}, frozen=frozen, clip_norm=None, activation_checkpointing=True
-        ),
+        Experiment(shape=TIED | {"init_std": 0.2}, frozen=frozen, clip_norm=None, activation_checkpointing=True),
     ]
     clipped, unclipped = check_against_plain_torch(LAYOUTS, experiments, tmp_path)
     assert min(clipped.norms) > 0.5, "clipping was never active"
@@ -73,13 +71,7 @@ def test_zero_0_runs_muon(tmp_path):
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_zero_on_an_odd_number_of_ranks(tmp_path, ranks):
     layouts = {name: layout for name, layout in LAYOUTS.items() if name.startswith("zero")}
-    shape = {
-        "positions": "learned",
-        "context_length": 16,
-        "norm": "layer",
-        "activation": "gelu",
-        "bias": True,
-    }
+    shape = {"positions": "learned", "context_length": 16, "norm": "layer", "activation": "gelu", "bias": True}
     experiment = Experiment(rows=12, shape=shape)
     if ranks == 3:
         layouts["three_stages"] = partial(DeepSpeedPipeline, 3)
@@ -110,12 +102,7 @@ def test_users_files_train_our_experiment(tmp_path, real_data):
         layout = make()
         grid = layout.arrange(experiment.workload(), 2)
         notes = " ".join(layout.notes)
-        settled[name] = (
-            grid.zero_stage,
-            grid.offload,
-            "the optimizer section" in notes,
-            "the scheduler" in notes,
-        )
+        settled[name] = (grid.zero_stage, grid.offload, "the optimizer section" in notes, "the scheduler" in notes)
     assert settled == {
         "hf_accelerate_zero2": (2, True, True, True),
         "hf_accelerate_zero3": (3, True, True, True),
@@ -137,8 +124,7 @@ def test_tuning_keys_change_no_result(tmp_path):
         {"stage": 3, "use_all_reduce_for_fetch_params": True, "module_granularity_threshold": 1e6},
     ]
     layouts = {
-        str(index): partial(DeepSpeed, config={"zero_optimization": tuning})
-        for index, tuning in enumerate(tunings)
+        str(index): partial(DeepSpeed, config={"zero_optimization": tuning}) for index, tuning in enumerate(tunings)
     }
     check_against_plain_torch(layouts, [Experiment(shape=TIED)], tmp_path)
 
@@ -234,10 +220,7 @@ def train_whole_and_in_parts(layouts, experiment, folder):
     for name, layout in layouts.items():
         whole = train(layout(), experiment, STEPS, folder / name / "whole")
         train(layout(), experiment, STEPS[:1], folder / name / "first")
-        results[name] = (
-            whole,
-            train(layout(), experiment, STEPS[1:], folder / name / "rest", folder / name / "first"),
-        )
+        results[name] = (whole, train(layout(), experiment, STEPS[1:], folder / name / "rest", folder / name / "first"))
     return results
 
 
@@ -246,18 +229,14 @@ def train_whole_and_in_parts(layouts, experiment, folder):
     [
         (2, "bf16_mixed", ["zero0", "zero2_offload", "zero3", "pipeline1"]),
         pytest.param(2, "bf16", list(RESIDENT), marks=pytest.mark.full),
-        pytest.param(
-            3, "fp32", ["zero0", "zero1", "zero2", "zero3", "zero3_offload"], marks=pytest.mark.full
-        ),
+        pytest.param(3, "fp32", ["zero0", "zero1", "zero2", "zero3", "zero3_offload"], marks=pytest.mark.full),
         pytest.param(6, "fp32", ["pipeline0", "pipeline1"], marks=pytest.mark.full),
     ],
 )
 def test_a_resume_repeats_every_bit(tmp_path, ranks, precision, names):
     experiment = Experiment(ADAMW, precision, rows=12, shape=TIED | {"dropout": 0.1})
     layouts = {name: LAYOUTS[name] for name in names}
-    for name, (whole, rest) in on_ranks(ranks, train_whole_and_in_parts, layouts, experiment, tmp_path)[
-        0
-    ].items():
+    for name, (whole, rest) in on_ranks(ranks, train_whole_and_in_parts, layouts, experiment, tmp_path)[0].items():
         assert (rest.losses, rest.norms) == (whole.losses[1:], whole.norms[1:]), name
         assert_same_state(rest.state, whole.state, name, tolerance=0)
 

@@ -65,9 +65,7 @@ class Experiment:
         """Two documents a row, under uneven masks. In step 2 the odd rows, a rank's share, have no target."""
         generator = torch.Generator().manual_seed(step)
         ids, targets = torch.randint(VOCABULARY, (2, self.rows, length), generator=generator)
-        targets[
-            torch.rand(ids.shape, generator=generator) < torch.rand(self.rows, 1, generator=generator)
-        ] = IGNORED
+        targets[torch.rand(ids.shape, generator=generator) < torch.rand(self.rows, 1, generator=generator)] = IGNORED
         if step == 2:
             targets[1::2] = IGNORED
         positions = (torch.arange(length) % 10).repeat(self.rows, 1)
@@ -137,9 +135,7 @@ def train_plainly(experiment, steps):
         loss = token_losses(batch).sum() / (batch.targets != IGNORED).sum()
         loss.backward()
         losses.append(loss.item())
-        norms.append(
-            torch.nn.utils.clip_grad_norm_(model.parameters(), experiment.clip_norm or math.inf).item()
-        )
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), experiment.clip_norm or math.inf).item())
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * lr_factor(step)
         optimizer.step()
