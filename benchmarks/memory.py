@@ -49,9 +49,8 @@ def peak_through_a_resume(overrides: list[str]) -> int:
 
 def main() -> None:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    print(
-        "| Layout | Peak above idle, GB | Share of one process | `plan`, GB | `plan` / measured |\n|---|---|---|---|---|"
-    )
+    print("| Layout | Peak above idle, GB | Share of one process | `plan`, GB | `plan` / measured |")
+    print("|---" * 5 + "|")
     one_process = None
     for name, layout in LAYOUTS.items():
         idle, large = (peak_through_a_resume([*COMMON, *size, *layout]) for size in (IDLE, LARGE))

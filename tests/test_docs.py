@@ -34,6 +34,14 @@ def test_the_worked_example(lmexp):
     assert lmexp("reproduce", run, "--json").json["first_difference"] is None  # with no --config-dir
 
 
+@pytest.mark.slow
+def test_the_commands_about_runs(lmexp):
+    first, *others = commands_in(ROOT / "docs" / "runs.md")
+    lmexp(*first, "model.width=16", "model.layers=1", "data.seq_len=16", "eval.loss.limit=4", "run.sample_tokens=0")
+    outputs = [lmexp(*command).stdout for command in others]
+    assert "All 20 steps" in outputs[-1]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
