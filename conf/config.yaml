@@ -23,7 +23,7 @@ init_from: null # a run, a Hugging Face checkpoint, or a folder of DeepSpeed lay
 fork_from: null # the checkpoint that `lmexp fork` continues
 
 train:
-  # The length, in one of three units. With none of them, 600 steps.
+  # The length, in one of three units. With none of them, 400 steps.
   steps: null
   epochs: null
   tokens: null

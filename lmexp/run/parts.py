@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # torch must not load before the hardware has set its environ
     from lmexp.models import LanguageModel
     from lmexp.parallel.layout import Grid, Layout, Workload
 
-DEFAULT_STEPS = 600
+DEFAULT_STEPS = 400
 
 
 class Run:
