@@ -1,7 +1,7 @@
 """Hold `lmexp eval` on GPT-2 against its published perplexity, and against lm-evaluation-harness row by row.
 
-    python -m venv /tmp/peer && /tmp/peer/bin/pip install lm_eval accelerate
-    python benchmarks/published_scores.py --peer-python /tmp/peer/bin/python
+    python -m venv ../peer && ../peer/bin/pip install lm_eval accelerate
+    python benchmarks/published_scores.py --peer-python ../peer/bin/python
 
 It exits 1 on a disagreement. The harness's scores are kept in --out and reused; lmexp's are always measured.
 """

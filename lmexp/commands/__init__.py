@@ -13,12 +13,15 @@ COMMANDS = ["train", "resume", "fork", "reproduce", "plan", "data", "verify", "e
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a sample may hold any character
     signals.handle(signals.exit_stopped)
     # DeepSpeed's launcher adds --local_rank, which the environment also gives.
     arguments = [each for each in sys.argv[1:] if not each.startswith(("--local_rank=", "--local-rank="))]
     name = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "train"
     try:
         importlib.import_module(f"lmexp.commands.{name}").main(arguments)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os._exit(1)
     except (UserError, RunError) as error:
         from lmexp.store.secrets import redact
 

@@ -33,10 +33,15 @@ Config = dict[str, Any]
 
 BUILT_IN = Path(lmexp.conf.__file__).parent
 SEARCH_PATH = "pkg://lmexp.conf"
+SECTIONS = ("run", "train", "model", "data", "hw", "sync", "eval")
 
-# Hydra would take a byte order mark for the start of a file's contents, and miss the `# @package` line after it.
-_read_header = ConfigSource._get_header_dict
-ConfigSource._get_header_dict = staticmethod(lambda text: _read_header(text.lstrip("\ufeff")))  # type: ignore
+
+def _header_of(text: str, read: Callable[[str], Any] = ConfigSource._get_header_dict) -> Any:
+    """Hydra takes a byte order mark or `---` for a file's contents, and misses the `# @package` line after it."""
+    return read(text.removeprefix("\ufeff").removeprefix("---"))
+
+
+ConfigSource._get_header_dict = staticmethod(_header_of)  # type: ignore[method-assign, assignment]
 
 
 class Composer:
@@ -113,6 +118,9 @@ def finish(job: DictConfig, overrides: Sequence[str], config_dirs: Sequence[str]
         config = cast(Config, OmegaConf.to_container(job, resolve=True, throw_on_missing=True))
     if "experiment" in config:
         raise UserError("An experiment's file must begin with the line `# @package _global_`.")
+    for name in SECTIONS:
+        if not isinstance(config.get(name, {}), dict):
+            raise UserError(f"`{name}` must hold keys, and is {config[name]!r}: give it some, or remove the line.")
     overridden = {key_of(each) for each in overrides if not each.endswith("=null")}
     for keys in ALTERNATIVES:
         for node, _, name in (key.partition(".") for key in keys if key not in overridden):

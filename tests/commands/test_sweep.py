@@ -23,7 +23,7 @@ def resumes(run):
 
 
 def test_a_killed_sweep_is_repeated_and_each_job_equals_its_own_run(lmexp, small):
-    experiment = [*small, "parallel=ddp", "train.steps=20", "checkpoint.every=2"]
+    experiment = [*small, "parallel=ddp", "train.steps=40", "checkpoint.every=4"]
     command = ["-m", *experiment, "optimizer.lr=0.01,0.02", "seed=0,1,2", "run.dir=sweep"]
     started = lmexp.start(*command)
     wait_for_step(lmexp.folder / "sweep" / "optimizer.lr=0.01,seed=2", 5)

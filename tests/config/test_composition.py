@@ -56,9 +56,10 @@ def test_an_option_replaces_a_frozen_node_whole():
     assert changed == compose(["parallel=pipeline", "parallel.stages=4", "optimizer.lr=0.5"])
 
 
-def test_a_recipe_saved_on_windows(tmp_path):
+@pytest.mark.parametrize("start", [b"\xef\xbb\xbf", b"\r\n", b"---\r\n"])
+def test_a_recipe_as_editors_save_it(tmp_path, start):
     (tmp_path / "experiment").mkdir()
-    (tmp_path / "experiment" / "mine.yaml").write_bytes(b"\xef\xbb\xbf\r\n# @package _global_\r\nseed: 7\r\n")
+    (tmp_path / "experiment" / "mine.yaml").write_bytes(start + b"# @package _global_\r\nseed: 7\r\n")
     assert compose(["experiment=mine"], [tmp_path])["seed"] == 7
 
 

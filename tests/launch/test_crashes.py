@@ -14,7 +14,7 @@ from tests.harness import Command, read_metrics
 
 ROUNDS = int(os.environ.get("LMEXP_CRASH_ROUNDS", 3))
 LAYOUTS = ("single", "fsdp", "deepspeed")
-STEPS = 16
+STEPS = 28
 
 pytestmark = pytest.mark.slow
 
@@ -53,7 +53,7 @@ def test_a_killed_run_ends_as_the_uninterrupted_one(lmexp, experiment, uninterru
     draw, layout = random.Random(seed), LAYOUTS[seed % len(LAYOUTS)]
     run, cache = lmexp.folder / "run", lmexp.folder / "cache"
     command, env = [*experiment, f"parallel={layout}", "run.dir=run"], {"LMEXP_CACHE": str(cache)}
-    early, late = sorted(draw.sample(range(1, STEPS - 4), 2))
+    early, late = sorted(draw.sample(range(1, 12), 2))
     for moment, step in (
         (draw.choice(["cache", "folder", "step"]), early),
         (draw.choice(["save", "save", "step"]), late),
