@@ -56,7 +56,8 @@ def cases():
 def test_ten_steps_equal_one_process(lmexp, small, one_process, layout, model):
     experiment = [*TEN_STEPS, *MODELS[model]]
     recompute = f"train.activation_checkpointing={model == 'untied'}"
-    lmexp(*small, *experiment, *LAYOUTS[layout].split(), "train.micro_batch_size=2", recompute, "run.dir=run")
+    done = lmexp(*small, *experiment, *LAYOUTS[layout].split(), "train.micro_batch_size=2", recompute, "run.dir=run")
+    assert " processes (" in done.stdout
     reference = one_process(*experiment)
     assert min(read_metrics(reference, "train/grad_norm")) > 0.5, "clipping must be active"
     assert_close(lmexp.folder / "run", reference, 1e-5)

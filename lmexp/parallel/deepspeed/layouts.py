@@ -40,7 +40,7 @@ class _DeepSpeedLayout(Layout):
 
     @property
     def fewest_processes(self) -> int:
-        return self.model_ranks
+        return max(2, self.model_ranks)  # on one rank, ZeRO would have nothing to shard
 
     def arrange(self, workload: Workload, processes: int) -> Grid:
         self.notes = [
