@@ -1,5 +1,7 @@
 """Recomputation and compilation, block by block."""
 
+import itertools
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -7,15 +9,20 @@ from torch.utils.checkpoint import checkpoint
 
 from lmexp.models import LanguageModel
 from lmexp.parallel.layout import Workload
+from lmexp.shards import is_distributed
 
 
 def tune_blocks(model: LanguageModel, workload: Workload) -> None:
     """Replaces `forward` and wraps no module, so that names stay and sharding hooks run outside the graph."""
     compiled = partial(torch.compile, backend=workload.hardware.compile_backend)
-    for block in model.block_modules():
-        if workload.activation_checkpointing:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-        if workload.compile:
-            block.forward = compiled(block.forward, dynamic=False)
+    wrappers: list[Callable] = []
+    if workload.activation_checkpointing:
+        wrappers.append(lambda forward: partial(checkpoint, forward, use_reentrant=False))
+    if workload.compile:
+        wrappers.append(partial(compiled, dynamic=False))
+    if any(map(is_distributed, model.parameters())):  # torch cannot compile the recomputation of split layers
+        wrappers.reverse()
+    for block, wrap in itertools.product(model.block_modules(), wrappers):
+        block.forward = wrap(block.forward)
     if workload.compile:
         model.compile_loss(compiled)

@@ -52,7 +52,7 @@ def cases():
         yield pytest.param(layout, "untied", marks=() if quick else pytest.mark.full)
 
 
-@pytest.mark.parametrize(("layout", "model"), cases())
+@pytest.mark.parametrize(("layout", "model"), list(cases()))
 def test_ten_steps_equal_one_process(lmexp, small, one_process, layout, model):
     experiment = [*TEN_STEPS, *MODELS[model]]
     recompute = f"train.activation_checkpointing={model == 'untied'}"
