@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tools import DATA, path_override
 
-from lmexp.hardware.base import default_threads
+from lmexp.hardware.threads import default_threads
 
 PEERS = Path(__file__).parent / "peers"
 

@@ -1,12 +1,12 @@
 """The `hw` node: how many processes run where, and the few calls that differ between devices."""
 
-import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from lmexp.errors import UserError
+from lmexp.hardware.threads import default_threads
 
 if TYPE_CHECKING:
     import torch
@@ -107,12 +107,3 @@ class Hardware:
 
         kinds = ProfilerActivity.__members__
         return [kinds[name] for name in dict.fromkeys(["CPU", self.device_type.upper()]) if name in kinds]
-
-
-def default_threads(local_processes: int) -> int:
-    import psutil
-
-    if asked := os.environ.get("OMP_NUM_THREADS"):
-        return int(asked)
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(allowed, psutil.cpu_count(logical=False) or allowed) // local_processes)

@@ -1,13 +1,10 @@
 """One run's folder. Nothing in it depends on where it is, so it may be moved."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from lmexp.console import warn
 from lmexp.contracts import Metrics
@@ -23,10 +20,10 @@ from lmexp.store.files import (
     write_atomically,
     writing,
 )
+from lmexp.store.lock import LOCK, writer_lock
 from lmexp.store.secrets import redact
 
 FORMAT = "lmexp run"
-LOCK = ".lock"
 
 
 def is_run(path: str | Path) -> bool:
@@ -114,22 +111,9 @@ class RunFolder:
                     "choose a new or empty folder."
                 )
 
-    @contextmanager
-    def writer_lock(self) -> Iterator[None]:
-        """The system releases it when its holder dies, so there is no such thing as a stale one."""
+    def writer_lock(self) -> AbstractContextManager[None]:
         self.check_ours()
-        lock = FileLock(self.path / LOCK)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"Another process is writing to {self.path}: stop it, or choose another run.dir.") from None
-        except OSError as error:
-            raise UserError(f"Cannot write to run.dir={self.path}: {error.strerror}.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+        return writer_lock(self.path)
 
     def write_provenance(self, provenance: dict[str, Any]) -> None:
         self.provenance = {"format": FORMAT, "format_version": FORMAT_VERSION} | redact(provenance)
