@@ -13,6 +13,7 @@ from lmexp.config.components import takes
 from lmexp.config.schema import INJECTED, RESERVED, check_group, check_plain_keys
 from lmexp.contracts import Dataset, Eval, Logger, Tokenizer
 from lmexp.data import load_tokenizer, tokenizer_node
+from lmexp.data.listings import Listings, using_listings
 from lmexp.errors import UserError
 from lmexp.hardware import Hardware
 from lmexp.run.defaults import (
@@ -41,6 +42,7 @@ class Run:
         self.config = config = check_plain_keys(config)
         self.saved_tokenizer = saved_tokenizer  # of the run's own folder, which outlives the original
         self.given_processes = processes  # by a launcher that started us
+        self.listings: Listings = {}
         if config["init_from"] and is_run(config["init_from"]):  # which may train on, so name the checkpoint
             config["init_from"] = str(RunFolder(config["init_from"]).checkpoint().path)
         config["hw"] = check_group("hw", config["hw"])
@@ -55,8 +57,8 @@ class Run:
         config["sync"]["replicas"] = count_replicas(config, self.layout, self.processes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process builds its own parts from the config."""
-        return type(self), (self.config, self.saved_tokenizer, self.given_processes)
+        """Another process builds its own parts from the config, but does not list a hub data set again."""
+        return type(self), (self.config, self.saved_tokenizer, self.given_processes), {"listings": self.listings}
 
     def check(self) -> None:
         """Build everything that can be built before launch. `config` is then frozen."""
@@ -75,7 +77,8 @@ class Run:
     @cached_property
     def dataset(self) -> Dataset:
         source = self._build("data")
-        dataset: Dataset = source.load(self.given_tokenizer)
+        with using_listings(self.listings):
+            dataset: Dataset = source.load(self.given_tokenizer)
         self._settle("data", source)
         if not self.saved_tokenizer:
             self._settle("tokenizer", dataset.tokenizer)
@@ -204,7 +207,8 @@ class Run:
         """The component at `key`, such as "data" or "eval.loss"."""
         reserved = RESERVED.get(key.partition(".")[0], ())
         node = {name: value for name, value in self._node(key).items() if name not in reserved}
-        component = build(copy.deepcopy(node), key, **offered)
+        with using_listings(self.listings):  # an eval opens its data as it is built
+            component = build(copy.deepcopy(node), key, **offered)
         self._settle(key, component)
         return component
 
