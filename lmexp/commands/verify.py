@@ -1,114 +1,102 @@
 """Shrink your experiment, and show that each layout, and a resume, train the same model."""
 
-import math
+import argparse
 import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from lmexp import launch
 from lmexp.commands.common import add_json, add_overrides, parser, print_json, redirected
-from lmexp.config import Config, apply_overrides, compose
-from lmexp.console import say
+from lmexp.config import Config, compose
+from lmexp.console import counted, say
 from lmexp.errors import RunError, UserError
 from lmexp.launch.jobs import make_run
-from lmexp.run.opening import Origin
+from lmexp.launch.verification import (
+    TOLERANCES,
+    Case,
+    Report,
+    check,
+    device_cases,
+    layout_cases,
+    on_devices_of,
+    train_reference,
+)
 from lmexp.run.shrinking import STEPS, shrink
-from lmexp.run.start import find_start
-from lmexp.store import RunFolder
 
-REFERENCE = "parallel=single"
-# Each case is one or more attempts at the same folder.
-CASES = {
-    "yours": [""],
-    "accumulation": [f"{REFERENCE} train.micro_batch_size=1"],
-    "resume": [f"{REFERENCE} train.stop_at={STEPS - 1}", REFERENCE],
-    "ddp": ["parallel=ddp"],
-    "fsdp": ["parallel=fsdp"],
-    "hsdp": ["parallel=hsdp"],
-    "tp": ["parallel=tp"],
-    "pipeline": ["parallel=pipeline"],
-    "deepspeed": ["parallel=deepspeed"],
-    "deepspeed_zero3": ["parallel=deepspeed parallel.zero_stage=3"],
-    "deepspeed_pipeline": ["parallel=deepspeed_pipeline"],
-    "resume_fsdp_as_single": ["parallel=fsdp train.stop_at=1", REFERENCE],
-}
-# Adam and Muon magnify the rounding of a near-zero gradient, so weights get more room than the loss does.
-TOLERANCES = {"loss": 1e-4, "grad_norm": 1e-3, "weights": 1e-2}
+DEVICE_ONLY = ["precision", "compile"]
 
 
 def main(argv: list[str]) -> None:
-    command = parser("verify", __doc__)
-    command.add_argument("--only", action="append", choices=list(CASES), help="run just this case; may repeat")
-    add_json(command)
-    add_overrides(command)
-    args = command.parse_args(argv)
-    config, notes = shrink(compose(args.overrides, args.config_dirs))
+    args = _parse(argv)
+    config = compose(args.overrides, args.config_dirs)
+    if args.on_device:
+        real = make_run(config)
+        shrunk, notes = shrink(config, real.processes)
+        tested, cases = on_devices_of(real, shrunk), device_cases(real)
+        devices = counted(real.processes, f"{real.hardware.device_type} rank")
+        notes.append(f"Each case runs on {devices}. The real run's precision is {real.config['precision']}.")
+    else:
+        shrunk, notes = shrink(config)
+        tested, cases = shrunk, layout_cases()
     show: Callable[[str], None] = (lambda line: None) if args.json else say
-    show("\n".join([*notes, f"Largest relative difference from one process, over {STEPS} steps in fp32:"]))
+    show("\n".join([*notes, f"Largest relative difference from one CPU process in fp32, over {STEPS} steps:"]))
     show(f"{'':<22}" + "".join(f"{name:>11}" for name in TOLERANCES))
-    cases = {}
-    with tempfile.TemporaryDirectory(prefix="lmexp-verify-") as scratch:
-        reference = _train(config, [REFERENCE], Path(scratch, "reference"))
-        for name in args.only or CASES:
-            cases[name] = _check(config, CASES[name], Path(scratch, name), reference)
-            show(f"{name:<22}{_describe(cases[name])}")
-    failed = [name for name, case in cases.items() if case["status"] in ("mismatch", "failed")]
+    reports = {}
+    with _scratch_folder(config, args.on_device) as scratch:
+        with _silenced():
+            reference = train_reference(shrunk, scratch / "reference")
+        for name in dict.fromkeys(args.only or cases):
+            with _silenced():
+                reports[name] = check(tested, cases[name], scratch / name, reference)
+            show(f"{name:<22}{_describe(cases[name], reports[name])}")
+    problem = _problem(reports)
     if args.json:
-        print_json({"ok": not failed, "tolerances": TOLERANCES, "cases": cases, "notes": notes})
-    if failed:
-        raise RunError(f"These cases do not train the same model as one process: {', '.join(failed)}.")
+        print_json({"ok": not problem, "tolerances": TOLERANCES, "cases": reports, "notes": notes})
+    if problem:
+        raise problem
     show("Every case that applies trains the same model.")
 
 
-def _configs(config: Config, attempts: list[str], folder: Path) -> list[Config]:
-    config = config | {"run": config["run"] | {"dir": str(folder)}}
-    return [apply_overrides(config, attempt.split()) for attempt in attempts]
+def _parse(argv: list[str]) -> argparse.Namespace:
+    command = parser("verify", __doc__)
+    command.add_argument("--on-device", action="store_true", help="use the devices and nodes of the real run")
+    names = [*layout_cases(), *DEVICE_ONLY]
+    command.add_argument("--only", action="append", choices=names, help="run just this case; may repeat")
+    add_json(command)
+    add_overrides(command)
+    args = command.parse_args(argv)
+    if not args.on_device and (named := [name for name in args.only or [] if name in DEVICE_ONLY]):
+        raise UserError(f"--only {named[0]} needs --on-device.")
+    return args
 
 
-def _train(config: Config, attempts: list[str], folder: Path) -> RunFolder:
-    for attempt in _configs(config, attempts, folder):
-        with _silenced():
-            outcome = launch.train(attempt, Origin(), fresh_workers=True)
-        if outcome["status"] in ("failed", "diverged"):
-            raise RunError(f"The shrunk run {outcome['status']}. {outcome.get('error', '')}")
-    return RunFolder(folder)
+def _problem(reports: dict[str, Report]) -> Exception | None:
+    if failed := [name for name, report in reports.items() if report["status"] in ("mismatch", "failed")]:
+        return RunError(f"These cases do not train the same model as one process: {', '.join(failed)}.")
+    if all(report["status"] == "skipped" for report in reports.values()):
+        return UserError("Nothing was verified, since every case was skipped: see the reasons, or name other cases.")
+    return None
 
 
-def _check(config: Config, attempts: list[str], folder: Path, reference: RunFolder) -> dict[str, Any]:
+def _describe(case: Case, report: Report) -> str:
+    if "reason" in report:
+        return f"  {report['status']}: {report['reason']}"
+    looser = "" if case.tolerances == TOLERANCES else f" (tolerances {', '.join(map(str, case.tolerances.values()))})"
+    return "".join(f"{report[name]:>11.1e}" for name in TOLERANCES) + f"  {report['status']}{looser}"
+
+
+@contextmanager
+def _scratch_folder(config: Config, on_device: bool) -> Iterator[Path]:
+    """On devices it lies beside the real run's folder, where every node must be able to see it."""
+    parent = Path(str(config["run"]["dir"] or "runs/run")).expanduser().absolute().parent
+    parent = next(each for each in (parent, *parent.parents) if each.is_dir())
     try:
-        make_run(_configs(config, attempts, folder)[0]).check()
-    except UserError as refusal:
-        return {"status": "skipped", "reason": str(refusal)}
-    try:
-        differences = _differences(_train(config, attempts, folder), reference)
-    except (UserError, RunError) as error:
-        return {"status": "failed", "reason": str(error)}
-    agrees = all(differences[name] <= tolerance for name, tolerance in TOLERANCES.items())
-    return {"status": "ok" if agrees else "mismatch"} | differences
-
-
-def _differences(folder: RunFolder, reference: RunFolder) -> dict[str, float]:
-    def largest(*keys: str) -> float:
-        pairs = zip(folder.metrics(), reference.metrics(), strict=True)
-        values = [(ours[key], theirs[key]) for ours, theirs in pairs for key in keys if key in theirs]
-        return max(math.inf if None in (a, b) else abs(a - b) / max(abs(b), 1e-12) for a, b in values)
-
-    # Relative to how far training moved the weights: a few steps change only their last digits.
-    initial = find_start(make_run(reference.config), None).initial_weight
-    ours, theirs = (each.checkpoint().tensors.under("model/") for each in (folder, reference))
-    apart = math.hypot(*(float(ours.read(name).dist(theirs.read(name))) for name in theirs.shapes))
-    moved = math.hypot(*(float(theirs.read(name).dist(initial(name))) for name in theirs.shapes))
-    weights = apart / max(moved, 1e-12)
-    return {"loss": largest("train/loss", "val/loss"), "grad_norm": largest("train/grad_norm"), "weights": weights}
-
-
-def _describe(case: dict[str, Any]) -> str:
-    if "reason" in case:
-        return f"  {case['status']}: {case['reason']}"
-    return "".join(f"{case[name]:>11.1e}" for name in TOLERANCES) + f"  {case['status']}"
+        scratch = tempfile.TemporaryDirectory(prefix="lmexp-verify-", dir=parent if on_device else None)
+    except OSError as error:
+        raise UserError(f"Cannot write to {parent}: {error.strerror}. Choose another run.dir.") from None
+    with scratch:
+        yield Path(scratch.name)
 
 
 @contextmanager

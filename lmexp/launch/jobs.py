@@ -18,7 +18,7 @@ from lmexp.errors import RunError, UserError, explain
 from lmexp.launch.place import Place, find_place, join, outside_place
 from lmexp.launch.rank import Task, carry_out, out_of_memory_explained, share
 from lmexp.launch.watchdog import Watchdog
-from lmexp.launch.workers import run_in_workers
+from lmexp.launch.workers import devices_asked_for, run_in_workers
 from lmexp.run import Run
 from lmexp.run.defaults import inherit_choices
 from lmexp.run.evaluation import Evaluation
@@ -83,6 +83,7 @@ def make_run(config: Config, saved_tokenizer: Path | None = None, kind: type[Run
     place = outside_place()
     run = kind(config, saved_tokenizer, place.processes if place else None)
     hardware = run.hardware
+    devices_asked_for.add(hardware.device_type)
     if place:
         if hardware.devices not in (None, place.local_processes):
             raise UserError(

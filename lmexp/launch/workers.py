@@ -25,6 +25,9 @@ from lmexp.hardware import Hardware
 from lmexp.launch.place import LOOPBACK
 from lmexp.launch.rank import MEMORY_ADVICE, Orders, Task, work
 
+devices_asked_for: set[str] = set()
+"""Their types. Once this process has asked an accelerator's driver anything, even a CPU run fails in its forks."""
+
 
 class Exit(NamedTuple):
     """How the workers ended."""
@@ -88,6 +91,7 @@ def _torchrun(orders: Orders, processes: int) -> Exit:
     from torch.distributed.launcher import LaunchConfig, elastic_launch
 
     hardware = orders.hardware
+    forks = hardware.can_fork and devices_asked_for <= {hardware.device_type}
     settings: dict[str, Any]
     if hardware.nodes == 1:  # meet through a file: no port to collide on, and nothing that listens
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
@@ -106,13 +110,13 @@ def _torchrun(orders: Orders, processes: int) -> Exit:
         rdzv_configs=settings,
         local_addr=LOOPBACK if hardware.nodes == 1 else None,
         max_restarts=0,
-        start_method="fork" if hardware.can_fork else "spawn",
+        start_method="fork" if forks else "spawn",
         signals_to_handle="SIGQUIT",  # for those that it handles, it gives the workers only 30 s to save
     )
     for name in ("torch.distributed.elastic", "torch.distributed.launcher", "torch.multiprocessing"):
         for logger in [name, *(each for each in logging.root.manager.loggerDict if each.startswith(name))]:
             logging.getLogger(logger).disabled = True  # the rank's own error says it all
-    if hardware.can_fork:  # once here, and not in every rank
+    if forks:  # once here, and not in every rank
         importlib.import_module("torch.distributed.checkpoint")
         importlib.import_module("lmexp.run.training")
         gc.freeze()  # a worker's collector would copy every page that it visits

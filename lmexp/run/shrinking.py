@@ -1,5 +1,6 @@
 """A small version of an experiment that keeps its components and options."""
 
+import math
 from typing import Any
 
 from lmexp.config import Config, apply_overrides
@@ -20,8 +21,8 @@ SIZES = {
 }
 
 
-def shrink(config: Config) -> tuple[Config, list[str]]:
-    """The config, and notes on what had to be left out."""
+def shrink(config: Config, processes: int = 2) -> tuple[Config, list[str]]:
+    """The config for the CPU, with a batch that `processes` can share, and notes on what had to be left out."""
     original = Run(config | {"hw": {"_target_": "lmexp.hardware.Cpu"}})
     config, notes = original.config, []
     overrides = ["hw=cpu", "precision=fp32", "logger=none", "eval=loss", "eval.loss.limit=7"]
@@ -45,6 +46,8 @@ def shrink(config: Config) -> tuple[Config, list[str]]:
     if config["data"]["_target_"] in ("lmexp.data.Stdlib", "lmexp.data.Text"):  # other rows cannot be recut
         config["data"]["seq_len"] = min(config["data"]["seq_len"], SEQ_LEN)
     _shrink_intervals(config)
+    config["sync"]["replicas"] = next((count for count in range(2, processes + 1) if processes % count == 0), 1)
+    config["train"] |= {"batch_size": math.lcm(8, 2 * processes), "micro_batch_size": None, "compile": False}
     config |= {"init_from": None, "fork_from": None}
     config["profile"]["enabled"] = False
     return apply_overrides(config, overrides), notes
@@ -58,12 +61,9 @@ def _shrink_sizes(node: dict[str, Any]) -> None:
 
 
 def _shrink_intervals(config: Config) -> None:
-    sync = config["sync"]
-    sync["replicas"] = 2
-    for node in (each for each in sync.values() if isinstance(each, dict)):
+    for node in (each for each in config["sync"].values() if isinstance(each, dict)):
         node |= {key: min(node[key], most) for key, most in (("every", 2), ("delay", 1)) if key in node}
     if "warmup_steps" in config["schedule"]:
         config["schedule"] |= {"warmup_steps": 2, "warmup_fraction": None}
     config["train"] |= {"steps": STEPS, "epochs": None, "tokens": None, "stop_at": None, "log_every": 1}
-    config["train"] |= {"batch_size": 8, "micro_batch_size": None, "compile": False}
     config["checkpoint"] |= {"every": None, "every_minutes": None, "keep_every": None}

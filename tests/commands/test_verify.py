@@ -57,3 +57,18 @@ def test_a_large_recipe_is_shrunk_and_passes_everywhere(lmexp, small):
     data = [each for each in small if each.startswith(("data=", "data.path"))]
     report = lmexp("verify", "model=gpt2_774m", "tokenizer=bytes", "optimizer=adamw", *data, "--json").json
     assert {case["status"] for case in report["cases"].values()} == {"ok"}
+
+
+def test_skipping_every_case_is_no_success(lmexp, small):
+    done = lmexp("verify", *small, "--only", "deepspeed_zero3", "--json", status=2)
+    assert not done.json["ok"] and "Nothing was verified" in done.stderr
+
+
+def test_on_one_device_fsdp_runs_on_one_rank_and_the_real_precision_is_tried(lmexp, small):
+    cases = [f"--only={name}" for name in ("ddp", "fsdp", "tp", "precision", "compile")]
+    report = lmexp("verify", "--on-device", *small, "optimizer=adamw", "precision=bf16_mixed", *cases, "--json").json[
+        "cases"
+    ]
+    assert [case["status"] for case in report.values()] == ["skipped", "ok", "skipped", "ok", "skipped"]
+    assert report["fsdp"]["weights"] < 1e-4 < report["precision"]["weights"]
+    assert not any(lmexp.folder.iterdir())

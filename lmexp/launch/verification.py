@@ -1,0 +1,114 @@
+"""Train a shrunk experiment in many ways, and hold each against one process on the CPU."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lmexp.config import Config, apply_overrides
+from lmexp.errors import RunError, UserError
+from lmexp.launch.jobs import make_run, train
+from lmexp.run import Run
+from lmexp.run.opening import Origin
+from lmexp.run.shrinking import STEPS
+from lmexp.run.start import find_start
+from lmexp.store import RunFolder
+
+# Adam and Muon magnify the rounding of a near-zero gradient, so weights get more room than the loss does.
+TOLERANCES = {"loss": 1e-4, "grad_norm": 1e-3, "weights": 1e-2}
+TOLERANCES_16_BIT = {"loss": 1e-2, "grad_norm": 1e-1, "weights": 0.5}
+TIMEOUT_MINUTES = 5  # for a rank of so small a run to wait for another
+
+Report = dict[str, Any]
+"""A case's `status`, with either its `reason` or its differences."""
+
+
+@dataclass(frozen=True)
+class Case:
+    attempts: list[str]  # the overrides of each attempt at the same folder
+    tolerances: dict[str, float] = field(default_factory=TOLERANCES.copy)
+    pointless: str | None = None  # the reason, if it would show nothing
+
+
+def layout_cases(plain: str = "parallel=single") -> dict[str, Case]:
+    """`plain` is the layout that splits no model."""
+    return {
+        "yours": Case([""]),
+        "accumulation": Case([f"{plain} train.micro_batch_size=1"]),
+        "resume": Case([f"{plain} train.stop_at={STEPS - 1}", plain]),
+        **{name: Case([f"parallel={name}"]) for name in ("ddp", "fsdp", "hsdp", "tp", "pipeline", "deepspeed")},
+        "deepspeed_zero3": Case(["parallel=deepspeed parallel.zero_stage=3"]),
+        "deepspeed_pipeline": Case(["parallel=deepspeed_pipeline"]),
+        "resume_fsdp_as_single": Case(["parallel=fsdp train.stop_at=1", plain]),
+    }
+
+
+def device_cases(real: Run) -> dict[str, Case]:
+    """The layouts on the real run's processes, and then its arithmetic."""
+    precision, compiles = real.config["precision"], real.config["train"]["compile"]
+    tolerances = TOLERANCES if precision == "fp32" else TOLERANCES_16_BIT
+    cases = layout_cases("parallel=auto")
+    if real.processes == 1:
+        cases["ddp"] = Case([], pointless="One process has no other to share gradients with.")
+    return cases | {
+        "precision": Case([f"precision={precision}"], tolerances, "The run is in fp32." * (precision == "fp32")),
+        "compile": Case(
+            [f"precision={precision} train.compile=true"], tolerances, "The run is not compiled." * (not compiles)
+        ),
+    }
+
+
+def on_devices_of(real: Run, shrunk: Config) -> Config:
+    """Every layout then has the same processes, and saves while it trains."""
+    hw = real.config["hw"] | {"timeout_minutes": min(real.hardware.timeout_minutes, TIMEOUT_MINUTES)}
+    if not real.given_processes:
+        hw["devices"] = real.processes // real.hardware.nodes
+    return shrunk | {"hw": hw, "checkpoint": shrunk["checkpoint"] | {"every": STEPS // 2}}
+
+
+def train_reference(shrunk: Config, folder: Path) -> RunFolder:
+    return _train(_configs(shrunk, ["parallel=single"], folder), folder)
+
+
+def check(config: Config, case: Case, folder: Path, reference: RunFolder) -> Report:
+    if case.pointless:
+        return {"status": "skipped", "reason": case.pointless}
+    attempts = _configs(config, case.attempts, folder)
+    try:
+        make_run(attempts[0]).check()
+    except UserError as refusal:
+        return {"status": "skipped", "reason": str(refusal)}
+    try:
+        differences = _differences(_train(attempts, folder), reference)
+    except (UserError, RunError) as error:
+        return {"status": "failed", "reason": str(error)}
+    agrees = all(differences[name] <= tolerance for name, tolerance in case.tolerances.items())
+    return {"status": "ok" if agrees else "mismatch"} | differences | {"tolerances": case.tolerances}
+
+
+def _configs(config: Config, attempts: list[str], folder: Path) -> list[Config]:
+    config = config | {"run": config["run"] | {"dir": str(folder)}}
+    return [apply_overrides(config, attempt.split()) for attempt in attempts]
+
+
+def _train(attempts: list[Config], folder: Path) -> RunFolder:
+    for attempt in attempts:
+        outcome = train(attempt, Origin(), fresh_workers=True)
+        if outcome["status"] in ("failed", "diverged"):
+            raise RunError(f"The shrunk run {outcome['status']}. {outcome.get('error', '')}")
+    return RunFolder(folder)
+
+
+def _differences(folder: RunFolder, reference: RunFolder) -> dict[str, float]:
+    def largest(*keys: str) -> float:
+        pairs = zip(folder.metrics(), reference.metrics(), strict=True)
+        values = [(ours[key], theirs[key]) for ours, theirs in pairs for key in keys if key in theirs]
+        return max(math.inf if None in (a, b) else abs(a - b) / max(abs(b), 1e-12) for a, b in values)
+
+    # Relative to how far training moved the weights: a few steps change only their last digits.
+    initial = find_start(Run(reference.config), None).initial_weight
+    ours, theirs = (each.checkpoint().tensors.under("model/") for each in (folder, reference))
+    apart = math.hypot(*(float(ours.read(name).float().dist(theirs.read(name))) for name in theirs.shapes))
+    moved = math.hypot(*(float(theirs.read(name).dist(initial(name))) for name in theirs.shapes))
+    weights = apart / max(moved, 1e-12)
+    return {"loss": largest("train/loss", "val/loss"), "grad_norm": largest("train/grad_norm"), "weights": weights}
