@@ -7,8 +7,9 @@ from typing import Any
 from lmexp import launch
 from lmexp.commands.common import add_json, add_overrides, parser, print_json, stdout_reserved
 from lmexp.commands.inheriting import inherited_config
-from lmexp.config.keys import differences, experiment_of, flatten
+from lmexp.config.keys import differences, flatten
 from lmexp.config.schema import check_plain_keys
+from lmexp.config.stored import experiment_changes
 from lmexp.console import counted, say
 from lmexp.contracts import Metrics
 from lmexp.errors import UserError
@@ -16,6 +17,7 @@ from lmexp.launch.jobs import is_leader
 from lmexp.run.opening import Origin, derived_origin
 from lmexp.store import RunFolder, is_run
 from lmexp.store.files import read_yaml
+from lmexp.store.migration import migrate
 
 NOT_ARITHMETIC = ("perf/", "sync/bytes")
 
@@ -28,7 +30,7 @@ def main(argv: list[str]) -> None:
     args = command.parse_args(argv)
     source = Path(args.source)
     original = _original_run(source)
-    frozen = original.config if original else check_plain_keys(read_yaml(source))
+    frozen = original.config if original else check_plain_keys(migrate(read_yaml(source)))
     config = inherited_config(
         frozen, args.overrides, args.config_dirs, run_dir=None, stop_at=frozen["train"]["stop_at"]
     )
@@ -61,7 +63,7 @@ def _original_run(source: Path) -> RunFolder | None:
 
 def compare_with_original(original: RunFolder, repeat: RunFolder) -> dict[str, Any]:
     before, after = original.provenance, repeat.provenance
-    changes = {"experiment": differences(experiment_of(original.config), experiment_of(repeat.config))}
+    changes = {"experiment": experiment_changes(original.config, repeat.config)}
     topics = {"data": ["fingerprints"], "code": ["code", "git"], "packages": ["packages"], "hardware": ["hardware"]}
     for topic, keys in topics.items():
         changes[topic] = differences(*(flatten({key: side[key] or {} for key in keys}) for side in (before, after)))

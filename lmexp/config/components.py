@@ -81,6 +81,16 @@ def takes(node: Config, name: str) -> bool:
     return name in _parameters(locate(node["_target_"]))[0]
 
 
+def accepts(node: Config, name: str) -> bool:
+    """By name, or through `**`."""
+    return takes(node, name) or _parameters(locate(node["_target_"]))[1]
+
+
+def defaults_of(node: Config) -> Config:
+    parameters, _ = _parameters(locate(node["_target_"]))
+    return {name: _plain(each.default) for name, each in parameters.items() if each.default is not each.empty}
+
+
 def check_type(key: str, value: Any, annotation: Any) -> Any:
     """The value as that type, so 1e9 as an int."""
     try:

@@ -21,7 +21,7 @@ from lmexp.console import say, warn
 from lmexp.errors import UserError
 from lmexp.launch.jobs import is_leader, make_run, train
 from lmexp.run import Run
-from lmexp.run.opening import Origin, experiment_hash
+from lmexp.run.opening import Origin, changes_from, experiment_hash
 from lmexp.store import RunFolder, is_run
 from lmexp.store.secrets import redact
 
@@ -75,13 +75,13 @@ class Sweep:
         """The folder that already holds this job, under whatever grid made it, or else a new one."""
         run.check()
         experiment, wanted = experiment_hash(run), self._swept_values(overrides)
-        for folder in sorted(filter(is_run, self.folder.glob("*"))):
-            provenance = RunFolder(folder).provenance
-            theirs = self._swept_values(provenance["overrides"])
-            if provenance["experiment"] == experiment and all(
-                theirs.get(key, None if is_layout(key) else value) == value for key, value in wanted.items()
-            ):
-                return folder
+        for folder in map(RunFolder, sorted(filter(is_run, self.folder.glob("*")))):
+            theirs = self._swept_values(folder.provenance["overrides"])
+            if any(theirs.get(key, None if is_layout(key) else value) != value for key, value in wanted.items()):
+                continue
+            # The hash changes when a key is added, so the configs have the last word.
+            if folder.provenance["experiment"] == experiment or (folder.started and not changes_from(folder, run)):
+                return folder.path
         name = urllib.parse.quote(self.label(overrides), safe="=,+")
         if len(name) > NAME_LIMIT_BYTES or is_run(self.folder / name):
             name = f"{name[:NAME_LIMIT_BYTES]}_{xxhash.xxh32_hexdigest((name + experiment).encode())}"

@@ -13,12 +13,13 @@ from typing import Any
 
 import xxhash
 
-from lmexp.config.keys import differences, experiment_of, key_of
+from lmexp.config.keys import experiment_of, key_of
+from lmexp.config.stored import experiment_changes
 from lmexp.console import abbreviate
 from lmexp.errors import UserError
 from lmexp.run.parts import Run
 from lmexp.run.start import Start, find_start
-from lmexp.store import Checkpoint, RunFolder
+from lmexp.store import Checkpoint, RunFolder, find_checkpoint
 from lmexp.store.checkpoint import list_checkpoints
 from lmexp.store.files import writing
 from lmexp.store.provenance import describe_software
@@ -90,15 +91,21 @@ def open_attempt(run: Run, origin: Origin) -> Iterator[Attempt]:
         _record_attempt(run, folder, origin, start.progress.step)
         folder.rewind(start.progress.step, start.records)
         run.saved_tokenizer = folder.tokenizer_path
+        if not checkpoint and run.config["fork_from"] and (parent := find_checkpoint(run.config["fork_from"])):
+            run.config["fork_from"] = str(parent.path)  # the very one that was verified, where it names a run
         yield Attempt(run, folder, checkpoint)
 
 
-def _check_same_experiment(run: Run, folder: RunFolder) -> None:
-    changes = differences(experiment_of(folder.config), experiment_of(run.config))
+def changes_from(folder: RunFolder, run: Run) -> list[str]:
+    """What makes `run` another experiment than the folder's."""
+    changes = experiment_changes(folder.config, run.config)
     before = folder.provenance["fingerprints"]
     names = {"train": "training data", "validation": "validation data", "tokenizer": "tokenizer"}
-    changes += [f"the {names[key]} has changed" for key in names if before.get(key) != run.fingerprints.get(key)]
-    if changes:
+    return changes + [f"the {names[key]} has changed" for key in names if before.get(key) != run.fingerprints.get(key)]
+
+
+def _check_same_experiment(run: Run, folder: RunFolder) -> None:
+    if changes := changes_from(folder, run):
         raise UserError(
             f"{folder.path} holds a different experiment:\n"
             + "".join(f"  {change}\n" for change in changes)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from lmexp.config.keys import differences, experiment_of, flatten
+from lmexp.config.keys import differences, flatten
+from lmexp.config.stored import experiment_changes, with_gained_arguments
 from lmexp.contracts import Cursor, Metrics, Weights
 from lmexp.data import load_tokenizer
 from lmexp.errors import UserError
@@ -82,7 +83,7 @@ def _fork(run: Run, replica: int) -> Start:
     if weights.shapes != {name: tuple(weight.shape) for name, weight in run.model.named_parameters()}:
         raise UserError(f"A fork keeps its parent's shapes: to grow the vocabulary, use init_from={checkpoint.path}.")
 
-    changes = differences(experiment_of(before), experiment_of(run.config))
+    changes = experiment_changes(before, run.config)
 
     def same(*prefixes: str) -> bool:
         return not any(change.startswith(prefixes) for change in changes)
@@ -118,7 +119,7 @@ def _weights_of_run(run: Run, checkpoint: Checkpoint) -> Weights:
     folder = RunFolder(checkpoint.run_path)
     before, after = (
         {key: value for key, value in flatten(config["model"]).items() if not key.startswith(HARMLESS)}
-        for config in (folder.config, run.config)
+        for config in (with_gained_arguments(folder.config, run.config), run.config)
     )
     if changes := differences(before, after):
         raise UserError(

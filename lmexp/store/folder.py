@@ -21,6 +21,7 @@ from lmexp.store.files import (
     writing,
 )
 from lmexp.store.lock import LOCK, writer_lock
+from lmexp.store.migration import migrate
 from lmexp.store.secrets import redact
 
 FORMAT = "lmexp run"
@@ -69,7 +70,7 @@ class RunFolder:
     @property
     def config(self) -> dict[str, Any]:
         check_format(self.provenance, self.path)
-        return read_yaml(self.path / "config.yaml")
+        return migrate(read_yaml(self.path / "config.yaml"))
 
     @property
     def result(self) -> dict[str, Any] | None:

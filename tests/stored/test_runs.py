@@ -1,0 +1,78 @@
+"""Runs that earlier releases wrote, which every later one must open."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.experiments import read_result
+from tests.harness import Command, read_metrics
+from tests.stored.recipes import PAUSE, RECIPES, SWEEP, command, digest_of_export, environment
+
+VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]*"))
+each_run = pytest.mark.parametrize("name", RECIPES)
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
+def lmexp(request, tmp_path, monkeypatch):
+    """The command, in a copy of a version's folder."""
+    folder = shutil.copytree(request.param, tmp_path / "stored")
+    for variable, value in environment(folder).items():
+        monkeypatch.setenv(variable, value)
+    return Command(folder)
+
+
+def expected(lmexp, name):
+    return json.loads((lmexp.folder / "expected.json").read_text())[name]
+
+
+def moved_data(name):
+    return next(each for each in command(name) if each.startswith("data.path="))
+
+
+def assert_same_curve(lmexp, run, name):
+    """Within the rounding of another processor, and in the metrics that there were then."""
+    for ours, theirs in zip(read_metrics(lmexp.folder / run), expected(lmexp, name)["metrics"], strict=True):
+        assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=2e-5)
+
+
+@each_run
+def test_it_resumes_to_the_same_curve(lmexp, name):
+    assert f"continuing after step {PAUSE}" in lmexp("resume", name, moved_data(name)).stdout
+    assert_same_curve(lmexp, name, name)
+
+
+@each_run
+def test_the_command_that_made_it_goes_on_with_it(lmexp, name):
+    assert f"continuing after step {PAUSE}" in lmexp(*command(name), f"run.dir={name}").stdout
+    assert_same_curve(lmexp, name, name)
+
+
+@each_run
+def test_its_fork_has_the_same_curve(lmexp, name):
+    lmexp("fork", name, moved_data(name), "run.dir=fork")
+    assert_same_curve(lmexp, "fork", name)
+
+
+@each_run
+def test_it_exports_the_same_tensors(lmexp, name):
+    lmexp("export", name, "out")
+    assert digest_of_export(lmexp.folder / "out") == expected(lmexp, name)["export"]
+
+
+def test_its_config_alone_reproduces_it(lmexp):
+    shutil.copy(lmexp.folder / "native" / "config.yaml", lmexp.folder / "frozen.yaml")
+    lmexp("reproduce", "frozen.yaml", moved_data("native"), "train.stop_at=null", "run.dir=again")
+    assert_same_curve(lmexp, "again", "native")
+
+
+def test_a_sweep_knows_its_finished_jobs(lmexp):
+    assert lmexp(*SWEEP).stdout.count("has already finished") == 2
+
+
+def test_they_compare(lmexp):
+    best, *paused = lmexp("compare", ".", "--json").json["groups"]
+    losses = [read_result(lmexp.folder / "sweep" / f"seed={seed}")["metrics"]["val/loss"] for seed in (0, 1)]
+    assert (best["n"], best["mean"]) == (2, pytest.approx(sum(losses) / 2))
+    assert sorted(Path(run["folder"]).name for group in paused for run in group["runs"]) == sorted(RECIPES)

@@ -1,0 +1,63 @@
+"""Store what the imported lmexp writes, for later releases to open. Run it once for each format version.
+
+PYTHONPATH=RELEASE python tests/stored/write.py /tmp/runs && mv /tmp/runs tests/stored/vN
+
+The runs record the folder that they were made in, so give one with a neutral path, outside any repository.
+"""
+
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from interface import interface
+from recipes import HUB_MODEL, PAUSE, RECIPES, SWEEP, command, digest_of_export, environment
+from transformers import AutoConfig, AutoModelForCausalLM
+
+PLACES = ["harbour", "river", "marsh", "bay", "island"]
+TIDES = ["rises at dawn", "falls by noon", "turns at dusk", "is still"]
+
+
+def write_inputs(folder):
+    pairs = list(itertools.product(PLACES, TIDES))
+    documents = [{"text": f"In the {place} the tide {tide}."} for place, tide in pairs]
+    chats = [{"prompt": f"The {place}?", "completion": f"It {tide}."} for place, tide in pairs]
+    for name, records in (("tides", documents), ("chats", chats)):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    sizes = {"hidden_size": 8, "word_embed_proj_dim": 8, "ffn_dim": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("opt", vocab_size=257, max_position_embeddings=16, dropout=0.0, **sizes)
+    repository, commit = folder / "hub" / f"models--{HUB_MODEL.replace('/', '--')}", "1" * 40
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+
+
+def main(folder):
+    def lmexp(*arguments):
+        subprocess.run([sys.executable, "-m", "lmexp", *arguments], cwd=folder, env=variables, check=True)
+
+    variables, expected = os.environ | environment(folder), {}
+    folder.mkdir()
+    write_inputs(folder)
+    for name in RECIPES:
+        lmexp(*command(name), f"run.dir={name}", f"train.stop_at={PAUSE}")
+        lmexp(*command(name), "run.dir=scratch/whole")
+        lmexp("export", name, "scratch/export")
+        records = map(json.loads, (folder / "scratch" / "whole" / "metrics.jsonl").read_text().splitlines())
+        expected[name] = {
+            "metrics": [{key: value for key, value in each.items() if "perf/" not in key} for each in records],
+            "export": digest_of_export(folder / "scratch" / "export"),
+        }
+        shutil.rmtree(folder / "scratch")
+    lmexp(*SWEEP)
+    for name, contents in (("expected", expected), ("interface", interface())):
+        (folder / f"{name}.json").write_text(json.dumps(contents, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).absolute())
