@@ -11,8 +11,8 @@ from torch import Tensor
 
 def is_distributed(tensor: Any) -> bool:
     # Looked up and not imported, since a one-process run would pay a second for the import.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    # While another thread is importing it, the module is there and the class is not.
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def local(tensor: Any) -> Tensor:

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from lmexp.errors import UserError
@@ -108,3 +109,7 @@ def _load_bridge() -> None:
         ) from None
     for name in unset:
         os.environ.pop(name, None)
+    import torch
+
+    # In lazy mode it moves `torch.save` to pickle protocol 4, which a weights-only load elsewhere refuses.
+    torch.save = partial(torch.save, pickle_protocol=torch.serialization.DEFAULT_PROTOCOL)

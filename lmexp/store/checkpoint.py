@@ -4,6 +4,9 @@ import hashlib
 import json
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -18,10 +21,22 @@ if TYPE_CHECKING:
 
 MANIFEST = "manifest.json"
 
+_compares_checksums = ContextVar("compares_checksums", default=True)
+
+
+@contextmanager
+def verified_elsewhere() -> Iterator[None]:
+    """One process of a launch reads its checkpoints whole to verify them. The others take its word."""
+    token = _compares_checksums.set(False)
+    try:
+        yield
+    finally:
+        _compares_checksums.reset(token)
+
 
 def checksum(path: Path) -> str:
     status = path.stat()
-    return _checksum(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+    return _checksum(path.resolve(), (status.st_ino, status.st_size, status.st_ctime_ns))
 
 
 @lru_cache(4096)  # a launch opens its starting checkpoint several times
@@ -70,7 +85,7 @@ class Checkpoint:
         for name, expected in self.manifest["files"].items():
             if not (self.path / name).is_file():
                 return f"{name} is missing"
-            if checksum(self.path / name) != expected:
+            if _compares_checksums.get() and checksum(self.path / name) != expected:
                 return f"{name} is truncated or corrupt"
         return None
 

@@ -9,7 +9,8 @@ from lmexp.contracts import Cursor, Metrics, Strategy
 from lmexp.shards import local
 from lmexp.store.progress import Progress
 from lmexp.store.ranks import from_all_ranks
-from lmexp.store.saver import Saver, snapshot
+from lmexp.store.saver import Saver
+from lmexp.store.snapshot import snapshot
 from lmexp.sync import Replicas
 
 
@@ -57,12 +58,13 @@ class Keeper:
 
     def _snapshot(self) -> dict[str, Any]:
         """With several replicas, each has a prefix of its own, and `model/` is their mean."""
-        own = snapshot(self.strategy.state() | {f"sync/{name}": value for name, value in self.sync.state().items()})
+        own = self.strategy.state() | {f"sync/{name}": value for name, value in self.sync.state().items()}
         if self.strategy.peers is None:
-            return own
+            return snapshot(own, self.saver.group)
+        own = snapshot({f"replica_{self.strategy.replica}/{name}": own[name] for name in own}, self.saver.group)
         with self.sync.averaged():
-            mean = snapshot({name: value for name, value in self.strategy.state().items() if name.startswith("model/")})
-        return mean | {f"replica_{self.strategy.replica}/{name}": value for name, value in own.items()}
+            mean = {name: value for name, value in self.strategy.state().items() if name.startswith("model/")}
+            return snapshot(mean, self.saver.group) | own
 
 
 def _is_finite(value: Any) -> bool:

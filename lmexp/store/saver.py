@@ -1,30 +1,20 @@
 """Write checkpoints in the background, and remove those that are no longer needed."""
 
-import copy
+import importlib
 import json
 import math
 import shutil
 import warnings
-from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from lmexp.errors import RunError
 from lmexp.store.checkpoint import MANIFEST, Checkpoint, checksum, list_checkpoints, seal
 from lmexp.store.files import FORMAT_VERSION, PARTIAL, flush, write_atomically
 from lmexp.store.ranks import from_all_ranks, own_rank
-
-
-def snapshot(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy in host memory, which training can no longer change."""
-    return {
-        name: value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
-        for name, value in state.items()
-    }
 
 
 def expired(checkpoints: list[Checkpoint], keep: int) -> list[Checkpoint]:
@@ -53,6 +43,9 @@ class Saver:
     def save(self, step: int, state: dict[str, Any], details: dict[str, Any]) -> None:
         """Takes over `state`, a `snapshot`. `details` go into the manifest."""
         self.wait()
+        # Here and not in the thread, or training could meet one of torch's modules half imported.
+        for module in ("torch.distributed.checkpoint", "torch.utils.serialization"):
+            importlib.import_module(module)
         self.pending = self.thread.submit(self._write, step, state, details)
 
     def check(self) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from lmexp.hardware import Gaudi
 from tests.experiments import SGD
-from tests.harness import Command, on_ranks, read_metrics
+from tests.harness import Command, on_ranks, read_checkpoint, read_metrics
 
 BRIDGE = Path(__file__).parent / "bridge"
 STEP_EVENTS = ("forward", "backward", "update", "mark")
@@ -62,6 +62,11 @@ def test_training_has_one_shape_and_all_evals_another(lazy_run):
     shapes = [tuple(call[1:]) for call in only(calls, "forward")]
     assert shapes[:4] == [(True, 2, 16)] * 4
     assert len(shapes[4:]) > 1 and set(shapes[4:]) == {(False, 256, 16)}
+
+
+def test_a_checkpoint_from_lazy_mode_loads_without_the_bridge(lazy_run):
+    run, _ = lazy_run
+    assert read_checkpoint(run)["head.norm.weight"].shape == (32,)
 
 
 def test_the_figures_and_the_trace_are_the_cards(lazy_run):

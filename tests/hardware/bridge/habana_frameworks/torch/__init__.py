@@ -1,6 +1,7 @@
 """Adds `torch.hpu` and the compiler, and watches the calls to torch whose order matters."""
 
 import os
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -55,6 +56,8 @@ torch.hpu = SimpleNamespace(
     max_memory_allocated=acquiring(123),
 )
 torch.profiler.profile = profile_on_cpu
+if os.environ.get("PT_HPU_LAZY_MODE") == "1":
+    torch.save = partial(torch.save, pickle_protocol=4)
 Gaudi.device = torch.device("cpu")
 
 watch(torch, "manual_seed", "seed")
