@@ -28,13 +28,13 @@ train:
   epochs: null
   tokens: null
   batch_size: 16 # rows per step, over all ranks and replicas
-  micro_batch_size: null # rows per forward pass; null is as many as the layout allows
+  micro_batch_size: null # rows per forward pass; null is as many as the layout and the device's memory allow
   clip_norm: 1.0 # null or 0 turns clipping off
   decay_norms_and_biases: false
   max_skipped_steps: 5 # this many non-finite gradients in a row end the run as diverged
   stop_at: null # pause after this step, without bending the schedule
   log_every: 1
-  compile: false
+  compile: null # null is true on a GPU
   activation_checkpointing: false
   deterministic: false # refuse kernels whose results vary from run to run
 

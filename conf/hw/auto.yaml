@@ -10,3 +10,4 @@ launcher: torchrun # or deepspeed
 timeout_minutes: 60 # the longest that a rank waits for the others
 threads: null # per process; null shares out the cores, unless OMP_NUM_THREADS is set
 peak_flops: null # per device, for perf/mfu; null looks it up, or on a CPU measures it
+memory_gb: null # per device, for choosing the micro-batch; null asks the accelerator

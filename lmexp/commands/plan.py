@@ -104,7 +104,8 @@ def describe(run: Run, report: dict[str, Any]) -> str:
         "parameters": f"{report['parameters']:,}",
         "tokens per step": f"{report['tokens_per_step']:,}",
         "length": f"{counted(report['steps'], 'step')}, {abbreviate(report['tokens'])} tokens{passes}",
-        "layout": f"{describe_grid(run.grid, run.hardware.device_type)}; {run.config['precision']}",
+        "layout": f"{describe_grid(run.grid, run.hardware.device_type)}; {run.config['precision']}"
+        + "; compiled" * report["compile"],
         "memory per device": decimal(report["bytes_per_device"]),
         **{f"  {name}": decimal(value) for name, value in report["memory"].items() if value},
         "checkpoint": decimal(report["checkpoint_bytes"]),

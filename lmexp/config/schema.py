@@ -28,7 +28,7 @@ PLAIN_KEYS: dict[str, Any] = {
         "max_skipped_steps": PositiveInt,
         "stop_at": PositiveInt | None,
         "log_every": PositiveInt,
-        "compile": bool,
+        "compile": bool | None,
         "activation_checkpointing": bool,
         "deterministic": bool,
     },

@@ -8,11 +8,17 @@ import numpy as np
 from lmexp.contracts import Row, Scorer, Strategy
 from lmexp.data import collate
 
+SHORTEST_ROUNDED = 32
 EMPTY_ROW = Row(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.int64), tokens=0)
 
 
 def scorer(
-    strategy: Strategy, *, static_length: int | None, tokens_per_batch: int, between_batches: Callable[[], None]
+    strategy: Strategy,
+    *,
+    static_length: int | None,
+    tokens_per_batch: int,
+    between_batches: Callable[[], None],
+    round_lengths: bool = False,
 ) -> Scorer:
     """Deal rows to the ranks and collect their scores.
 
@@ -32,6 +38,9 @@ def scorer(
             isolated = isolated or not row.positions[1 : row.tokens].all()
         if static_length is not None:
             lengths[:] = lengths.max(initial=static_length)
+        elif round_lengths:  # never beyond the longest row, which may be all that the model takes
+            powers_of_two = 2 ** np.ceil(np.log2(lengths.clip(SHORTEST_ROUNDED))).astype(np.int64)
+            lengths = powers_of_two.clip(max=lengths.max(initial=0))
 
         mine: list[int] = []
         losses = []

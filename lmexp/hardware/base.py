@@ -1,6 +1,6 @@
 """The `hw` node: how many processes run where, and the few calls that differ between devices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -27,11 +27,13 @@ class Hardware:
     timeout_minutes: PositiveFloat = 60.0
     threads: PositiveInt | None = None
     peak_flops: PositiveFloat | None = None
+    memory_gb: PositiveFloat | None = field(default=None, kw_only=True)
 
     device_type = "cpu"
     default_backend = "gloo"
     compile_backend = "inductor"
     static_shapes = False  # whether a new shape costs a compilation
+    rounds_shapes = False  # whether it costs a plan for each kernel, so that few shapes are quicker than tight ones
     pins_memory = False
     can_fork = False  # whether workers may be forked from the launcher, which spares each its imports
     device_index = 0
@@ -61,6 +63,13 @@ class Hardware:
 
     def prefers_bf16(self) -> bool:
         return True
+
+    def prefers_compiling(self) -> bool:
+        return False
+
+    def memory_bytes(self) -> float | None:
+        """Of one device. None leaves a rank's whole share in one pass."""
+        return self.memory_gb and self.memory_gb * 1e9
 
     @property
     def device(self) -> "torch.device":

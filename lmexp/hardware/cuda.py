@@ -2,7 +2,9 @@
 
 import importlib.util
 import os
+import shutil
 from dataclasses import dataclass
+from typing import Any
 
 from lmexp.errors import UserError
 from lmexp.hardware.accelerator import Accelerator
@@ -15,6 +17,7 @@ class Cuda(Accelerator):
 
     device_type = "cuda"
     default_backend = "nccl"
+    rounds_shapes = True
     pins_memory = True
     visibility_variable = "CUDA_VISIBLE_DEVICES"
 
@@ -31,7 +34,22 @@ class Cuda(Accelerator):
     def prefers_bf16(self) -> bool:
         return self.device_count() == 0 or self.module.is_bf16_supported(including_emulation=False)
 
+    def prefers_compiling(self) -> bool:
+        """Triton builds its launchers with the host's C compiler, and needs Volta or later."""
+        if self.device_count() == 0:  # a plan for another machine
+            return True
+        has_c_compiler = any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"]))
+        return has_c_compiler and bool(importlib.util.find_spec("triton")) and self._properties().major >= 7
+
+    def memory_bytes(self) -> float | None:
+        """All of it and not what is free, so that a resume chooses as the first attempt did."""
+        return super().memory_bytes() or (self._properties().total_memory if self.device_count() else None)
+
     def allow_fast_fp32(self, allowed: bool) -> None:
         import torch
 
         torch.set_float32_matmul_precision("high" if allowed and self.tf32 else "highest")
+
+    def _properties(self) -> Any:
+        first = self.device_ids[0] if self.device_ids else 0
+        return self.module.get_device_properties(first if first < self.module.device_count() else 0)

@@ -1,8 +1,5 @@
 """Causal attention within documents, by the fastest kernel for the device and shape."""
 
-import functools
-import importlib.util
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -10,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lmexp.models.base import compute_dtype
+from lmexp.models.flex import block_mask, flex_attend, flex_runs
 from lmexp.models.kernels import AttentionByProducts, RMSNorm, Rotate
 from lmexp.models.shape import Shape
 
@@ -17,8 +15,6 @@ Kernel = Literal["products", "sdpa", "flex"]
 
 LONGEST_FOR_PRODUCTS = 512  # beyond this, storing the attention weights costs more than it saves
 STRIP = 128  # queries
-FLEX_TILE = 128
-FLEX_NARROWEST_HEAD = 16
 
 
 class Context(NamedTuple):
@@ -29,6 +25,7 @@ class Context(NamedTuple):
     rotation: tuple[Tensor, Tensor] | None
     first_keys: Tensor | None = None  # of each strip, where attention goes by strips
     cache: dict | None = None  # while generating: each layer's keys and values so far
+    fuses_gqa: bool = True
 
 
 class Attention(nn.Module):
@@ -64,11 +61,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, context: Context, dropout: float) ->
     """Over `[rows, heads, length, head size]`; `k` and `v` may have fewer heads."""
     group = q.size(1) // k.size(1)
     if context.kernel == "flex":
-        from torch.nn.attention.flex_attention import flex_attention
-
-        flex: Any = flex_attention if torch.compiler.is_compiling() else compiled(flex_attention)
-        return flex(q, k, v, block_mask=context.mask, enable_gqa=group > 1)
-    if group > 1 and context.mask is not None:  # the fused kernels that take a mask do not take groups
+        return flex_attend(q, k, v, context.mask)
+    # The fused kernels that take a mask do not take groups, and the one that takes anything stores every score.
+    if group > 1 and (context.mask is not None or not context.fuses_gqa):
         k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
     if context.first_keys is not None and not torch.compiler.is_compiling():  # a graph's shapes are fixed
         return attend_in_strips(q, k, v, context.mask, context.first_keys, dropout)
@@ -91,20 +86,19 @@ def attend_in_strips(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, firsts: Tens
     return torch.cat(mixed, dim=2)
 
 
-@functools.cache
-def compiled(function: Callable) -> Callable:
-    """Also in evals, which turn the compiler off: uncompiled, flex attention stores every score."""
-    return torch.compiler.set_stance("default")(torch.compile(function))
+def choose_kernel(shape: Shape, hidden: Tensor, packed: bool, training: bool) -> Kernel:
+    dropout, dtype = shape.attention_dropout if training else 0.0, compute_dtype(hidden)
+    if hidden.is_cpu:
+        return cpu_kernel(hidden.size(1), dtype, dropout)
+    heads = shape.heads, shape.kv_heads, shape.head_size
+    return "flex" if packed and not dropout and flex_runs(hidden.device, dtype, *heads) else "sdpa"
 
 
-def choose_kernel(
-    shape: Shape, length: int, dtype: torch.dtype, device_type: str, packed: bool, training: bool
-) -> Kernel:
-    dropout = shape.attention_dropout if training else 0.0
-    if device_type == "cpu":
-        return cpu_kernel(length, dtype, dropout)
-    suits_flex = packed and not dropout and shape.head_size >= FLEX_NARROWEST_HEAD
-    return "flex" if suits_flex and device_type != "hpu" and importlib.util.find_spec("triton") else "sdpa"
+def fuses_gqa(hidden: Tensor) -> bool:
+    """On a GPU only flash and cuDNN attention take grouped heads, and they need 16 bits and Ampere."""
+    if hidden.is_cuda:
+        return compute_dtype(hidden).itemsize == 2 and torch.cuda.get_device_capability(hidden.device) >= (8, 0)
+    return True
 
 
 def cpu_kernel(keys: int, dtype: torch.dtype, dropout: float) -> Kernel:
@@ -133,24 +127,3 @@ def dense_mask(positions: Tensor, dtype: torch.dtype) -> Tensor:
     documents = (positions == 0).cumsum(dim=1)
     visible = (documents[:, None, :, None] == documents[:, None, None, :]).tril()
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-
-
-def block_mask(positions: Tensor) -> Any:
-    """Flex attention's list of tiles, found from each tile's first and last document alone."""
-    from torch.nn.attention.flex_attention import BlockMask
-
-    length = positions.size(1)
-    documents = (functional.pad(positions, (0, -length % FLEX_TILE)) == 0).cumsum(dim=1)
-    first, last = documents[:, None, ::FLEX_TILE], documents[:, None, FLEX_TILE - 1 :: FLEX_TILE]
-    touched = (first[..., :, None] <= last[..., None, :]).tril()
-    full = (last[..., :, None] == first[..., None, :]).tril(-1)
-
-    def listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
-        return tiles.sum(dim=-1).int(), tiles.int().argsort(dim=-1, descending=True, stable=True).int()
-
-    def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (query >= key) & (documents[row, query] == documents[row, key])
-
-    return BlockMask.from_kv_blocks(
-        *listed(touched & ~full), *listed(full), BLOCK_SIZE=FLEX_TILE, mask_mod=visible, seq_lengths=(length, length)
-    )

@@ -2,7 +2,7 @@
 
 import torch
 
-from lmexp.models.attention import choose_kernel
+from lmexp.models.attention import cpu_kernel
 from lmexp.models.loss import TILE_LOGITS_ON_CPU, chunk_tokens
 from lmexp.models.shape import Shape
 
@@ -25,8 +25,7 @@ def block_bytes(shape: Shape, rows: int, seq_len: int, element_size: int, device
     stream_size = FP32_BYTES if mixed else element_size  # of the residual stream, which the norms save
     dtype = torch.float32 if element_size == FP32_BYTES else torch.bfloat16
     attention = 2 * shape.query_width + 2 * shape.key_width
-    products = choose_kernel(shape, seq_len, dtype, device_type, packed=False, training=True) == "products"
-    if products or (shape.attention_dropout and device_type == "cpu"):
+    if device_type == "cpu" and (shape.attention_dropout or cpu_kernel(seq_len, dtype, dropout=0) == "products"):
         attention = 4 * shape.query_width + shape.heads * seq_len * (3 if shape.attention_dropout else 1)
     mlp = {"swiglu": 4, "relu": 1}.get(shape.activation, 2) * shape.inner_width
     per_token = (2 * shape.width + attention + mlp) * element_size

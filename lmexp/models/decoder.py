@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lmexp.errors import UserError
 from lmexp.models import costs
-from lmexp.models.attention import Context, attention_mask, choose_kernel, first_keys
+from lmexp.models.attention import Context, attention_mask, choose_kernel, first_keys, fuses_gqa
 from lmexp.models.base import StagedModel, compute_dtype
 from lmexp.models.layers import Block, Embedding, Head
 from lmexp.models.loss import Output, cross_entropy_
@@ -22,21 +22,20 @@ class Decoder(Shape, StagedModel):
     """A causal Transformer. Its keyword arguments are the fields of `Shape`."""
 
     def __post_init__(self) -> None:
+        derived = [key for key in ("kv_heads", "mlp_width", "context_length") if getattr(self, key) is None]
         super().__post_init__()
         embedding, head = Embedding(self), Head(self)
         if self.tie_embeddings:
             head.output.weight = embedding.tokens.weight
         StagedModel.__init__(self, embedding, [Block(self) for _ in range(self.layers)], head, self.width)
         self.trained_length = self.seq_len
-        derived = ("kv_heads", "mlp_width", "context_length")
         self.settled = {key: getattr(self, key) for key in derived}
 
     def block_context(self, hidden: Tensor, positions: Tensor | None) -> Context:
-        length, packed = hidden.size(1), positions is not None
-        kernel = choose_kernel(self, length, compute_dtype(hidden), hidden.device.type, packed, self.training)
+        kernel = choose_kernel(self, hidden, positions is not None, self.training)
         mask = attention_mask(kernel, hidden, positions)
-        places = torch.arange(length, device=hidden.device)[None] if positions is None else positions
-        return Context(kernel, mask, self._rotation(hidden, places), first_keys(positions))
+        places = torch.arange(hidden.size(1), device=hidden.device)[None] if positions is None else positions
+        return Context(kernel, mask, self._rotation(hidden, places), first_keys(positions), fuses_gqa=fuses_gqa(hidden))
 
     def _rotation(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor] | None:
         if self.positions != "rotary":

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmexp.config import Config, build
-from lmexp.config.components import takes
+from lmexp.config.components import accepts, takes
 from lmexp.config.schema import INJECTED, RESERVED, check_group, check_plain_keys
 from lmexp.contracts import Dataset, Eval, Logger, Tokenizer
 from lmexp.data import load_tokenizer, tokenizer_node
@@ -57,8 +57,9 @@ class Run:
         config["sync"]["replicas"] = count_replicas(config, self.layout, self.processes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process builds its own parts from the config, but does not list a hub data set again."""
-        return type(self), (self.config, self.saved_tokenizer, self.given_processes), {"listings": self.listings}
+        """Another process builds its own parts from the config, and from what this one has looked up for all."""
+        looked_up = {"listings": self.listings, "device_memory_bytes": self.device_memory_bytes}
+        return type(self), (self.config, self.saved_tokenizer, self.given_processes), looked_up
 
     def check(self) -> None:
         """Build everything that can be built before launch. `config` is then frozen."""
@@ -185,9 +186,13 @@ class Run:
             seq_len=self.seq_len,
             isolated=self.isolated,
             clip_norm=train["clip_norm"] or None,
-            compile=train["compile"],
+            compile=self.hardware.prefers_compiling() if train["compile"] is None else train["compile"],
             activation_checkpointing=train["activation_checkpointing"],
         )
+
+    @cached_property
+    def device_memory_bytes(self) -> float | None:
+        return self.hardware.memory_bytes()
 
     @cached_property
     def grid(self) -> Grid:
@@ -196,7 +201,9 @@ class Run:
             raise UserError("DeepSpeed's weights cannot be synchronised: use sync=none, or a native layout.")
         if syncs and self.quantize and not self.quantize.synchronises:
             raise UserError("Replicas cannot average int8 weights: use quantize=int8_mixed, or sync=none.")
-        grid = self.layout.arrange(self.workload, self.processes)
+        from lmexp.run.memory import arrange_to_fit
+
+        grid = arrange_to_fit(self)
         self._settle("parallel", self.layout)
         if self.quantize:
             self.hardware.require_feature("int8")
@@ -217,7 +224,9 @@ class Run:
         return self.config[group][name] if name else self.config[group]
 
     def _settle(self, key: str, component: Any) -> None:
-        _merge(self._node(key), getattr(component, "settled", {}))
+        """A function or a subclass need not take every key that the class under it settles."""
+        node, settled = self._node(key), getattr(component, "settled", {})
+        _merge(node, {name: value for name, value in settled.items() if accepts(node, name)})
 
     def _check_data_fits(self, model: LanguageModel) -> None:
         from lmexp.models.shape import check_length

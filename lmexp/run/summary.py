@@ -28,7 +28,7 @@ def describe(run: Run, folder: RunFolder, start: Start) -> str:
         f"vocabulary {run.model.vocab_size:,}",
         "data": f"{short_name(config['data'])}, {size}, {counted(len(dataset.validation), 'validation row')}",
         "train": f"{length}; {', '.join(methods)}",
-        "layout": describe_grid(run.grid, run.hardware.name()),
+        "layout": describe_grid(run.grid, run.hardware.name()) + "; compiled" * run.workload.compile,
     }
     return "\n".join(f"{name:<7} {text}" for name, text in lines.items())
 

@@ -1,5 +1,6 @@
 """On each rank: put a run's parts together, and hand them to the loop."""
 
+import importlib
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -14,11 +15,13 @@ from lmexp.evals import scorer
 from lmexp.loggers.profiler import profiling
 from lmexp.loop import Intervals, Loop
 from lmexp.parallel.votes import Votes
+from lmexp.run.memory import out_of_memory_explained
 from lmexp.run.opening import Attempt
 from lmexp.run.parts import Run
 from lmexp.run.recorder import Recorder
 from lmexp.run.start import Start, find_start
 from lmexp.run.summary import describe
+from lmexp.store.checkpoint import verified_elsewhere
 from lmexp.store.keeper import Keeper
 from lmexp.store.meter import Meter
 from lmexp.store.ranks import own_rank
@@ -30,9 +33,15 @@ EVAL_TOKENS_PER_BATCH = 4096  # at least; scoring keeps no activations
 
 def train(attempt: Attempt) -> dict[str, Any]:
     """The contents of `result.json` on rank 0, and the status on the others."""
+    with out_of_memory_explained(attempt.run):
+        return _train(attempt)
+
+
+def _train(attempt: Attempt) -> dict[str, Any]:
     run, folder, leader = attempt.run, attempt.folder, own_rank() == 0
     run.check()
-    start = find_start(run, attempt.checkpoint, replica=own_rank() // (run.processes // run.grid.replicas))
+    with verified_elsewhere():
+        start = find_start(run, attempt.checkpoint, replica=own_rank() // (run.processes // run.grid.replicas))
     if leader:
         say(describe(run, folder, start))
         for text in (*run.dataset.warnings, *run.layout.notes):
@@ -61,13 +70,18 @@ def train(attempt: Attempt) -> dict[str, Any]:
 def evaluate(run: Run) -> Metrics:
     """The run's evals alone, on the weights that it would start from."""
     evals = run.evals
-    score = _scorer(run, start_strategy(run, find_start(run, None)), Votes(lagged=False).stop_if_asked)
-    return {name: value for each in evals.values() for name, value in each(score).items()}
+    with verified_elsewhere():
+        start = find_start(run, None)
+    with out_of_memory_explained(run):
+        score = _scorer(run, start_strategy(run, start), Votes(lagged=False).stop_if_asked)
+        return {name: value for each in evals.values() for name, value in each(score).items()}
 
 
 def start_strategy(run: Run, start: Start) -> Strategy:
     if run.config["train"]["deterministic"]:
         torch.use_deterministic_algorithms(True)
+    if run.workload.compile and run.config["train"]["compile"] is None:  # nobody asked, so it may not end the run
+        importlib.import_module("torch._dynamo").config.suppress_errors = True
     run.hardware.tune_allocator(run.parameter_count)
     run.hardware.allow_fast_fp32(run.config["precision"] != "fp32")
     return run.layout.start(replace(run.workload, initial_weight=start.initial_weight), run.grid, start.saved)
@@ -115,11 +129,12 @@ def _scorer(run: Run, strategy: Strategy, between_batches: Callable[[], None]) -
     score = scorer(
         strategy,
         static_length=run.seq_len if run.hardware.static_shapes else None,
+        round_lengths=run.hardware.rounds_shapes,
         tokens_per_batch=max(strategy.micro_batch_size * run.seq_len, EVAL_TOKENS_PER_BATCH),
         between_batches=between_batches,
     )
     # Rows of every length would each be compiled anew.
-    return torch.compiler.set_stance("force_eager")(score) if run.config["train"]["compile"] else score
+    return torch.compiler.set_stance("force_eager")(score) if run.workload.compile else score
 
 
 def _intervals(run: Run) -> Intervals:

@@ -53,6 +53,13 @@ def test_a_static_length_gives_one_shape_that_cuts_no_row(static_length, shape):
     assert shapes(strategy) == [shape, shape]
 
 
+def test_rounded_lengths_give_few_shapes_and_the_same_scores():
+    strategy, lengths = Summing(), range(1, 301)
+    score = scorer(strategy, static_length=None, tokens_per_batch=600, between_batches=int, round_lengths=True)
+    assert score([row(1, tokens) for tokens in lengths]).tolist() == list(lengths)
+    assert set(shapes(strategy)[:-1]) == {(2, 300), (2, 256), (4, 128), (9, 64), (18, 32)}
+
+
 def test_positions_are_passed_only_where_a_document_restarts():
     strategy = Summing()
     score_with(strategy, [row(1, 2, padded_to=4, positions=[0, 1, 0, 0])])

@@ -26,7 +26,7 @@ def needs_gpus(count):
 @pytest.fixture(scope="module")
 def wide(small):
     """With heads that are wide enough for flex attention."""
-    return [*small, "model.width=64", "train.steps=6"]
+    return [*small, "model.width=64", "train.steps=6", "train.compile=false"]
 
 
 def traced(lmexp, *overrides):

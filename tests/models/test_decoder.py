@@ -9,7 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lmexp.errors import UserError
 from lmexp.models import Decoder, materialise, meta_parameters, starting_weights
-from lmexp.models.attention import FLEX_TILE, Context, attend, block_mask, dense_mask, first_keys
+from lmexp.models.attention import Context, attend, dense_mask, first_keys
+from lmexp.models.flex import FLEX_TILE, block_mask
 from tests.models.helpers import SHAPES, assert_documents_are_isolated, decoder, meta_decoder, token_ids
 
 every_shape = pytest.mark.parametrize("options", SHAPES.values(), ids=SHAPES)

@@ -1,0 +1,76 @@
+"""Flex attention over packed documents, and whether this machine can build its kernels."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lmexp.console import warn
+
+FLEX_TILE = 128
+NARROWEST_HEAD = 16
+
+
+def flex_attend(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
+    return (_attend if torch.compiler.is_compiling() else _compiled(_attend))(q, k, v, mask)
+
+
+@functools.cache
+def flex_runs(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, head_size: int) -> bool:
+    """Found by trying, since Triton needs a C compiler, and a kernel may exceed the device's shared memory."""
+    if head_size < NARROWEST_HEAD or device.type == "hpu" or not importlib.util.find_spec("triton"):
+        return False
+    positions = torch.arange(2 * FLEX_TILE, device=device).expand(2, -1)
+    sizes = [(2, count, 2 * FLEX_TILE, head_size) for count in (heads, kv_heads, kv_heads)]
+    q, k, v = (torch.zeros(size, dtype=dtype, device=device, requires_grad=True) for size in sizes)
+    try:
+        with torch.enable_grad():
+            _compiled(_attend_and_sum)(q, k, v, block_mask(positions)).backward()
+    except Exception as error:  # the compiler passes on whatever its tools raised
+        reason = str(error).strip().partition("\n")[0][:200]
+        warn(f"Flex attention does not build here, so packed rows take a dense mask, which is slower: {reason}")
+        return False
+    return True
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Any:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return flex_attention(q, k, v, block_mask=mask, enable_gqa=q.size(1) != k.size(1))
+
+
+def _attend_and_sum(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
+    """A function of its own, so that the trial's shapes do not make the real ones dynamic."""
+    return _attend(q, k, v, mask).sum()
+
+
+@functools.cache
+def _compiled(function: Callable) -> Callable:
+    """Always, also in evals, which turn the compiler off: uncompiled, flex attention stores every score."""
+    compiled = torch.compiler.set_stance("default")(torch.compile(function))
+    return torch._dynamo.config.patch(recompile_limit=64, suppress_errors=False)(compiled)
+
+
+def block_mask(positions: Tensor) -> Any:
+    """Flex attention's list of tiles, found from each tile's first and last document alone."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    length = positions.size(1)
+    documents = (functional.pad(positions, (0, -length % FLEX_TILE)) == 0).cumsum(dim=1)
+    first, last = documents[:, None, ::FLEX_TILE], documents[:, None, FLEX_TILE - 1 :: FLEX_TILE]
+    touched = (first[..., :, None] <= last[..., None, :]).tril()
+    full = (last[..., :, None] == first[..., None, :]).tril(-1)
+
+    def listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
+        return tiles.sum(dim=-1).int(), tiles.int().argsort(dim=-1, descending=True, stable=True).int()
+
+    def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (query >= key) & (documents[row, query] == documents[row, key])
+
+    return BlockMask.from_kv_blocks(
+        *listed(touched & ~full), *listed(full), BLOCK_SIZE=FLEX_TILE, mask_mod=visible, seq_lengths=(length, length)
+    )

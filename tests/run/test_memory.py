@@ -1,0 +1,46 @@
+"""The hardware chooses the micro-batch and whether to compile, unless the user has."""
+
+import pytest
+
+from lmexp.run.memory import USABLE_SHARE
+from tests.experiments import SGD, assert_close
+from tests.launch import faults
+
+LLAMA = ["plan", "model=llama_470m", "data=c4", "data.seq_len=2048", "optimizer=adamw", "train.batch_size=96"]
+
+
+def test_the_micro_batch_is_the_largest_that_fits(lmexp):
+    command = [*LLAMA, "hw=cuda", "hw.devices=2", "hw.memory_gb=40", "--json"]
+    chosen = lmexp(*command).json
+    larger = min(size for size in range(chosen["micro_batch_size"] + 1, 49) if 48 % size == 0)
+    asked = lmexp(*command, f"train.micro_batch_size={larger}").json
+    assert chosen["bytes_per_device"] <= USABLE_SHARE * 40e9 < asked["bytes_per_device"]
+    assert asked["micro_batch_size"] == larger
+
+
+@pytest.mark.parametrize(
+    ("overrides", "compiles"), [("hw=cuda", True), ("hw=cuda train.compile=false", False), ("hw=cpu", False)]
+)
+def test_a_gpu_compiles_by_default(lmexp, overrides, compiles):
+    assert lmexp(*LLAMA, *overrides.split(), "--json").json["compile"] is compiles
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "deepspeed"])
+def test_a_chosen_micro_batch_trains_the_same_model(lmexp, small, layout):
+    experiment = [*small, *SGD, "train.steps=2"]
+    lmexp(*experiment, "run.dir=whole")
+    assert "4 x 1 rows" in lmexp(*experiment, f"parallel={layout}", "hw.memory_gb=1e-6", "run.dir=tight").stdout
+    assert_close(lmexp.folder / "tight", lmexp.folder / "whole", 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "advice"),
+    [
+        ("train.batch_size=9", "add train.micro_batch_size=3"),
+        ("train.micro_batch_size=1", "add train.activation_checkpointing=true"),
+        ("train.micro_batch_size=1 train.activation_checkpointing=true", "add parallel=fsdp"),
+    ],
+)
+def test_running_out_of_memory_names_the_next_override(lmexp, small, overrides, advice):
+    done = lmexp(*faults.overrides(small), *overrides.split(), env={"FAULT": "step1:0:allocate"}, status=1)
+    assert advice in done.stderr and "Traceback" not in done.stderr
