@@ -46,6 +46,7 @@ def layout_cases(plain: str = "parallel=single") -> dict[str, Case]:
 def device_cases(real: Run) -> dict[str, Case]:
     """The layouts on the real run's processes, and then its arithmetic."""
     precision, compiles = real.config["precision"], real.config["train"]["compile"]
+    compiles = real.hardware.prefers_compiling() if compiles is None else compiles
     tolerances = TOLERANCES if precision == "fp32" else TOLERANCES_16_BIT
     cases = layout_cases("parallel=auto")
     if real.processes == 1:
