@@ -1,97 +1,123 @@
-"""Tokenized data on disk: built once, complete or absent, and named after all that went into it."""
+"""Tokenized data on disk: built once, intact or absent, and named after all that went into it."""
 
-import hashlib
 import json
 import os
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
-import numpy as np
 import platformdirs
 import xxhash
 
 from lmexp.data.files import compression_of, format_of
+from lmexp.data.watch import FileArray, Watch, hash_file, stamp_of
 from lmexp.errors import RunError, UserError
 
 FORMAT_VERSION = 1
 REMEMBERED_BYTES = 2**25  # a larger file is hashed again only when its size or times change
 
+Summary = dict[str, Any]
+
 
 class Entry(NamedTuple):
     folder: Path
-    summary: dict[str, Any]
+    summary: Summary
+    files: dict[str, Watch]
 
-    def array(self, name: str, dtype: Any) -> np.ndarray:
-        path = self.folder / name
-        return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+    def array(self, name: str, dtype: Any) -> FileArray:
+        return FileArray(self.files[name], dtype)
 
 
-def cached(key: Any, build: Callable[[Path], dict[str, Any]]) -> Entry:
+def cached(
+    key: Any, build: Callable[[Path], Summary], still_valid: Callable[[Summary], bool] = lambda _: True
+) -> Entry:
     """The folder that `build` fills and the summary that it returns, built by the first process to ask."""
+
+    def read() -> Entry | None:
+        entry = _read(folder)
+        return entry if entry and still_valid(entry.summary) else None
+
     root = Path(os.environ.get("LMEXP_CACHE") or platformdirs.user_cache_dir("lmexp")).expanduser()
     folder = root / f"v{FORMAT_VERSION}" / digest(key)
-    if entry := _read(folder):
+    if entry := read():
         return entry
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):  # the system frees it when its holder dies
-            return _read(folder) or _build(folder, build)
+            return read() or _build(folder, build)
     except OSError as error:
         raise RunError(f"Cannot write the cache in {root}: {error}. Set LMEXP_CACHE to move it.") from error
 
 
 def _read(folder: Path) -> Entry | None:
+    """None if the entry is absent or damaged."""
     try:
         manifest = json.loads((folder / "manifest.json").read_text())
-        whole = all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items())
-    except (OSError, ValueError):
+        summary, files = manifest["summary"], {name: _watch_own(folder / name) for name in manifest["sizes"]}
+        if "checksum" in manifest:
+            intact = manifest["checksum"] == _checksum(summary, {name: each.digest for name, each in files.items()})
+        else:  # an older entry. The summary of a lone array has its digest, and any other is rebuilt
+            intact = all(each.digest == summary["digest"] for each in files.values())
+    except (OSError, ValueError, LookupError, TypeError, UserError):
         return None
-    return Entry(folder, manifest["summary"]) if whole else None
+    return Entry(folder, summary, files) if intact else None
 
 
-def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Entry:
+def _build(folder: Path, build: Callable[[Path], Summary]) -> Entry:
     partial = folder.with_suffix(".partial")
     for remains in (folder, partial):
         shutil.rmtree(remains, ignore_errors=True)
     partial.mkdir()
     try:
-        summary = build(partial)
+        summary = json.loads(json.dumps(build(partial)))  # as a later reader will get it
         sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
-        (partial / "manifest.json").write_text(json.dumps({"summary": summary, "sizes": sizes}))
+        digests = {name: hash_file(partial / name) for name in sizes}
+        manifest = {"summary": summary, "sizes": sizes, "checksum": _checksum(summary, digests)}
+        (partial / "manifest.json").write_text(json.dumps(manifest))
         for path in partial.iterdir():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return Entry(folder, json.loads(json.dumps(summary)))  # as a later reader will get it
+    return Entry(folder, summary, {name: _watch_own(folder / name, digests[name]) for name in digests})
+
+
+def _checksum(summary: Summary, digests: dict[str, str]) -> str:
+    return digest([summary, digests])
+
+
+def _watch_own(path: Path, known_digest: str | None = None) -> Watch:
+    watch = watched(str(path), known_digest)
+    watch.advice = "It is part of the token cache, which a resume builds again."
+    return watch
 
 
 def digest(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def files_digest(files: Sequence[str]) -> str:
+def watched(file: str, known_digest: str | None = None) -> Watch:
+    """The file as it is now. Of the processes that ask about a large one, only the first reads it."""
+
+    def summarise(_: Path | None = None) -> Summary:
+        try:
+            return {"digest": known_digest or hash_file(file)}
+        except OSError as error:
+            raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+
+    stamp = stamp_of(file)
+    if stamp[0] >= REMEMBERED_BYTES:
+        with suppress(RunError):  # a cache that is only for reading
+            return Watch(file, stamp, cached((str(Path(file).resolve()), *stamp), summarise).summary["digest"])
+    return Watch(file, stamp, summarise()["digest"])
+
+
+def files_digest(files: Sequence[str], watch: Callable[[str], Watch] = watched) -> str:
     """Equal for files that read the same, wherever they lie. A hub URL names a commit, which serves."""
     return digest(
-        [file if "://" in file else (format_of(file), compression_of(file), _file_digest(file)) for file in files]
+        [file if "://" in file else (format_of(file), compression_of(file), watch(file).digest) for file in files]
     )
-
-
-def _file_digest(file: str) -> str:
-    status = Path(file).stat()
-    if status.st_size < REMEMBERED_BYTES:
-        return _hash(file)
-    identity = (str(Path(file).resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return cached(identity, lambda _: {"digest": _hash(file)}).summary["digest"]
-
-
-def _hash(file: str) -> str:
-    try:
-        with Path(file).open("rb") as stream:
-            return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
-    except OSError as error:
-        raise UserError(f"Cannot read {file}: {error.strerror}.") from error

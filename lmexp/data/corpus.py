@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lmexp.contracts import Dataset, Tokenizer
 from lmexp.data.cache import cached, digest, files_digest
 from lmexp.data.documents import documents
@@ -14,10 +12,11 @@ from lmexp.data.encoding import Encoder
 from lmexp.data.files import compression_of, format_of
 from lmexp.data.rows import TextRows, boundary_id
 from lmexp.data.source import held_out, no_data
+from lmexp.data.watch import FileArray
 
 
 class Corpus(NamedTuple):
-    arrays: Sequence[np.ndarray]
+    arrays: Sequence[FileArray]
     summary: dict[str, Any]  # tokens, largest_id, digest and, where known, documents and empty_documents
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lmexp.contracts import IGNORED, Row, Tokenizer
+from lmexp.data.watch import FileArray
 from lmexp.errors import UserError
 
 
@@ -66,7 +67,9 @@ class Rows(Sequence[Row]):
 class TextRows(Rows):
     """A span of tokens, which may lie in several arrays. Each one but the first is a target once."""
 
-    def __init__(self, arrays: Sequence[np.ndarray], span: range, seq_len: int, boundary_id: int | None) -> None:
+    def __init__(
+        self, arrays: Sequence[np.ndarray | FileArray], span: range, seq_len: int, boundary_id: int | None
+    ) -> None:
         self.arrays, self.span, self.seq_len, self.boundary_id = arrays, span, seq_len, boundary_id
         self.starts = list(itertools.accumulate(map(len, arrays), initial=0))
         self.row_starts = span[:-1:seq_len]

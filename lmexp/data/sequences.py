@@ -40,7 +40,7 @@ class StoredSequences:
     def __init__(self, entry: Entry) -> None:
         self.summary = entry.summary
         self.tokens, self.learnt = entry.array("tokens", np.uint32), entry.array("learnt", bool)
-        self.lengths, self.first_targets = entry.array("index", np.int64).reshape(-1, 2).T
+        self.lengths, self.first_targets = entry.array("index", np.int64)[:].reshape(-1, 2).T
         self.starts = np.cumsum(self.lengths) - self.lengths
 
     def read(self, index: int, limit: int) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 
 from lmexp.contracts import IGNORED, Dataset, Tokenizer
 from lmexp.data.alphabet import needs_alphabet
-from lmexp.data.cache import cached, digest, files_digest
+from lmexp.data.cache import cached, digest, files_digest, watched
 from lmexp.data.corpus import Corpus, corpus_dataset
 from lmexp.data.encoding import id_dtype
 from lmexp.data.files import compression_of, format_of, open_bytes
@@ -18,6 +18,7 @@ from lmexp.data.readers import file_records
 from lmexp.data.record import Record
 from lmexp.data.sequences import StoredSequences, sequence_dataset, write_sequences
 from lmexp.data.source import FileSource, Splits, no_data
+from lmexp.data.watch import FileArray
 from lmexp.errors import UserError
 
 LLMC_DTYPES = {20240520: "uint16", 20240801: "uint32"}  # by the first number of the header
@@ -71,12 +72,13 @@ class Tokens(FileSource):
 
 def _corpus(files: Sequence[str], dtype: str, guessed: bool) -> Corpus:
     arrays = [_shard(file, dtype, guessed) for file in files]
-    key = ("shards", files_digest(files), [array.dtype.name for array in arrays])
-    largest = cached(key, lambda _: {"largest_id": max(int(array.max()) for array in arrays)}).summary
+    watches = {array.watch.file: array.watch for array in arrays}
+    key = ("shards", files_digest(files, watches.__getitem__), [array.dtype.name for array in arrays])
+    largest = cached(key, lambda _: {"largest_id": max(array.max() for array in arrays)}).summary
     return Corpus(arrays, largest | {"tokens": sum(map(len, arrays)), "digest": digest(key)})
 
 
-def _shard(file: str, dtype: str, guessed: bool) -> np.ndarray:
+def _shard(file: str, dtype: str, guessed: bool) -> FileArray:
     if compression_of(file) or format_of(file) not in ("tokens", None):
         raise UserError(f"{file} is not an uncompressed shard of token ids: leave it out of data.path.")
     with open_bytes(file) as stream:
@@ -94,7 +96,7 @@ def _shard(file: str, dtype: str, guessed: bool) -> np.ndarray:
         raise UserError(f"{file} looks like uint32, since every second uint16 is near 0: set data.dtype.")
     if size == offset:
         raise no_data([file])
-    return np.asarray(np.memmap(file, dtype, "r", offset))
+    return FileArray(watched(file), dtype, offset)
 
 
 def _looks_like_uint32(start: bytes) -> bool:
