@@ -1,16 +1,23 @@
 """The training loop. It knows nothing of layout, hardware or method."""
 
+import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from lmexp.contracts import Batch, Cursor, Eval, Metrics, Scorer, StepResult, Strategy
+import numpy as np
+
+from lmexp.console import warn
+from lmexp.contracts import Batch, Cursor, Eval, Metrics, Row, Scorer, StepResult, Strategy
+from lmexp.errors import RunError, UserError, explain
+from lmexp.parallel.failures import Failures
 from lmexp.parallel.votes import Interrupted, Votes
 from lmexp.store.keeper import Keeper
 from lmexp.store.meter import Meter
 from lmexp.store.progress import Progress
+from lmexp.store.ranks import own_rank
 from lmexp.sync import Replicas
 
 
@@ -53,20 +60,28 @@ class Loop:
     votes: Votes
     log: Callable[[Metrics], None]
     saved_at: float = field(init=False)
+    failures: Failures = field(init=False, default_factory=Failures)
+
+    @property
+    def has_replicas(self) -> bool:
+        return self.strategy.peers is not None
 
     def run(self, batches: Iterator[tuple[Batch, Cursor]], after_update: Callable[[], None]) -> str:
-        """Train on from `progress`, updating it, and return the run's status."""
+        """Train on from `progress`, updating it, and return the run's status. An error between steps saves first."""
         progress, last_step = self.progress, self.intervals.last_step
+        stop_step = min(last_step, self.intervals.stop_at or last_step)
+        if self.has_replicas:
+            batches = self.failures.read_ahead(itertools.islice(batches, max(stop_step - progress.step, 0)))
         self.saved_at = time.monotonic()
         try:
             with suppress(Interrupted):
                 self.report()  # a signal may have cut the last attempt's evaluation short
                 self.save()  # a fork's first checkpoint, after which it no longer needs its parent
-                while progress.step < min(last_step, self.intervals.stop_at or last_step):
-                    batch, self.cursor = next(batches)
-                    lr_factor = self.schedule(progress.step + 1)
+                while progress.step < stop_step:
+                    batch, lr_factor = self.begin_step(batches)
                     result = self.update(batch, lr_factor)
-                    after_update()
+                    with self.failures.noted():
+                        after_update()
                     self.end_step(result, lr_factor)
             self.save()
             status = "finished" if progress.step == last_step and not progress.unlogged else "stopped"
@@ -75,7 +90,18 @@ class Loop:
         self.keeper.wait()
         self.sync.close()
         self.votes.close()
+        self.raise_failure(status)
         return status
+
+    def begin_step(self, batches: Iterator[tuple[Batch, Cursor]]) -> tuple[Batch, float]:
+        """The next step's rows and rate, once it is certain that every rank has its own."""
+        with self.failures.noted():
+            batch, cursor = next(batches)
+            lr_factor = self.schedule(self.progress.step + 1)
+        if self.failures.error or not self.has_replicas:  # which have agreed on their rows ahead of time
+            self.failures.stop_if_any(all_will_come=not self.has_replicas)
+        self.cursor = cursor
+        return batch, lr_factor
 
     def update(self, batch: Batch, lr_factor: float) -> StepResult:
         step = self.progress.step + 1
@@ -111,15 +137,24 @@ class Loop:
             return
         due = [each for name, each in self.evals.items() if intervals.due(progress.step, intervals.eval_every[name])]
         if due:
-            with self.meter.paused(), self.sync.averaged():
+            with self.failures.noted(), self.meter.paused(), self.sync.averaged():
                 record |= self.meter.drift(self.sync.squared_drift())
                 for each in due:
-                    record |= each(self.score)
-        self.log(record)
-        progress.unlogged = {}
+                    record |= each(self.score_together)
+            self.failures.stop_if_any(all_will_come=False)
+        with self.failures.noted():
+            self.log(record)
+            progress.unlogged = {}
         self.keeper.note(record)
+        if self.has_replicas:  # they have just met to make the record, and will not before the next step
+            self.failures.stop_if_any()
         if not math.isfinite(record.get("val/loss", 0)):
             raise Diverged
+
+    def score_together(self, rows: Sequence[Row]) -> np.ndarray:
+        """Scoring is a collective, which a rank whose eval has failed would never join."""
+        self.failures.stop_if_any()
+        return self.score(rows)
 
     def save(self) -> None:
         """Start this step's checkpoint, unless it has one. Weights that are not finite end the run."""
@@ -129,3 +164,21 @@ class Loop:
                 if not self.keeper.save(self.progress, self.cursor):
                     raise Diverged
             self.saved_at = time.monotonic()
+
+    def raise_failure(self, status: str) -> None:
+        """On every rank, if any had an error. A run that was asked to stop, or has diverged, still ends as such."""
+        if not (error := self.failures.gather()):
+            return
+        with suppress(Interrupted):
+            self.votes.stop_if_asked()
+        if self.votes.stopping or status == "diverged":
+            if own_rank() == 0:
+                warn(explain(error)[1])
+            return
+        if self.progress.step:
+            saved = f"Saved step {self.progress.step} first, from which `lmexp resume` or `lmexp fork` can go on."
+            if isinstance(error, UserError | RunError):
+                error.args = (f"{error}\n{saved}",)
+            else:
+                error.add_note(saved)
+        raise error

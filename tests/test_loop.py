@@ -2,12 +2,14 @@
 
 import json
 import math
+import os
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from lmexp.config import compose
+from lmexp.evals import Loss
 from lmexp.models import materialise, starting_weights
 from lmexp.run import Run
 from tests.experiments import SGD, assert_identical, read_result
@@ -94,6 +96,46 @@ def test_the_closing_words_suit_a_single_step_on_your_own_data(lmexp, small):
     output = lmexp(*small, "train.steps=1", "run.dir=run").stdout
     assert "1 step of 8 x 16" in output and "Finished 1 step." in output
     assert "lmexp fork run train.steps=2" in output and "YOUR_FILE" not in output
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        [],
+        ["parallel=fsdp"],
+        pytest.param(["parallel=ddp", "sync=diloco", "sync.diloco.every=5"], marks=pytest.mark.slow),
+    ],
+    ids=["single", "fsdp", "diloco"],
+)
+def test_a_bad_row_that_one_rank_meets_saves_the_step_before_it(lmexp, small, layout):
+    path = lmexp.folder / "stream.jsonl"
+    lines = [json.dumps({"text": f"document {number:06}"}) for number in range(600)]  # each is one row
+    lines[300 + 4 * 40 + 2] = lines[0][:-1] + " "  # the second reader, which gives 4 rows a step, needs it for step 41
+    path.write_text("\n".join(lines) + "\n")
+    stream = [f"data.path={path}", "data.streaming=true", "data.shards=2", "data.shuffle_buffer=1"]
+    experiment = [*small, *layout, *stream, "data.val_fraction=0", "eval=none", "train.steps=50"]
+    output = lmexp(*experiment, "run.dir=run", status=2).output
+    assert output.count("stream.jsonl:463: this is not valid JSON") == output.count("Saved step 40 first") == 1
+    lmexp(*experiment, "run.dir=reference", "train.stop_at=40")
+    assert_identical(lmexp.folder / "run", lmexp.folder / "reference")
+
+
+class LossThatFailsOnOneRank(Loss):
+    def __call__(self, score):
+        metrics = super().__call__(score)
+        if os.environ.get("FAILING_RANK") == os.environ["RANK"]:
+            raise ZeroDivisionError("a bug in an eval")
+        return metrics | super().__call__(score)
+
+
+def test_an_eval_that_fails_on_one_rank_loses_no_step(lmexp, small):
+    evals = ["eval.loss.every=3", f"eval.loss._target_={__name__}.LossThatFailsOnOneRank"]
+    experiment = [*small, *evals, "parallel=ddp", "train.steps=5"]
+    output = lmexp(*experiment, "run.dir=run", status=1, env={"FAILING_RANK": "1"}).output
+    assert output.count("ZeroDivisionError: a bug in an eval") == output.count("Saved step 3 first") == 1
+    lmexp("resume", "run")
+    lmexp(*experiment, "run.dir=reference")
+    assert_identical(lmexp.folder / "run", lmexp.folder / "reference")
 
 
 @pytest.mark.full
