@@ -2,6 +2,6 @@
 defaults: [text, _self_]
 
 path: Salesforce/wikitext
-subset: wikitext-103-v1
+subset: wikitext-103-raw-v1
 val_split: validation
 seq_len: 1024

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 from typing import IO, Any
 
+from lmexp.data.hub_file import HubFile
 from lmexp.errors import RunError, UserError
 
 FORMATS = {
@@ -48,7 +49,7 @@ def open_bytes(file: str) -> Iterator[IO[bytes]]:
     """A file's contents, decompressed. A failed read, also in the caller's block, is explained."""
     try:
         with ExitStack() as stack:
-            stream = stack.enter_context(_open_raw(file))
+            stream: Any = stack.enter_context((file if isinstance(file, HubFile) else Path(file)).open("rb"))
             if compression_of(file):
                 stream = stack.enter_context(_decompressed(stream, compression_of(file)))
             if not hasattr(stream, "peek"):
@@ -82,14 +83,6 @@ def _not_utf8(file: str) -> UserError:
             if fault:
                 break
     return UserError(f"{file}:{line}: this is not UTF-8 text. Save the file with the encoding UTF-8.")
-
-
-def _open_raw(file: str) -> Any:
-    if "://" not in file:
-        return Path(file).open("rb")
-    from datasets.utils.file_utils import xopen  # it retries when a connection drops
-
-    return xopen(file, "rb", compression=None)
 
 
 def _decompressed(stream: IO[bytes], compression: str) -> Any:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmexp.data.files import FORMATS, brief, format_of, without_credentials
-from lmexp.errors import UserError
+from lmexp.data.hub import downloaded_splits, streamed_splits
+from lmexp.errors import RunError, UserError
 
 Paths = str | list[str]
 
@@ -79,14 +80,8 @@ def _in_folder(folder: Path, key: str, split: str) -> Found:
 
 def hub_files(name: str, key: str, split: str, subset: str | None, revision: str | None, download: bool) -> list[str]:
     """A split's Arrow files in the `datasets` cache or, without `download`, the URLs of its files."""
-    import datasets
-
     with _explained(f"{key}: {name} is neither a local path nor a data set that loads from the hub"):
-        if download:
-            loaded = datasets.load_dataset(name, subset, revision=revision, keep_in_memory=False)
-            return [entry["filename"] for entry in _pick(loaded, split).cache_files]
-        builder = datasets.load_dataset_builder(name, subset, revision=revision)
-        return [str(url) for url in _pick(builder.config.data_files, split)]
+        return _pick((downloaded_splits if download else streamed_splits)(name, subset, revision), split)
 
 
 def _pick(splits: Any, split: str) -> Any:
@@ -99,7 +94,7 @@ def _pick(splits: Any, split: str) -> Any:
 def _explained(what: str) -> Iterator[None]:
     try:
         yield
-    except UserError:
+    except (UserError, RunError):
         raise
     except Exception as error:  # `datasets` passes on whatever the network, the disk or a parser raised
         raise UserError(f"{what}: {brief(error)}") from None

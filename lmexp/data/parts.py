@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from lmexp.data.documents import check_not_tokens, text_of
 from lmexp.data.files import compression_of, format_of, is_plain_text, open_bytes, open_text
+from lmexp.data.hub_file import HubFile
 from lmexp.data.json_reader import is_json_array, parse_line
 from lmexp.data.readers import file_records
 from lmexp.data.record import MAX_RECORD_CHARS, too_large
@@ -29,13 +30,8 @@ class Part(NamedTuple):
 
 
 def whole_files(files: Sequence[str]) -> list[Part]:
-    sizes = {file: Path(file).stat().st_size for file in files if "://" not in file}
-    for folder in {file.rpartition("/")[0] for file in files if "://" in file}:
-        import fsspec
-
-        system, path = fsspec.url_to_fs(folder)
-        sizes |= {f"{folder}/{Path(entry['name']).name}": entry["size"] for entry in system.ls(path, detail=True)}
-    return [Part(file, sizes[file], 0, sizes[file]) for file in files]
+    sizes = (file.size if isinstance(file, HubFile) else Path(file).stat().st_size for file in files)
+    return [Part(file, size, 0, size) for file, size in zip(files, sizes, strict=True)]
 
 
 def portion(parts: Sequence[Part], begin: Fraction, end: Fraction) -> list[Part]:

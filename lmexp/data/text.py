@@ -1,7 +1,6 @@
 """`data=text`: documents, joined and cut into rows."""
 
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -15,6 +14,7 @@ from lmexp.data.alphabet import fitted_to_files, needs_alphabet
 from lmexp.data.cache import cached, digest, files_digest
 from lmexp.data.corpus import corpus_dataset, tokenized
 from lmexp.data.encoding import Encoder
+from lmexp.data.hub import frozen_revision
 from lmexp.data.parts import Part, portion, read_part, whole_files
 from lmexp.data.rows import TextRows, boundary_id
 from lmexp.data.source import FileSource, no_data
@@ -49,8 +49,8 @@ class Text(FileSource):
         if needs_alphabet(tokenizer):
             raise UserError("A stream is not read ahead to find its characters: set tokenizer.alphabet.")
         files = self.find_splits(download=False)
-        if commit := re.match(r"hf://datasets/[^@]+@(\w{40})/", files.train[0]):
-            self.settled = {"revision": commit[1]}  # so that a resume reads the same files
+        if commit := frozen_revision(files.train + files.validation):
+            self.settled = {"revision": commit}  # so that a resume reads the same files
         train, held = whole_files(files.train), whole_files(files.validation)
         if not any(self._texts(train)):
             raise no_data(files.train)

@@ -12,7 +12,6 @@ import pytest
 
 from lmexp.data import Bytes, Text, json_reader, read_records, read_text
 from lmexp.data.files import brief
-from lmexp.data.finding import hub_files
 from lmexp.errors import UserError
 from tests.data.support import joined, write_documents
 
@@ -101,15 +100,8 @@ def test_saved_data_sets_and_a_repository_of_files(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="no split 'test', only: train, dev"):
         texts(tmp_path / "saved", split="test")
 
-    # `datasets` treats a folder as it treats a repository on the hub.
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hub cache")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    (tmp_path / "repository").mkdir()
-    train = write_documents(tmp_path / "repository/train.jsonl", TEXTS)
-    write_documents(tmp_path / "repository/test.jsonl", ["other"])
-    arguments = str(tmp_path / "repository"), "data.path", "train", None, None
-    assert texts(hub_files(*arguments, download=True)) == TEXTS
-    assert hub_files(*arguments, download=False) == [train]
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(UserError, match="org/absent is neither a local path nor"):
         texts("org/absent")
 

@@ -4,7 +4,6 @@ import random
 import tempfile
 from pathlib import Path
 
-import fsspec
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -116,16 +115,6 @@ def test_empty_documents_are_counted(tmp_path, capsys):
     stream = Text(path=path, streaming=True, seq_len=3, shards=1, val_fraction=0).load(Bytes()).train
     next(stream.read(Cursor(), 1, Share(), seed=0))
     assert "so far: 2." in capsys.readouterr().err
-
-
-def test_files_at_a_url_read_like_local_ones(tmp_path):
-    for suffix in ("json.gz", "parquet", "jsonl"):
-        local = write(tmp_path / f"a.{suffix}", TEXTS)
-        fsspec.filesystem("memory").pipe(f"/corpus/a.{suffix}", Path(local).read_bytes())
-        [part] = parts.whole_files([f"memory://corpus/a.{suffix}"])
-        assert part.size == Path(local).stat().st_size
-        part = part._replace(start=part.size // 2)
-        assert list(parts.read_part(part, "text")) == list(parts.read_part(part._replace(file=local), "text")) != []
 
 
 def test_the_fingerprint_follows_the_contents(tmp_path):
