@@ -44,6 +44,13 @@ def orthogonalise(x: Tensor, iterations: int) -> Tensor:
     return x
 
 
+def _to_host(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+    """In one copy, since each waits for the device."""
+    flat = torch.cat([tensor.flatten() for tensor in tensors.values()]).cpu()
+    parts = flat.split([tensor.numel() for tensor in tensors.values()])
+    return {index: part.view(tensor.shape) for (index, tensor), part in zip(tensors.items(), parts, strict=True)}
+
+
 class Muon(torch.optim.Optimizer):
     """A group whose `matrices` is None goes to AdamW, as `parameter_groups` marks them."""
 
@@ -65,6 +72,7 @@ class Muon(torch.optim.Optimizer):
         # bf16 would turn the rounding differences between layouts into visibly different updates.
         self.dtype = torch.float32 if compute_dtype == torch.float32 else torch.bfloat16
         self.ranks: dist.ProcessGroup | None = None
+        self.accelerator: torch.device | None = None
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "matrices": Storage()}
         super().__init__(params, defaults)
 
@@ -81,6 +89,10 @@ class Muon(torch.optim.Optimizer):
         """Divide the matrices among these ranks, each of which holds a part or a copy of all of them."""
         self.ranks = group
 
+    def orthogonalise_on(self, device: torch.device) -> None:
+        """For weights that rest in host memory: their updates visit `device`, and travel between ranks there."""
+        self.accelerator = device
+
     @property
     def bytes_per_step(self) -> int:
         """What this rank sends to share the work. Its first use is a collective."""
@@ -95,7 +107,12 @@ class Muon(torch.optim.Optimizer):
         matrices = self._matrices()
         for round_ in self._rounds:
             updates = {index: self._direction(*matrices[index]) for index in round_.indices}
-            round_.transform(updates, self._orthogonalise)
+            if self.accelerator is None:
+                round_.transform(updates, self._orthogonalise)
+            else:
+                updates = {index: update.to(self.accelerator, non_blocking=True) for index, update in updates.items()}
+                round_.transform(updates, self._orthogonalise)
+                updates = _to_host(updates)
             for index, update in updates.items():
                 matrix, group = matrices[index]
                 if matrix.grad is not None:

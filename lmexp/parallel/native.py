@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lmexp.contracts import Batch, SavedState, StepResult
 from lmexp.models import StagedModel
-from lmexp.optim import build_optimizer, set_lr_factor
+from lmexp.optim import Muon, build_optimizer, set_lr_factor
 from lmexp.parallel.blocks import tune_blocks
 from lmexp.parallel.gradients import GradientSum, clip_factor, squared_norm
 from lmexp.parallel.layout import Grid, Workload
@@ -28,11 +28,11 @@ class NativeStrategy:
     def __init__(self, workload: Workload, grid: Grid, schedule: str, saved: SavedState | None) -> None:
         self.workload, self.grid, self.model = workload, grid, workload.model
         self.device = workload.hardware.device
-        self.ranks = ranks = Ranks(grid, self.device.type)
+        self.ranks = ranks = Ranks(grid, self.device)
         self.share, self.replica, self.peers = ranks.share, ranks.replica, ranks.group("replica")
         self.micro_batch_size = grid.micro_batch_size
         self.bytes_per_step = bytes_per_step(workload, grid, ranks.stage)
-        self.data_group = ranks.group("replicate", "shard")
+        self.data_group = ranks.group("replicate", "shard", host_only=grid.zero_stage > 0)
         self.replica_group = ranks.group("pipeline", "replicate", "shard", "tensor")
 
         tied = self._tied_across_stages()
@@ -48,7 +48,9 @@ class NativeStrategy:
         else:
             precision = workload.precision
             hidden_dtype = (grid.gather_dtype or precision.compute) if grid.zero_stage else precision.weights
-            self.passes = Pipeline(cast(StagedModel, self.model), workload, ranks, schedule, hidden_dtype)
+            self.passes = Pipeline(
+                cast(StagedModel, self.model), workload, ranks, schedule, hidden_dtype, self._overlap_gradient_sum
+            )
 
     def train_step(self, batch: Batch, step: int, lr_factor: float) -> StepResult:
         targets, tokens = count_targets_and_tokens(batch, self.data_group)
@@ -63,7 +65,7 @@ class NativeStrategy:
         gradients = [local(weight.grad) for weight in with_gradient]
         copies = torch.tensor([self.copies[weight] for weight in with_gradient], dtype=torch.float32)
         squared = squared_norm(gradients, copies.to(self.home, non_blocking=True))
-        totals = torch.stack([loss / self.grid.tensor, squared.to(self.device)])
+        totals = torch.stack([loss / self.grid.tensor, squared.to(self.device, non_blocking=True)])
         if self.replica_group:
             dist.all_reduce(totals, group=self.replica_group)
         loss_sum, squared_total = totals.tolist()  # the step's one wait for the device
@@ -111,9 +113,9 @@ class NativeStrategy:
         if len(grid.stages) > 1:
             cast(StagedModel, model).keep_stage(grid.stages[stage], stage == 0, stage == len(grid.stages) - 1)
         if grid.tensor > 1:
-            from lmexp.parallel.sharding import split_layers
+            from lmexp.parallel.tensor_parallel import split_layers
 
-            shared_by_heads = split_layers(cast(StagedModel, model), self.ranks)
+            shared_by_heads = split_layers(cast(StagedModel, model), self.ranks.mesh["tensor"])
         tune_blocks(model, self.workload)
         model.forward = self.workload.precision.autocast(self.device)(model.forward)  # type: ignore[method-assign]
         if grid.zero_stage:
@@ -148,6 +150,8 @@ class NativeStrategy:
         else:
             restore(self.parameters, saved.under("model/"))
         self.optimizer = build_optimizer(self.model, workload.optimizer, workload.decay_norms_and_biases)
+        if self.grid.offload and isinstance(self.optimizer, Muon):
+            self.optimizer.orthogonalise_on(self.device)
         if hasattr(self.optimizer, "share_work") and (group := self.ranks.group("replicate", "shard", "tensor")):
             self.optimizer.share_work(group)
             self.bytes_per_step += getattr(self.optimizer, "bytes_per_step", 0)
@@ -164,7 +168,11 @@ class NativeStrategy:
             model = cast(Any, self.model)
             model.set_requires_all_reduce(last)
             model.set_reshard_after_backward(last or self.grid.zero_stage == 3)
-        elif last and self.data_group:
+        elif last:
+            self._overlap_gradient_sum()
+
+    def _overlap_gradient_sum(self) -> None:
+        if self.data_group and not self.grid.zero_stage:
             self.gradient_sums[0].overlap_next_backward()
 
     def _update(self, step: int, lr_factor: float) -> None:

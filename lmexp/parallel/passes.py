@@ -11,7 +11,7 @@ from lmexp.models import LanguageModel, StagedModel
 from lmexp.parallel.layout import Workload
 from lmexp.parallel.micro_batches import split
 from lmexp.parallel.ranks import Ranks
-from lmexp.parallel.stages import score_through_stages
+from lmexp.parallel.stages import connect_stages, score_through_stages
 
 
 class Accumulation:
@@ -38,13 +38,27 @@ class Accumulation:
 
 class Pipeline:
     def __init__(
-        self, model: StagedModel, workload: Workload, ranks: Ranks, schedule: str, hidden_dtype: torch.dtype
+        self,
+        model: StagedModel,
+        workload: Workload,
+        ranks: Ranks,
+        schedule: str,
+        hidden_dtype: torch.dtype,
+        before_last_backward: Callable[[], None],
     ) -> None:
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
+        class Stage(PipelineStage):
+            def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+                if bwd_chunk_id == grid.micro_batches - 1:
+                    before_last_backward()
+                return super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
+
         grid = ranks.grid
         self.model, self.hardware, self.hidden_dtype = model, workload.hardware, hidden_dtype
-        self.line = ranks.line("pipeline")
+        self.line, self.group = ranks.line("pipeline"), ranks.group("pipeline")
+        if self.group:
+            connect_stages(self.group, ranks.device)
         self.first, last = ranks.stage == 0, ranks.stage == len(grid.stages) - 1
         if not last:
             model.register_forward_hook(lambda module, inputs, hidden: hidden.to(hidden_dtype), prepend=True)
@@ -52,14 +66,14 @@ class Pipeline:
         ids = torch.empty(grid.micro_batch_size, workload.seq_len, dtype=torch.int64, device="meta")
         hidden = torch.empty(*ids.shape, model.width, dtype=hidden_dtype, device="meta", requires_grad=True)
         loss = torch.empty((), device="meta", requires_grad=True)
-        stage = PipelineStage(
+        stage = Stage(
             model,
             ranks.stage,
             len(grid.stages),
             workload.hardware.device,
             input_args=ids if self.first else hidden,
             output_args=loss if last else hidden,
-            group=ranks.group("pipeline"),
+            group=self.group,
         )
         self.schedule = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}[schedule](
             stage, grid.micro_batches, loss_fn=self._scaled, scale_grads=False
@@ -75,7 +89,7 @@ class Pipeline:
         return self.loss_sum
 
     def score(self, batch: Batch) -> Tensor:
-        return score_through_stages(self.model, batch, self.line, self.model.width, self.hidden_dtype)
+        return score_through_stages(self.model, batch, self.line, self.model.width, self.hidden_dtype, self.group)
 
     def _scaled(self, loss: Tensor, targets: Tensor) -> Tensor:
         self.loss_sum += loss.detach()

@@ -1,7 +1,8 @@
 """This process's place on the grid, and its process groups."""
 
+from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -16,15 +17,20 @@ AXES = ("replica", "pipeline", "replicate", "shard", "tensor")
 
 
 class Ranks:
-    """Making a group is a collective, so all ranks must ask for the same groups in the same order."""
+    """Making a group is a collective, so all ranks must ask for the same groups in the same order.
 
-    def __init__(self, grid: Grid, device_type: str) -> None:
-        self.grid, self.device_type = grid, device_type
+    NCCL makes a group's communicator at its first use, which stalls every member and takes device memory. So a
+    set of ranks gets one group, and uses it at once, before activations have taken that memory.
+    """
+
+    def __init__(self, grid: Grid, device: torch.device) -> None:
+        self.grid, self.device = grid, device
         shape = (grid.replicas, len(grid.stages), grid.replicate, grid.shard, grid.tensor)
         self.table = torch.arange(grid.processes).view(shape)
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         place = (self.table == self.rank).nonzero()[0].tolist()
         self.replica, self.stage, self.replicate, self.shard, self.tensor = place
+        self._groups: dict[tuple[int, ...], Any] = {tuple(range(grid.processes)): dist.group.WORLD}
 
     @property
     def share(self) -> Share:
@@ -34,9 +40,15 @@ class Ranks:
 
     @cached_property
     def mesh(self) -> "DeviceMesh":
-        from torch.distributed.device_mesh import init_device_mesh
+        """Of this rank's stage, along the axes that weights are cut on."""
+        from torch.distributed.device_mesh import DeviceMesh
 
-        return init_device_mesh(self.device_type, tuple(self.table.shape), mesh_dim_names=AXES)
+        sharded = self.grid.zero_stage > 0
+        wanted = {"replicate": sharded and self.grid.replicate > 1, "shard": sharded, "tensor": self.grid.tensor > 1}
+        axes = tuple(axis for axis in wanted if wanted[axis])
+        groups = [self._own_group(self.lines(axis)) for axis in axes]
+        table = torch.tensor(self.line(*axes)).view([group.size() for group in groups])
+        return DeviceMesh.from_group(groups, self.device.type, table, mesh_dim_names=axes)
 
     def lines(self, *axes: str) -> list[list[int]]:
         """The sets of ranks that differ only along `axes`."""
@@ -44,17 +56,27 @@ class Ranks:
         moved = self.table.movedim(dims, list(range(len(dims)))).flatten(0, len(dims) - 1)
         return moved.flatten(1).T.tolist()
 
-    def line(self, axis: str) -> list[int]:
-        return next(line for line in self.lines(axis) if self.rank in line)
+    def line(self, *axes: str) -> list[int]:
+        return next(line for line in self.lines(*axes) if self.rank in line)
 
-    def group(self, *axes: str) -> dist.ProcessGroup | None:
+    def group(self, *axes: str, host_only: bool = False) -> dist.ProcessGroup | None:
         """This rank's group along `axes`, or None if it would be alone in it."""
-        return _own_group(self.lines(*axes))
+        lines = self.lines(*axes)
+        return self._own_group(lines, host_only) if len(lines[0]) > 1 else None
 
     def pipeline_ends(self) -> dist.ProcessGroup | None:
         """The first and last stage, which both hold a tied embedding. None on the stages between."""
-        return _own_group([sorted({line[0], line[-1]}) for line in self.lines("pipeline")])
+        return self._own_group([[line[0], line[-1]] for line in self.lines("pipeline")])
 
+    def new_group(self, ranks: Iterable[int], host_only: bool = False) -> Any:
+        """As torch's function of this name, but equal groups are one."""
+        members = tuple(sorted(ranks))
+        if members not in self._groups:
+            self._groups[members] = dist.new_group(list(members))
+        if self.rank in members and len(members) > 1 and not host_only:
+            dist.all_reduce(torch.zeros(1, device=self.device), group=self._groups[members])
+        return self._groups[members]
 
-def _own_group(lines: list[list[int]]) -> dist.ProcessGroup | None:
-    return dist.new_subgroups_by_enumeration(lines)[0] if len(lines[0]) > 1 else None
+    def _own_group(self, lines: list[list[int]], host_only: bool = False) -> Any:
+        groups = [self.new_group(line, host_only) for line in lines]
+        return next((group for line, group in zip(lines, groups, strict=True) if self.rank in line), None)

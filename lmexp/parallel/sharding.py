@@ -1,28 +1,13 @@
-"""Cut a meta model along the tensor and shard axes."""
+"""Cut a meta model along the shard axis, with FSDP."""
 
 from typing import cast
 
-from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from lmexp.models import LanguageModel, StagedModel
+from lmexp.models import LanguageModel
 from lmexp.parallel.exchanges import DirectAllGather, DirectReduceScatter
 from lmexp.parallel.layout import Workload
 from lmexp.parallel.ranks import Ranks
-
-STYLES = {"column": ColwiseParallel, "row": RowwiseParallel}
-
-
-def split_layers(model: StagedModel, ranks: Ranks) -> list[nn.Module]:
-    """Returns the layers that stay whole but see only this rank's heads, whose gradients must be summed."""
-    plan = model.tensor_parallel_plan(ranks.grid.tensor)
-    shared = []
-    for block in model.block_modules():
-        styles = {name: STYLES[style]() for name, style in plan.items() if style in STYLES}
-        parallelize_module(block, ranks.mesh["tensor"], styles, src_data_rank=None)
-        shared += [block.get_submodule(name) for name, style in plan.items() if style == "heads"]
-    return shared
 
 
 def shard_weights(model: LanguageModel, workload: Workload, ranks: Ranks) -> None:

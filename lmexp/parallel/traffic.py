@@ -1,5 +1,7 @@
 """What a stage holds and sends, computed from shapes. Collectives are counted as rings."""
 
+from collections.abc import Mapping
+
 from torch import nn
 
 from lmexp.models import LanguageModel, StagedModel
@@ -44,11 +46,16 @@ def bytes_per_step(workload: Workload, grid: Grid, stage: int = 0) -> int:
         if neighbours == 1:
             other_end = stage_parameters(model, grid, len(grid.stages) - 1 - stage)
             sent += sum(trained.get(parameter, 0) for parameter in other_end) * gradient_size / grid.shard
-        if grid.tensor > 1:  # each split layer sums its output, or its input's gradient
-            layers = sum(style != "heads" for style in model.tensor_parallel_plan(grid.tensor).values())
-            sums = layers * len(grid.stages[stage])
+        if grid.tensor > 1:
+            sums = _sums_per_block(model.tensor_parallel_plan(grid.tensor)) * len(grid.stages[stage])
             sent += 2 * _ring(grid.tensor) * sums * hidden_elements * precision.compute.itemsize
     return round(sent)
+
+
+def _sums_per_block(plan: Mapping[str, str]) -> int:
+    """A row layer sums its output. A module's column layers are taken to share an input, and sum its gradient."""
+    modules = {name.rpartition(".")[0] for name, style in plan.items() if style == "column"}
+    return len(modules) + sum(style == "row" for style in plan.values())
 
 
 def _ring(ranks: int) -> float:

@@ -41,7 +41,8 @@ def expected_values(workload: Workload, grid: Grid) -> dict[str, Expected]:
 
 def engine_config(workload: Workload, grid: Grid, file: ConfigFile, offloaded: list[str]) -> dict[str, Any]:
     """The config that DeepSpeed is started with. Call it while the model is still whole."""
-    settings = _buffer_sizes(workload) | file.tuning()
+    overlaps = len(grid.stages) == 1  # the pipeline engine cannot
+    settings = _buffer_sizes(workload) | {ZERO + "overlap_comm": overlaps} | file.tuning()
     settings |= {
         "train_batch_size": workload.batch_size,
         "train_micro_batch_size_per_gpu": grid.micro_batch_size,

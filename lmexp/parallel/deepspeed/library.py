@@ -5,10 +5,13 @@ import importlib.util
 import logging
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from unittest.mock import patch
 
 from lmexp.errors import UserError
+from lmexp.hardware import Hardware
 
 
 def require_deepspeed() -> None:
@@ -29,3 +32,17 @@ def load_deepspeed(device_type: str) -> ModuleType:
         # Its shared-memory all-reduce takes most of a minute to compile, and leaves files in /dev/shm.
         deepspeed.ops.__compatible_ops__ = {}
     return deepspeed
+
+
+@contextmanager
+def on_device(hardware: Hardware) -> Iterator[None]:
+    """DeepSpeed takes the launcher's local rank for the number of its device, at the start and in ZeRO 3's passes."""
+    # Not `patch.dict`, which empties the environment for a moment, under the threads that read and save.
+    given = {name: os.environ[name] for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK") if name in os.environ}
+    os.environ.update(dict.fromkeys(["LOCAL_RANK", *given], str(hardware.device_index)))
+    try:
+        yield
+    finally:
+        if "LOCAL_RANK" not in given:
+            del os.environ["LOCAL_RANK"]
+        os.environ.update(given)

@@ -1,7 +1,6 @@
 """What the ZeRO and pipeline strategies share: one engine, and the step around it."""
 
 import math
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from lmexp.contracts import Batch, SavedState, StepResult
 from lmexp.optim import build_optimizer
 from lmexp.parallel.blocks import tune_blocks
+from lmexp.parallel.deepspeed.library import on_device
 from lmexp.parallel.deepspeed.updates import ShardedUpdate, WholeUpdate
 from lmexp.parallel.layout import Grid, Workload
 from lmexp.parallel.loss_scale import LossScale
@@ -32,15 +32,15 @@ class EngineStrategy(ABC):
     def __init__(self, workload: Workload, grid: Grid, config: dict[str, Any], saved: SavedState | None) -> None:
         self.workload, self.grid, self.config, self.model = workload, grid, config, workload.model
         self.device = workload.hardware.device
-        self.ranks = Ranks(grid, self.device.type)
+        self.ranks = Ranks(grid, self.device)
         self.share, self.micro_batch_size = self.ranks.share, grid.micro_batch_size
         self.bytes_per_step = bytes_per_step(workload, grid, self.ranks.stage)
         self.data_group = self.ranks.group("replicate", "shard")
         self.loss_scale = LossScale() if workload.precision.compute == torch.float16 else None
         self.parameters = dict(self.model.named_parameters())  # a subclass keeps those that this rank updates
 
-        # DeepSpeed takes LOCAL_RANK for the number of the device.
-        with patch.dict(os.environ, LOCAL_RANK=str(workload.hardware.device_index)):
+        # DeepSpeed would make its own copy of each group, and first use some of them in mid-step.
+        with on_device(workload.hardware), patch.object(deepspeed.comm, "new_group", self.ranks.new_group):
             deepspeed.init_distributed()
             module = self._build(workload.initial_weight if saved is None else saved.under("model/").read)
             self._tune_model()
@@ -67,7 +67,8 @@ class EngineStrategy(ABC):
         seed_forward(self.workload, step, self.share, self.ranks.stage)
         factor = self.update.prepare(step, lr_factor, self.loss_scale.scale if self.loss_scale else 1.0)
         factor *= self.grid.data_ranks * self.grid.micro_batches / max(targets, 1)  # DeepSpeed averages both
-        loss = self._run(split(batch.to(self.device), self.micro_batch_size), factor)
+        with on_device(self.workload.hardware):
+            loss = self._run(split(batch.to(self.device), self.micro_batch_size), factor)
         dist.all_reduce(loss)
         norm = self.update.grad_norm
         backed_off = self.loss_scale is not None and self.loss_scale.update(math.isfinite(norm))
@@ -76,7 +77,8 @@ class EngineStrategy(ABC):
     @torch.no_grad()
     def score(self, batch: Batch) -> Tensor:
         self.engine.eval()
-        losses = self._score(batch.to(self.device))
+        with on_device(self.workload.hardware):
+            losses = self._score(batch.to(self.device))
         self.engine.train()
         return losses
 
