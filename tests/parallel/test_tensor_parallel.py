@@ -17,7 +17,7 @@ def all_reduces_of_hidden_states(experiment):
     strategy = layout.start(workload, layout.arrange(workload, 2), None)
     strategy.train_step(experiment.batch(1), 1, 1.0)
     with torch.profiler.profile(record_shapes=True) as profile:
-        strategy.train_step(experiment.batch(2), 2, 1.0)
+        strategy.train_step(experiment.batch(1), 2, 1.0)
     assert not torch._dynamo.utils.counters["graph_break"]
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 2, "one graph for all blocks, and the loss's"
     shapes = [event.input_shapes[0] for event in profile.events() if event.name == "gloo:all_reduce"]

@@ -1,0 +1,152 @@
+"""What a step asks of an accelerator and of the network, on 8 and 64 ranks, without either."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import pytest
+import torch
+
+from lmexp.optim import AdamW, Muon
+from lmexp.parallel import Mesh
+from lmexp.sync import DiLoCo, Replicas, Sparta
+from tests.parallel.deepspeed.training import Experiment
+from tests.parallel.meta_device import Meta, MixedDevices, Watch, apart, fake_job
+
+pytestmark = pytest.mark.slow
+
+
+@dataclass
+class Job:
+    ranks: int
+    rank: int
+    layout: Mesh
+    optimizer: type = AdamW
+    micro_batches: int = 2
+    replicas: int = 1
+    packed: bool = True
+    shape: dict = field(default_factory=dict)
+    blocks_per_stage = 2
+
+    @property
+    def sizes(self):
+        """Of the axes, outermost first."""
+        layout = self.layout
+        data = self.ranks // (self.replicas * layout.stages * layout.tp)
+        replicate = layout.replicate if layout.zero_stage else data
+        inside = {"pipeline": layout.stages, "replicate": replicate, "shard": data // replicate, "tensor": layout.tp}
+        return {"replica": self.replicas} | inside
+
+    def place(self, rank):
+        return dict(
+            zip(self.sizes, map(int, torch.unravel_index(torch.tensor(rank), (*self.sizes.values(),))), strict=True)
+        )
+
+    def line(self, *axes):
+        own = {axis: index for axis, index in self.place(self.rank).items() if axis not in axes}
+        return tuple(rank for rank in range(self.ranks) if own.items() <= self.place(rank).items())
+
+
+TIED = {"tie_embeddings": True, "qk_norm": True}
+JOBS = {
+    "single": Job(1, 0, Mesh(), Muon),
+    "ddp": Job(8, 3, Mesh(), packed=False),
+    "ddp_muon": Job(64, 63, Mesh(), Muon),
+    "fsdp": Job(64, 40, Mesh(zero_stage=3), Muon),
+    "fsdp_grad_and_optimizer": Job(8, 0, Mesh(zero_stage=2)),
+    "fsdp_offload": Job(8, 1, Mesh(zero_stage=3, offload=True), Muon, micro_batches=1),
+    "hsdp": Job(64, 9, Mesh(zero_stage=3, replicate=8)),
+    "tp_ddp": Job(8, 5, Mesh(tp=2), shape=TIED),
+    "tp_fsdp": Job(64, 7, Mesh(zero_stage=3, tp=4), Muon, packed=False),
+    "first_stage_ddp": Job(8, 1, Mesh(stages=2), shape=TIED),
+    "middle_stage_ddp": Job(64, 20, Mesh(stages=4, schedule="gpipe"), Muon, shape=TIED),
+    "last_stage_tp_hsdp": Job(64, 45, Mesh(zero_stage=3, replicate=2, stages=2, tp=2), Muon, shape=TIED),
+    "sync_ddp": Job(8, 6, Mesh(), Muon, replicas=4),
+    "sync_tp_fsdp": Job(64, 37, Mesh(zero_stage=3, tp=2), replicas=4),
+}
+
+
+def take_steps(job, tamper=None):
+    """The groups made, and what was seen at the start and in each of two steps."""
+    rows = job.micro_batches * job.ranks // job.layout.model_ranks
+    shape = {"heads": 4, "mlp_width": 64, "layers": job.blocks_per_stage * job.layout.stages} | job.shape
+    experiment = Experiment(partial(job.optimizer), rows=rows, micro_batch_size=1, shape=shape)
+    workload = replace(experiment.workload(), hardware=Meta(), replicas=job.replicas, isolated=job.packed)
+    methods = {"diloco": DiLoCo(every=1), "sparta": Sparta(total_steps=2, seed=0, p=0.5, delay=1)}
+    if tamper:
+        workload.model.block_modules()[0].register_forward_hook(tamper)
+    with fake_job(job.rank, job.ranks, sharded=len(job.line("shard", "tensor")) > 1) as made:
+        with Watch() as start:
+            strategy = job.layout.start(workload, job.layout.arrange(workload, job.ranks), None)
+            sync = Replicas(methods if job.replicas > 1 else {}, strategy.weights(), strategy.peers)
+        steps = [Watch(), Watch()]
+        for step, watch in enumerate(steps, 1):
+            batch = experiment.batch(step, slice(strategy.share.first, None, strategy.share.stride))
+            with watch:
+                strategy.train_step(batch if job.packed else replace(batch, positions=None), step, 1.0)
+                sync.after_step(step)
+    return made, start, *steps
+
+
+def expected_collectives(job):
+    """By kind and members. The model is small enough for one bucket of gradients, and one round of Muon's."""
+    layout, blocks, passes = job.layout, job.blocks_per_stage, job.micro_batches
+    stage, units, counts = job.place(job.rank)["pipeline"], blocks + 1, Counter()  # FSDP's units: blocks and the rest
+
+    def add(kind, axes, count):
+        if len(line := job.line(*axes.split())) > 1:
+            counts[kind, line] += count
+
+    add("all_reduce", "pipeline replicate shard tensor", 1)  # the loss and the norm
+    add("all_reduce", "tensor", 4 * blocks * passes + job.shape.get("qk_norm", False))
+    add("all_reduce", "replica", 2)  # DiLoCo and SPARTA
+    neighbours = (stage > 0) + (stage < layout.stages - 1)
+    add("send", "pipeline", neighbours * passes)
+    add("recv", "pipeline", neighbours * passes)
+    if neighbours == 1 and job.shape.get("tie_embeddings"):
+        counts["all_reduce", (job.line("pipeline")[0], job.line("pipeline")[-1])] += 1
+    if layout.zero_stage:
+        regathers = layout.zero_stage == 3 and not neighbours  # blocks twice in each pass, and the rest once
+        add("all_gather", "shard", passes * (units + blocks) if regathers else units)
+        add("reduce_scatter", "shard", units if neighbours else units * passes)
+    add("all_reduce", "replicate", units if layout.zero_stage else 1)
+    if job.optimizer is Muon:  # parts go to their owners, unless those hold copies, and updates come back
+        add("all_to_all", "replicate shard tensor", 1 + (len(job.line("shard", "tensor")) > 1))
+    return counts
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_step_waits_and_sends_only_as_its_layout_must(name):
+    job = JOBS[name]
+    made, start, first, second = apart(take_steps, job)
+
+    assert second.waits == ["copy to cpu"] * (1 + job.layout.offload)  # the loss and norm; offloaded updates
+    assert second.collectives == expected_collectives(job)
+    assert second.host_collectives == (len(job.line("replicate", "shard")) > 1)  # the count of targets
+    assert second.host_products == 0
+    if not job.layout.zero_stage and len(copies := job.line("replicate")) > 1:
+        assert second.in_backward["all_reduce", copies] == 1, "the gradients' sum must overlap the backward pass"
+
+    assert len({*made, tuple(range(job.ranks))}) == len(made) + 1, "equal groups were made twice"
+    assert first.groups | second.groups <= start.groups, "a communicator would be made in mid-step"
+
+
+def add_a_host_tensor(block, inputs, hidden):
+    return hidden + torch.zeros(hidden.size(-1))
+
+
+def read_a_value(block, inputs, hidden):
+    return hidden * hidden.mean().item()
+
+
+def sum_over_all_ranks(block, inputs, hidden):
+    torch.distributed.all_reduce(hidden.detach())
+
+
+def test_faults_are_seen():
+    job = Job(8, 0, Mesh(), micro_batches=1)
+    with pytest.raises(MixedDevices):
+        apart(take_steps, job, add_a_host_tensor)
+    assert apart(take_steps, job, read_a_value)[-1].waits == ["item", "copy to cpu"]
+    collectives = apart(take_steps, job, sum_over_all_ranks)[-1].collectives
+    assert collectives - expected_collectives(job) == {("all_reduce", tuple(range(8))): 1}
