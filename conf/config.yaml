@@ -64,6 +64,7 @@ run:
   metric: val/loss # what a job returns to a sweeper
   sample_tokens: 200 # of generated text, shown when a small model finishes
   import_paths: [] # where a `_target_` of your own is found; --config-dir adds itself
+  model_overrides: [] # model keys that may differ from the starting weights' own; an override adds itself
 
 hydra:
   output_subdir: null

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -210,6 +210,8 @@ class RunInfo(NamedTuple):
     folder: Path
     config: dict[str, Any]
     step: int  # training continues after this step; a crashed attempt may have logged later ones
+    rewinds: int = 0  # how often the run has gone back to a checkpoint after a crash
+    records: Iterable[Metrics] = ()  # those of `metrics.jsonl` up to `step`
 
 
 class Logger(Protocol):

@@ -8,6 +8,7 @@ from lmexp.commands.common import add_json, add_overrides, parser, print_json, s
 from lmexp.console import say
 from lmexp.errors import UserError
 from lmexp.run.evaluation import Evaluation
+from lmexp.run.exports import CODE, write_own_model
 from lmexp.run.loading import model_config
 from lmexp.store import find_checkpoint
 
@@ -38,21 +39,24 @@ def main(argv: list[str]) -> None:
                 model, weights = Evaluation(config | {"quantize": None}).model, plain_weights
         dtype = args.dtype and getattr(torch, args.dtype)
         exported = export_model(model, weights, run.tokenizer, args.out.expanduser(), dtype)
+        if not exported.self_contained:
+            write_own_model(run, args.out.expanduser())
     if args.json:
         print_json({"path": str(args.out), "step": checkpoint.step, "note": note} | exported._asdict())
         return
-    how = how_to_load(shlex.quote(str(args.out)), *exported)
+    how = how_to_load(args.out, *exported)
     say(f"Wrote step {checkpoint.step} to {args.out} {how}")
     if note:
         say(note)
 
 
-def how_to_load(out: str, architecture: str | None, self_contained: bool) -> str:
+def how_to_load(folder: Path, architecture: str | None, self_contained: bool) -> str:
     if architecture:
         return f"as a {architecture}, which plain transformers loads."
-    how = (
-        f"`lmexp generate {out}` or model=hf model.name={out}"
-        if self_contained
-        else f"this run's settings and init_from={out}"
+    out = shlex.quote(str(folder))
+    code = f" --config-dir {shlex.quote(str(folder / CODE))}" if (folder.expanduser() / CODE).exists() else ""
+    other = f"model=hf model.name={out}" if self_contained else f"this run's settings and init_from={out}"
+    return (
+        "in lmexp's own format, since transformers has no class for this model.\n"
+        f"Load it with `lmexp generate {out}{code}` or {other}."
     )
-    return f"in lmexp's own format, since transformers has no class for this model.\nLoad it with {how}."

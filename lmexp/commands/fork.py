@@ -5,6 +5,7 @@ from lmexp.commands.common import add_overrides, parser
 from lmexp.commands.ending import conclude
 from lmexp.commands.inheriting import inherited_config, inherited_tokenizer
 from lmexp.run.opening import derived_origin
+from lmexp.run.own_code import runnable_config
 from lmexp.store import RunFolder
 
 
@@ -16,7 +17,8 @@ def main(argv: list[str]) -> None:
     args = command.parse_args(argv)
     parent = RunFolder(args.run)
     checkpoint = parent.checkpoint(args.step)
-    frozen = parent.config | {"fork_from": str(checkpoint.path.absolute()), "init_from": None}
+    frozen = runnable_config(parent, args.config_dirs, checkpoint.step)
+    frozen |= {"fork_from": str(checkpoint.path.absolute()), "init_from": None}
     config = inherited_config(frozen, args.overrides, args.config_dirs, run_dir=None)
     lineage = {"id": parent.provenance["id"], "path": str(parent.path.absolute()), "step": checkpoint.step}
     origin = derived_origin(parent, args.overrides, lineage)

@@ -13,7 +13,7 @@ from lmexp.contracts import Dataset
 from lmexp.data import Bytes
 from lmexp.errors import UserError
 from lmexp.run import Run
-from lmexp.run.start import find_start
+from lmexp.run.start import Start, find_start
 from lmexp.run.summary import describe_grid, describe_passes
 
 HUB_NAME = re.compile(r"[\w-]+/[\w-]+")
@@ -42,8 +42,7 @@ def main(argv: list[str]) -> None:
     run = Run(config) if args.download else run_without_downloads(config)
     from lmexp.run.sizing import size
 
-    check(run, args.download)
-    report = size(run)
+    report = size(run, check(run, args.download))
     if args.json:
         print_json(report)
     else:
@@ -69,15 +68,16 @@ def run_without_downloads(config: Config) -> Run:
     return UnreadRun(config)
 
 
-def check(run: Run, download: bool) -> None:
+def check(run: Run, download: bool) -> Start | None:
     """All that a launch would, but for the inputs that are on a hub."""
     if not download:
         evals = run.config["eval"]
         run.config["eval"] = {name: node for name, node in evals.items() if not _reads_the_hub(node)}
     run.check()
-    source = run.config["init_from"]
+    source = run.config["fork_from"] or run.config["init_from"]
     if download or (source and not _is_on_hub(source) and not isinstance(run, UnreadRun)):
-        find_start(run, None)
+        return find_start(run, None)
+    return None
 
 
 def _reads_the_hub(node: Config) -> bool:

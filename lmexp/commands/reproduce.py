@@ -15,6 +15,7 @@ from lmexp.contracts import Metrics
 from lmexp.errors import UserError
 from lmexp.launch.jobs import is_leader
 from lmexp.run.opening import Origin, derived_origin
+from lmexp.run.own_code import runnable_config
 from lmexp.store import RunFolder, is_run
 from lmexp.store.files import read_yaml
 from lmexp.store.migration import migrate
@@ -30,7 +31,7 @@ def main(argv: list[str]) -> None:
     args = command.parse_args(argv)
     source = Path(args.source)
     original = _original_run(source)
-    frozen = original.config if original else check_plain_keys(migrate(read_yaml(source)))
+    frozen = runnable_config(original, args.config_dirs) if original else check_plain_keys(migrate(read_yaml(source)))
     config = inherited_config(
         frozen, args.overrides, args.config_dirs, run_dir=None, stop_at=frozen["train"]["stop_at"]
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from lmexp.compare.groups import Group
 from lmexp.compare.settings import Settings, label, show
 from lmexp.compare.trials import Trial, is_number
+from lmexp.compare.versions import DATA, differing
 
 # Rows of chat data vary in length, so seeds alone move the token count a little.
 TOKEN_TOLERANCE = 0.01
@@ -16,7 +17,10 @@ def cautions(groups: list[Group], metric: str) -> Iterator[str]:
         yield f"No run has finished with a value of {show(metric)}, so nothing is ranked."
         return
     yield from _edges(groups)
-    yield from _unequal_ground([trial for group in groups for trial in group.trials if trial.counts(metric)])
+    counted = [trial for group in groups for trial in group.trials if trial.counts(metric)]
+    yield from _unequal_ground(counted)
+    if _differ([trial for group in groups if DATA in group.settings for trial in group.trials], "train"):
+        yield f"Runs with the same settings differ in their training data, so {DATA} tells them apart."
     for group in groups:
         yield from _within(group)
 
@@ -42,6 +46,8 @@ def _unequal_ground(trials: list[Trial]) -> Iterator[str]:
     tokens = [count for trial in trials if (count := trial.value("tokens"))]
     if tokens and max(tokens) > min(tokens) * (1 + TOKEN_TOLERANCE):
         yield f"The runs differ in their training tokens, from {min(tokens):,.0f} to {max(tokens):,.0f}."
+    if files := differing([trial.code for trial in trials]):
+        yield f"The runs differ in their code, and are never pooled across it: {', '.join(map(show, files))}."
     if _differ(trials, "tokenizer"):
         yield "The runs differ in their tokenizer, so losses do not compare: use --metric val/bits_per_byte."
     if _differ(trials, "validation"):
@@ -56,10 +62,11 @@ def _within(group: Group) -> Iterator[str]:
         yield f"{name}: {diverged} of {len(group.trials)} runs diverged, so the mean of the rest flatters it."
     if len(counted) > group.n:
         yield f"{name}: runs that repeat a seed are averaged and count as one."
-    if _differ(counted, "train"):
-        yield f"{name}: the seeds differ in their training data."
+    for trial in counted:
+        if edited := sorted(name for name, checksums in trial.code.items() if len(checksums) > 1):
+            yield f"{show(trial.name)} was resumed after its code had changed: {', '.join(map(show, edited))}."
 
 
 def _differ(trials: list[Trial], fingerprint: str) -> bool:
-    found = {(trial.provenance.get("fingerprints") or {}).get(fingerprint) for trial in trials}
+    found = {trial.data.get(fingerprint) for trial in trials}
     return len(found - {None}) > 1

@@ -10,6 +10,7 @@ from lmexp.compare.cautions import cautions
 from lmexp.compare.groups import Group
 from lmexp.compare.settings import distinguish, identity, show
 from lmexp.compare.trials import Trial, find_trials
+from lmexp.compare.versions import split_by_versions
 from lmexp.errors import UserError
 
 HIGHER_IS_BETTER = re.compile(r"(^|[/_])(acc|acc_norm|accuracy|f1|exact_match|per_second|mfu)$")
@@ -61,19 +62,20 @@ def compare_runs(
     folders: Iterable[str | Path], metric: str | None = None, higher_is_better: bool | None = None
 ) -> Comparison:
     """Compare the runs in or below `folders` by the last value of `metric`."""
-    trials = find_trials(folders)
+    trials, problems = find_trials(folders)
     metric = _choose_metric(trials, metric)
     if higher_is_better is None:
         higher_is_better = bool(HIGHER_IS_BETTER.search(metric))
 
     settings, also_differ = distinguish(trials)
+    settings = split_by_versions(trials, settings)
     by_settings: dict[str, Group] = {}
     for trial, its_settings in zip(trials, settings, strict=True):
         by_settings.setdefault(identity(its_settings), Group(its_settings, [], metric)).trials.append(trial)
 
     sign = -1 if higher_is_better else 1
     groups = sorted(by_settings.values(), key=lambda group: (not group.n, sign * (group.mean or 0)))
-    return Comparison(metric, higher_is_better, groups, also_differ, list(cautions(groups, metric)))
+    return Comparison(metric, higher_is_better, groups, also_differ, [*problems, *cautions(groups, metric)])
 
 
 def _choose_metric(trials: list[Trial], metric: str | None) -> str:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lmexp.errors import UserError
-from lmexp.store import RunFolder, is_run
+from lmexp.config.stored import checked_config
+from lmexp.errors import RunError, UserError
+from lmexp.store import RunFolder
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,16 @@ class Trial:
     def finished(self) -> bool:
         return self.status == "finished"
 
+    @property
+    def code(self) -> dict[str, list[str]]:
+        """Each file's checksums, of which it has several if it was edited between two attempts."""
+        attempts = [each.get("code", {}) for each in [self.provenance, *self.provenance.get("resumes", [])]]
+        return {name: sorted({each[name] for each in attempts if name in each}) for name in set().union(*attempts)}
+
+    @property
+    def data(self) -> dict[str, str]:
+        return self.provenance.get("fingerprints") or {}
+
     def value(self, metric: str) -> float | None:
         value = self.last.get(metric)
         return value if is_number(value) else None
@@ -44,34 +55,47 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def find_trials(folders: Iterable[str | Path]) -> list[Trial]:
-    """Every run in or below `folders`, once."""
+def find_trials(folders: Iterable[str | Path]) -> tuple[list[Trial], list[str]]:
+    """Every run in or below `folders`, once; and what had to be left out."""
     found: list[Path] = []
+    problems: list[str] = []
     for folder in map(Path, folders):
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder. Name a run, a sweep or a folder of them.")
-        below = list(_runs_below(folder.resolve(), seen=set()))
+        below = list(_runs_below(folder.resolve(), set(), problems))
         if not below:
-            raise UserError(f"{folder} holds no run. Name a run, a sweep or a folder of them.")
+            raise UserError(" ".join([f"{folder} holds no run. Name a run, a sweep or a folder of them.", *problems]))
         found += below
     shared = os.path.commonpath([path.parent for path in found])
-    return [_read(path, str(path.relative_to(shared))) for path in dict.fromkeys(found)]
+    trials = []
+    for path in dict.fromkeys(found):
+        try:
+            trials.append(_read(path, str(path.relative_to(shared))))
+        except (UserError, RunError) as error:
+            problems.append(f"Left out {path}: {' '.join(str(error).split())}")
+    if not trials:
+        raise UserError(" ".join(problems))
+    return trials, problems
 
 
-def _runs_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
+def _runs_below(folder: Path, seen: set[Path], problems: list[str]) -> Iterator[Path]:
     seen.add(folder)  # links are followed, and may form a loop
-    if is_run(folder):
-        if RunFolder(folder).started:
-            yield folder
+    try:
+        if RunFolder(folder).started or all((folder / name).exists() for name in ("provenance.json", "config.yaml")):
+            yield folder  # also one whose provenance is damaged, so that it is named
+            return
+        children = [child.resolve() for child in sorted(folder.iterdir()) if child.name[0] != "." and child.is_dir()]
+    except OSError as error:
+        problems.append(f"Left out {folder}, which cannot be read: {error.strerror}.")
         return
-    for child in sorted(folder.iterdir()):
-        if child.is_dir() and not child.name.startswith(".") and child.resolve() not in seen:
-            yield from _runs_below(child.resolve(), seen)
+    for child in children:
+        if child not in seen:
+            yield from _runs_below(child, seen, problems)
 
 
 def _read(path: Path, name: str) -> Trial:
     run = RunFolder(path)
-    records = run.metrics()
+    config, records = checked_config(run), run.metrics()
     result = run.result or {"status": "unfinished"}
-    last = {key: value for record in records for key, value in record.items()} | result.get("metrics", {})
-    return Trial(path, name, run.config, run.provenance, result["status"], records, last)
+    last = run.last_metrics(result["status"] == "finished", records) or result.get("metrics", {})
+    return Trial(path, name, config, run.provenance, result["status"], records, last)

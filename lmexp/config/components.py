@@ -4,12 +4,13 @@ import importlib
 import inspect
 from collections.abc import Callable, Collection
 from functools import cache, partial
-from typing import Any
+from typing import Any, NoReturn
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from lmexp.config.composition import Config, suggestion
 from lmexp.errors import UserError
+from lmexp.store.secrets import is_hidden
 
 MARKS = ("_target_", "_partial_")
 TYPE_SETTINGS = ConfigDict(
@@ -66,6 +67,8 @@ def build(node: Config, key: str = "", **offered: Any) -> Any:
     parameters, _ = _parameters(target)
     arguments = {name: value for name, value in offered.items() if name in parameters}
     for name, value in node.items():
+        if is_hidden(name, value):
+            _ask_again(f"{key}.{name}", value)
         if name not in MARKS:
             annotation = parameters[name].annotation if name in parameters else Any
             arguments[name] = _build_inside(f"{key}.{name}", _check_value(f"{key}.{name}", value, annotation))
@@ -107,6 +110,16 @@ def check_type(key: str, value: Any, annotation: Any) -> Any:
     if isinstance(value, bool) and not isinstance(checked, bool):
         raise UserError(f"{key}={value} is not valid: it is not a switch.")
     return checked
+
+
+def _ask_again(key: str, value: Any) -> NoReturn:
+    while isinstance(value, dict):
+        name, value = next((name, item) for name, item in value.items() if is_hidden(str(name), item))
+        key = f"{key}.{name}"
+    raise UserError(
+        f"{key} held a secret, which a run does not store. Give it again, as {key}=... or, from the "
+        f"environment, as '{key}=${{oc.env:NAME}}'."
+    )
 
 
 def _check_value(key: str, value: Any, annotation: Any) -> Any:

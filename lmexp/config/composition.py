@@ -98,6 +98,8 @@ def apply_overrides(config: Config, overrides: Sequence[str], config_dirs: Seque
     options = [each for each in parsed if (BUILT_IN / each.key_or_group).is_dir()]
     if any(each.key_or_group == "experiment" for each in options):
         raise UserError("A frozen config takes no experiment=...: override its keys, or start a new run.")
+    if any(each.key_or_group in ("model", "init_from") for each in parsed):
+        config["run"]["model_overrides"] = []
     with explained():
         changed = OmegaConf.create(escape(config))
         if options:
@@ -126,6 +128,8 @@ def finish(job: DictConfig, overrides: Sequence[str], config_dirs: Sequence[str]
         for node, _, name in (key.partition(".") for key in keys if key not in overridden):
             if overridden.intersection(keys) and isinstance(config.get(node), dict) and name in config[node]:
                 config[node][name] = None
+    if named := sorted(key.removeprefix("model.") for key in map(key_of, overrides) if key.startswith("model.")):
+        config["run"]["model_overrides"] = list(dict.fromkeys([*config["run"].get("model_overrides", []), *named]))
     if config_dirs:
         config["run"]["import_paths"] = list(dict.fromkeys([*config_dirs, *config["run"]["import_paths"]]))
     return config
@@ -151,9 +155,9 @@ def parse(overrides: Sequence[str]) -> list[Override]:
     for override in overrides:
         try:
             parsed += parser.parse_overrides([override])
-        except OverrideParseException:
+        except (OverrideParseException, RecursionError):
             raise UserError(
-                f"Cannot read the override {override!r}. Write key=value, and quote a value that holds commas, "
+                f"Cannot read the override {override!r:.200}. Write key=value, and quote a value that holds commas, "
                 f"brackets or other marks: \"{key_of(override)}='...'\"."
             ) from None
     return parsed
@@ -171,6 +175,8 @@ def explained() -> Iterator[None]:
     except (MissingMandatoryValue, InterpolationToMissingValueError) as error:
         key = (re.findall(r"Missing mandatory value: (\S+)", str(error)) or [error.full_key])[0]
         raise UserError(f"{key} is required: set {key}=...") from None
+    except RecursionError:
+        raise UserError("Cannot compose the config: it is nested too deeply, or refers to itself.") from None
     except MissingConfigException as error:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         options = error.options or sorted(file.stem for file in (BUILT_IN / group).glob("*.yaml"))

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from lmexp.store.secrets import redact
-
 ALTERNATIVES = (("train.steps", "train.epochs", "train.tokens"), ("schedule.warmup_steps", "schedule.warmup_fraction"))
 LAYOUT_NODES = ("parallel", "hw", "logger", "eval", "checkpoint", "profile", "run", "hydra")
 LAYOUT_KEYS = (
@@ -36,7 +34,7 @@ def experiment_of(config: dict[str, Any]) -> dict[str, Any]:
     """The keys that a resume may not change. Files are held to their fingerprints, and not to their paths."""
     return {
         key: value
-        for key, value in flatten(redact(config)).items()
+        for key, value in flatten(config).items()
         if value is not None
         and not is_layout(key)
         and not key.startswith(("tokenizer.", "model.default_tokenizer."))

@@ -3,15 +3,17 @@
 import glob
 import sys
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from lmexp.config.components import check_node, check_type
 from lmexp.config.composition import Config, suggestion
 from lmexp.config.keys import ALTERNATIVES, flatten, is_path
 from lmexp.errors import UserError
+from lmexp.store.code import is_copy
 
+MOST_ROWS_PER_STEP = 2**20
 PLAIN_KEYS: dict[str, Any] = {
     "seed": int,
     "init_from": str | None,
@@ -21,7 +23,7 @@ PLAIN_KEYS: dict[str, Any] = {
         "steps": PositiveInt | None,
         "epochs": PositiveFloat | None,
         "tokens": PositiveInt | None,
-        "batch_size": PositiveInt,
+        "batch_size": Annotated[int, Field(gt=0, le=MOST_ROWS_PER_STEP)],
         "micro_batch_size": PositiveInt | None,
         "clip_norm": NonNegativeFloat | None,
         "decay_norms_and_biases": bool,
@@ -53,6 +55,7 @@ PLAIN_KEYS: dict[str, Any] = {
         "metric": str,
         "sample_tokens": NonNegativeInt,
         "import_paths": list[str],
+        "model_overrides": list[str],
     },
 }
 
@@ -82,7 +85,9 @@ def check_plain_keys(config: Config) -> Config:
     for keys in ALTERNATIVES:
         if len(chosen := [f"{key}={flat[key]}" for key in keys if flat.get(key) is not None]) > 1:
             raise UserError(f"{' and '.join(chosen)} are alternatives: give only one.")
-    sys.path += [folder for folder in checked["run"]["import_paths"] if folder not in sys.path]
+    folders = [folder for folder in checked["run"]["import_paths"] if folder not in sys.path]
+    copies = [folder for folder in folders if is_copy(Path(folder))]  # a run's, which must hide the originals
+    sys.path[:] = [*copies, *sys.path, *(folder for folder in folders if folder not in copies)]
     return _with_absolute_paths(checked, "")
 
 

@@ -1,15 +1,24 @@
 """Hold a stored config against the one that is about to run."""
 
+import shlex
 from typing import Any
+
+import xxhash
 
 from lmexp.config.components import defaults_of, is_component
 from lmexp.config.composition import Config
 from lmexp.config.keys import differences, experiment_of
+from lmexp.errors import UserError
+from lmexp.store import RunFolder
+from lmexp.store.files import read_yaml, warn_once
+from lmexp.store.secrets import is_hidden, redact_config
 
 
 def experiment_changes(stored: Config, current: Config) -> list[str]:
     """One line for each key by which the two are different experiments."""
-    return differences(experiment_of(with_gained_arguments(stored, current)), experiment_of(current))
+    before, after = experiment_of(with_gained_arguments(stored, current)), experiment_of(redact_config(current))
+    unknown = {key: after.get(key) for key, value in before.items() if is_hidden(key, value)}  # a secret may be renewed
+    return differences(before | unknown, after)
 
 
 def with_gained_arguments(stored: Any, current: Any) -> Any:
@@ -21,3 +30,30 @@ def with_gained_arguments(stored: Any, current: Any) -> Any:
     if gained and is_component(current) and stored.get("_target_") == current["_target_"]:
         completed |= {name: value for name, value in defaults_of(current).items() if name in gained}
     return completed
+
+
+def experiment_hash(config: Config, fingerprints: dict[str, str]) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(sorted((experiment_of(config) | fingerprints).items())).encode())
+
+
+def checked_config(folder: RunFolder, to_continue: bool = False) -> Config:
+    """The folder's config, unless `config.yaml` has been edited into another experiment than the one that ran."""
+    config, provenance, file = folder.config, folder.provenance, folder.config_path
+    fork = f"lmexp fork {shlex.quote(str(folder.path))} [overrides]"
+    if folder.config_backup:
+        if edits := differences(experiment_of(folder.config_backup), experiment_of(config)):
+            raise UserError(
+                f"{file} has been edited since the run trained:\n"
+                + "".join(f"  {edit}\n" for edit in edits)
+                + f"Undo that, or delete the file to get the original back. To go on with the change: {fork}."
+            )
+    # The first release kept only a hash of the original.
+    elif provenance.get("experiment") not in (
+        None,
+        experiment_hash(read_yaml(file), provenance.get("fingerprints", {})),
+    ):
+        text = f"{file} has been edited since the run began, so it may not describe what was trained."
+        if to_continue:
+            raise UserError(f"{text} Undo that, or go on with the change: {fork}.")
+        warn_once(text)
+    return config

@@ -13,6 +13,8 @@ from lmexp.contracts import Metrics, RunInfo
 class Wandb:
     """One wandb run per lmexp run, continued after a resume.
 
+    wandb's history cannot be taken back, so after a crash a new run, given the folder's records, replaces the old.
+
     Without a login or an answer from the server it records offline, for `wandb sync` to upload later.
     """
 
@@ -48,9 +50,10 @@ class Wandb:
                 self.run = self._open(run, "offline")
         self.run.define_metric("*", step_metric="tokens")
         self.first_new_step = self.run.step
+        for record in run.records if run.rewinds else ():
+            self.log(record)
 
     def log(self, record: Metrics) -> None:
-        # The server's history only grows. Steps that a crashed attempt sent are already in it.
         if record["step"] >= self.first_new_step:
             self.run.log(record, step=int(record["step"]), commit=True)
 
@@ -92,7 +95,8 @@ class Wandb:
             entity=self.entity,
             tags=self.tags,
             mode=mode,
-            id=run.id,
+            id=f"{run.id}-{run.rewinds}" if run.rewinds else run.id,
+            notes=f"Replaces the attempts at {run.id} that crashed." if run.rewinds else None,
             resume="allow" if mode == "online" else None,
             name=run.name,
             group=run.group,

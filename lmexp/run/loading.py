@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lmexp.config import Config, apply_overrides, compose
@@ -11,6 +12,8 @@ from lmexp.config.keys import key_of
 from lmexp.contracts import Tokenizer
 from lmexp.errors import UserError
 from lmexp.run.evaluation import Evaluation
+from lmexp.run.exports import own_model_of
+from lmexp.run.own_code import runnable_config
 from lmexp.run.start import find_start
 from lmexp.store import RunFolder, find_checkpoint
 
@@ -31,8 +34,13 @@ def model_config(
     if checkpoint is None:
         if step is not None:
             raise UserError(f"--step needs a run, and {model} is not one.")
+        if own := own_model_of(Path(model).expanduser(), config_dirs):
+            config = compose(options, config_dirs)
+            config |= {"model": own["model"], "quantize": own["quantize"], "init_from": model}
+            config["data"]["seq_len"] = own["seq_len"]
+            return apply_overrides(config, overrides, config_dirs)
         return compose(["model=hf", f"model.name={quote(model)}", *options, *overrides], config_dirs)
-    config = RunFolder(checkpoint.run_path).config
+    config = runnable_config(RunFolder(checkpoint.run_path), config_dirs, checkpoint.step)
     config |= {"init_from": str(checkpoint.path), "fork_from": None, "logger": {}}
     config["train"] |= {"micro_batch_size": None, "compile": False, "activation_checkpointing": False}
     return apply_overrides(config, ["tokenizer=auto", *options, *overrides], config_dirs)

@@ -26,6 +26,14 @@ def estimate_memory(run: Run, grid: Grid) -> dict[str, int]:
     return max(stages, key=lambda memory: sum(memory.values()))
 
 
+def weight_bytes(run: Run, grid: Grid, stage: int) -> float:
+    """Of one rank's shards, wherever they rest."""
+    size = run.workload.precision.weights.itemsize
+    held = stage_parameters(run.model, grid, stage).items()
+    whole = sum(elements * (1 if hasattr(weight, "codes") else size) for weight, elements in held)
+    return whole / (grid.shard if grid.zero_stage else 1)
+
+
 def arrange_to_fit(run: Run) -> Grid:
     """Unless the user has chosen, the largest micro-batch that is estimated to fit, or else the smallest."""
     grid = run.layout.arrange(run.workload, run.processes)
@@ -80,14 +88,13 @@ def _stage_memory(run: Run, grid: Grid, stage: int, optimizer_bytes_per_paramete
     held = stage_parameters(model, grid, stage)
     count = sum(held.values())
     trained = sum(elements for weight, elements in held.items() if weight.requires_grad)
-    int8_count = sum(elements for weight, elements in held.items() if hasattr(weight, "codes"))
     resting = 1.0 if on_cpu or not grid.offload else 0.0  # the share of a shard that stays on the device
 
     def share(from_zero_stage: int) -> float:
         return resting / grid.shard if grid.zero_stage >= from_zero_stage else 1.0
 
     memory = {
-        "weights": (count * weight_size - int8_count * (weight_size - 1)) * share(1),
+        "weights": weight_bytes(run, grid, stage) * (resting if grid.zero_stage else 1),
         "gradients": trained * weight_size * share(2),
         "optimizer": count * optimizer_bytes_per_parameter * share(1),
         "activations": _activations(run, grid, stage),

@@ -11,18 +11,21 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
-from lmexp.config.keys import experiment_of, key_of
-from lmexp.config.stored import experiment_changes
-from lmexp.console import abbreviate
+from lmexp.config import stored
+from lmexp.config.keys import key_of
+from lmexp.console import abbreviate, warn
 from lmexp.errors import UserError
+from lmexp.run.limits import check_weights_fit
+from lmexp.run.own_code import warn_of_changed_code
 from lmexp.run.parts import Run
 from lmexp.run.start import Start, find_start
 from lmexp.store import Checkpoint, RunFolder, find_checkpoint
 from lmexp.store.checkpoint import list_checkpoints
+from lmexp.store.code import checksums_of, copy_path, imported_sources, write_copy
 from lmexp.store.files import writing
+from lmexp.store.metrics import Records
 from lmexp.store.provenance import describe_software
+from lmexp.store.secrets import redact_config
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,7 @@ def new_folder_name(prefix: str = "") -> Path:
 
 
 def experiment_hash(run: Run) -> str:
-    identity = sorted((experiment_of(run.config) | run.fingerprints).items())
-    return xxhash.xxh3_64_hexdigest(repr(identity).encode())
+    return stored.experiment_hash(redact_config(run.config), run.fingerprints)
 
 
 def check_against(run: Run, folder: RunFolder) -> Start | None:
@@ -68,7 +70,8 @@ def check_against(run: Run, folder: RunFolder) -> Start | None:
     run.check()
     if folder.started:
         _check_same_experiment(run, folder)
-    return None if list_checkpoints(folder.checkpoints_path) else find_start(run, None)
+    has_finished = folder.started and (folder.result or {}).get("status") == "finished"
+    return None if has_finished or list_checkpoints(folder.checkpoints_path) else find_start(run, None)
 
 
 @contextmanager
@@ -79,16 +82,18 @@ def open_attempt(run: Run, origin: Origin) -> Iterator[Attempt]:
         if was_started := folder.started:
             stack.enter_context(folder.writer_lock())
         fresh_start = check_against(run, folder)
+        check_weights_fit(run)
         if not was_started:  # taking the lock creates the folder, so it had to wait for the checks
             stack.enter_context(folder.writer_lock())
             if folder.started:
                 raise UserError(f"Another process has just written to {folder.path}: choose another run.dir.")
         checkpoint = folder.latest_checkpoint()
         if _has_ended(folder, checkpoint):
+            _warn_of_lost_weights(folder, checkpoint)
             yield Attempt(run, folder, checkpoint, ended=True)
             return
         start = fresh_start or find_start(run, checkpoint)
-        _record_attempt(run, folder, origin, start.progress.step)
+        _record_attempt(run, folder, origin, start)
         folder.rewind(start.progress.step, start.records)
         run.saved_tokenizer = folder.tokenizer_path
         if not checkpoint and run.config["fork_from"] and (parent := find_checkpoint(run.config["fork_from"])):
@@ -98,13 +103,14 @@ def open_attempt(run: Run, origin: Origin) -> Iterator[Attempt]:
 
 def changes_from(folder: RunFolder, run: Run) -> list[str]:
     """What makes `run` another experiment than the folder's."""
-    changes = experiment_changes(folder.config, run.config)
+    changes = stored.experiment_changes(stored.checked_config(folder, to_continue=True), run.config)
     before = folder.provenance["fingerprints"]
     names = {"train": "training data", "validation": "validation data", "tokenizer": "tokenizer"}
     return changes + [f"the {names[key]} has changed" for key in names if before.get(key) != run.fingerprints.get(key)]
 
 
 def _check_same_experiment(run: Run, folder: RunFolder) -> None:
+    warn_of_changed_code(run.config, folder)
     if changes := changes_from(folder, run):
         raise UserError(
             f"{folder.path} holds a different experiment:\n"
@@ -120,7 +126,13 @@ def _has_ended(folder: RunFolder, intact: Checkpoint | None) -> bool:
     return status == "diverged" or (status == "finished" and not last_is_damaged)
 
 
-def _record_attempt(run: Run, folder: RunFolder, origin: Origin, step: int) -> None:
+def _warn_of_lost_weights(folder: RunFolder, latest: Checkpoint | None) -> None:
+    result = folder.result or {}
+    if result["status"] == "finished" and (latest is None or latest.step < result["step"]):
+        warn(f"The last checkpoint of {folder.path} has been deleted. `lmexp reproduce` trains it anew.")
+
+
+def _record_attempt(run: Run, folder: RunFolder, origin: Origin, start: Start) -> None:
     """Write the config and provenance, and a new run's tokenizer."""
     settings = run.config["run"]
     size = abbreviate(run.parameter_count)
@@ -128,14 +140,16 @@ def _record_attempt(run: Run, folder: RunFolder, origin: Origin, step: int) -> N
     settings["name"] = settings["name"] or named or f"{origin.choices.get('model', 'model')}-{size}"
     settings["dir"] = str(folder.path)
     hardware = {"device": run.hardware.device_type, "processes": run.processes, "platform": platform.platform()}
+    sources = imported_sources(run.config)
     attempt = {
+        "step": start.progress.step,
         "time": datetime.now().astimezone().isoformat(timespec="seconds"),
         "command": ["lmexp", *sys.argv[1:]],
         "hardware": hardware,
-        **describe_software(settings["import_paths"]),
+        **describe_software(sources),
     }
     if folder.started:
-        resumes = [*folder.provenance["resumes"], {"step": step} | attempt]
+        resumes = [*folder.provenance["resumes"], attempt | {"rewound": _rewinds(folder, start)}]
         folder.write_provenance(folder.provenance | {"resumes": resumes})
     else:
         identity = {"id": uuid.uuid4().hex[:16], "experiment": experiment_hash(run), "fingerprints": run.fingerprints}
@@ -143,4 +157,13 @@ def _record_attempt(run: Run, folder: RunFolder, origin: Origin, step: int) -> N
         with writing(folder.tokenizer_path):
             folder.tokenizer_path.mkdir(exist_ok=True)
             run.tokenizer.save(folder.tokenizer_path)
+    write_copy(sources, copy_path(folder.path, checksums_of(sources)))
     folder.write_config(run.config)
+
+
+def _rewinds(folder: RunFolder, start: Start) -> bool:
+    """Whether steps that were logged will be trained again. A power cut may have lost their records."""
+    logged = max((record["step"] for record in Records(folder.metrics_path)), default=0)
+    if logged > start.last_logged_step:
+        warn(f"Steps {start.last_logged_step + 1:,} to {logged:,} have no checkpoint, so they are trained again.")
+    return logged > start.last_logged_step or not folder.result_path.exists()

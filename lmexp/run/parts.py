@@ -32,6 +32,8 @@ if TYPE_CHECKING:  # torch must not load before the hardware has set its environ
     from lmexp.models import LanguageModel
     from lmexp.parallel.layout import Grid, Layout, Workload
 
+MOST_TOKENS_PER_STEP = 2**29
+
 
 class Run:
     """Parts are built on first use, and each writes what it settled, such as a default size, into `config`."""
@@ -172,6 +174,11 @@ class Run:
         from lmexp.parallel.layout import PRECISIONS, Workload
 
         train = self.config["train"]
+        if train["batch_size"] * self.seq_len > MOST_TOKENS_PER_STEP:
+            raise UserError(
+                f"train.batch_size={train['batch_size']} rows of data.seq_len={self.seq_len} tokens are over the limit "
+                f"of {MOST_TOKENS_PER_STEP:,} tokens a step. The batch size counts rows, not tokens."
+            )
         return Workload(
             model=self.model,
             initial_weight=self.model.get_parameter,

@@ -5,7 +5,8 @@ from lmexp.loggers import Guarded
 from lmexp.loggers.terminal import Terminal
 from lmexp.run.parts import Run
 from lmexp.store import RunFolder
-from lmexp.store.secrets import redact
+from lmexp.store.metrics import Records
+from lmexp.store.secrets import redact_config
 
 
 class Recorder:
@@ -36,6 +37,8 @@ class Recorder:
             name=self.config["run"]["name"],
             group=provenance["sweep"],
             folder=self.folder.path,
-            config=redact(self.config),
+            config=redact_config(self.config),
             step=step,
+            rewinds=sum(attempt.get("rewound", False) for attempt in provenance["resumes"]),
+            records=Records(self.folder.metrics_path, step),
         )

@@ -6,9 +6,11 @@ from lmexp.optim import state_bytes
 from lmexp.parallel.traffic import bytes_per_step, stage_parameters
 from lmexp.run.memory import estimate_memory
 from lmexp.run.parts import Run
+from lmexp.run.start import Start
+from lmexp.run.summary import count_passes
 
 
-def size(run: Run) -> dict[str, Any]:
+def size(run: Run, start: Start | None) -> dict[str, Any]:
     grid, workload, model = run.grid, run.workload, run.model
     parameters = run.parameter_count
     weight_size = workload.precision.weights.itemsize
@@ -16,13 +18,12 @@ def size(run: Run) -> dict[str, Any]:
     stages = range(len(grid.stages))
     memory = estimate_memory(run, grid)
     state = parameters * weight_size + optimizer_bytes
-    rows, rows_per_epoch = run.steps * workload.batch_size, run.dataset.rows_per_epoch
     return {
         "parameters": parameters,
         "tokens_per_step": workload.batch_size * run.seq_len,
         "steps": run.steps,
-        "tokens": rows * run.seq_len,
-        "passes": rows / rows_per_epoch if rows_per_epoch else None,
+        "tokens": run.steps * workload.batch_size * run.seq_len,
+        "passes": count_passes(run, start),
         "processes": grid.processes,
         "micro_batch_size": grid.micro_batch_size,
         "compile": workload.compile,

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from lmexp.config.keys import differences, flatten
-from lmexp.config.stored import experiment_changes, with_gained_arguments
+from lmexp.config.stored import checked_config, experiment_changes, with_gained_arguments
 from lmexp.contracts import Cursor, Metrics, Weights
 from lmexp.data import load_tokenizer
 from lmexp.errors import UserError
 from lmexp.run.parts import Run
 from lmexp.store import Checkpoint, RunFolder, find_checkpoint
+from lmexp.store.metrics import Records
 from lmexp.store.progress import Progress
+from lmexp.store.secrets import is_hidden
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,7 +32,7 @@ class Start:
     saved: StoredTensors | None = None  # this replica's
     progress: Progress = field(default_factory=Progress)
     cursor: Cursor = field(default_factory=Cursor)
-    records: list[Metrics] = field(default_factory=list)  # the metrics so far
+    records: Iterable[Metrics] = ()  # the metrics so far
 
     @property
     def last_logged_step(self) -> int:
@@ -58,9 +60,7 @@ def _state_of(checkpoint: Checkpoint, replica: int) -> StoredTensors:
 def _continue_from(checkpoint: Checkpoint, saved: StoredTensors) -> Start:
     progress = Progress(**checkpoint.manifest["progress"])
     start = Start(saved.under("model/").read, saved, progress, Cursor(**checkpoint.manifest["cursor"]))
-    start.records = [
-        each for each in RunFolder(checkpoint.run_path).metrics() if each["step"] <= start.last_logged_step
-    ]
+    start.records = Records(RunFolder(checkpoint.run_path).metrics_path, start.last_logged_step)
     return start
 
 
@@ -111,23 +111,34 @@ def _open_weights(run: Run, source: str) -> Weights:
     from lmexp.models import open_weights
 
     checkpoint = find_checkpoint(source)
-    return _weights_of_run(run, checkpoint) if checkpoint else open_weights(source, run.model)
+    if checkpoint:
+        return _weights_of_run(run, checkpoint)
+    return open_weights(
+        source, run.model, meant=[key.partition(".")[0] for key in run.config["run"]["model_overrides"]]
+    )
 
 
 def _weights_of_run(run: Run, checkpoint: Checkpoint) -> Weights:
     """Shapes do not show a changed head count or a reordered alphabet, so compare the runs too."""
     folder = RunFolder(checkpoint.run_path)
+    weights, meant = checkpoint.tensors.under("model/"), run.config["run"]["model_overrides"]
     before, after = (
         {key: value for key, value in flatten(config["model"]).items() if not key.startswith(HARMLESS)}
-        for config in (with_gained_arguments(folder.config, run.config), run.config)
+        for config in (with_gained_arguments(checked_config(folder), run.config), run.config)
     )
-    if changes := differences(before, after):
+    unchecked = [key for key in before if is_hidden(key, before[key])]
+    growing = run.model.vocabulary_names()
+    shapes = {name: tuple(weight.shape) for name, weight in run.model.named_parameters()}
+    if shapes.keys() == weights.shapes.keys() and all(shapes[n] == weights.shapes[n] for n in shapes.keys() - growing):
+        unchecked += [key for key in before | after if any(f"{key}.".startswith(f"{each}.") for each in meant)]
+    if changes := differences(before, after | {key: before.get(key) for key in unchecked}):
         raise UserError(
-            f"{folder.path} holds another model than this run's. Override the model to match:\n"
+            f"{folder.path} holds another model than this run's. Override the model to match, or, where a "
+            "change is meant and keeps every shape, give its key on the command line:\n"
             + "\n".join(f"  model.{change}" for change in changes[:10])
         )
     theirs, ours = load_tokenizer(str(folder.tokenizer_path)), run.tokenizer
     shared_ids = range(min(theirs.vocab_size, ours.vocab_size))
     if theirs.fingerprint != ours.fingerprint and any(theirs.decode([i]) != ours.decode([i]) for i in shared_ids):
         raise UserError(f"{folder.path} was trained with another tokenizer: leave tokenizer=auto to take it.")
-    return checkpoint.tensors.under("model/")
+    return weights

@@ -17,8 +17,7 @@ def describe(run: Run, folder: RunFolder, start: Start) -> str:
     config, dataset, step = run.config, run.dataset, start.progress.step
     batch_size = config["train"]["batch_size"]
     size = f"{abbreviate(dataset.tokens_per_epoch)} tokens" if dataset.tokens_per_epoch else "a stream"
-    rows = start.cursor.rows + (run.steps - step) * batch_size  # a fork may change the data or the batch size
-    passes = f", {describe_passes(rows / dataset.rows_per_epoch)}" if dataset.rows_per_epoch else ""
+    passes = f", {describe_passes(count)}" if (count := count_passes(run, start)) else ""
     length = f"{counted(run.steps, 'step')} of {batch_size} x {run.seq_len} tokens{passes}"
     methods = [short_name(config["optimizer"]), config["precision"], *run.sync_methods]
     methods += [short_name(config["quantize"])] if config["quantize"] else []
@@ -31,6 +30,13 @@ def describe(run: Run, folder: RunFolder, start: Start) -> str:
         "layout": describe_grid(run.grid, run.hardware.name()) + "; compiled" * run.workload.compile,
     }
     return "\n".join(f"{name:<7} {text}" for name, text in lines.items())
+
+
+def count_passes(run: Run, start: Start | None) -> float | None:
+    """By the run's end. A fork may have changed the data or the batch size."""
+    rows, step = (start.cursor.rows, start.progress.step) if start else (0, 0)
+    rows += (run.steps - step) * run.config["train"]["batch_size"]
+    return rows / run.dataset.rows_per_epoch if run.dataset.rows_per_epoch else None
 
 
 def describe_passes(passes: float) -> str:

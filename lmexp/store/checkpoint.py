@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from lmexp.store.files import PARTIAL, check_format
+from lmexp.store.files import PARTIAL, check_format, reading
 
 if TYPE_CHECKING:
     from lmexp.store.tensors import StoredTensors
@@ -65,12 +65,13 @@ class Checkpoint:
     @cached_property
     def manifest(self) -> dict[str, Any]:
         """Empty if it is missing or damaged."""
-        try:
-            manifest = json.loads((self.path / MANIFEST).read_bytes())
-            check_format(manifest, self.path)
-            return manifest if manifest["seal"] == seal(manifest) else {}
-        except (OSError, ValueError, KeyError, TypeError):
-            return {}
+        with reading(self.path / MANIFEST):
+            try:
+                manifest = json.loads((self.path / MANIFEST).read_bytes())
+                check_format(manifest, self.path)
+                return manifest if manifest["seal"] == seal(manifest) else {}
+            except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
+                return {}
 
     @cached_property
     def tensors(self) -> "StoredTensors":
@@ -83,10 +84,11 @@ class Checkpoint:
         if not self.manifest:
             return f"{MANIFEST} is missing or corrupt"
         for name, expected in self.manifest["files"].items():
-            if not (self.path / name).is_file():
-                return f"{name} is missing"
-            if _compares_checksums.get() and checksum(self.path / name) != expected:
-                return f"{name} is truncated or corrupt"
+            with reading(self.path / name):
+                if not (self.path / name).is_file():
+                    return f"{name} is missing"
+                if _compares_checksums.get() and checksum(self.path / name) != expected:
+                    return f"{name} is truncated or corrupt"
         return None
 
     def set_aside(self) -> None:
@@ -101,5 +103,7 @@ class Checkpoint:
 
 def list_checkpoints(folder: Path) -> list[Checkpoint]:
     """Oldest first."""
-    found = (Checkpoint(path) for path in folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name))
+    with reading(folder):
+        paths = list(folder.iterdir()) if folder.exists() else []
+    found = (Checkpoint(path) for path in paths if re.fullmatch(r"step_\d+", path.name))
     return sorted(found, key=lambda checkpoint: checkpoint.step)

@@ -4,8 +4,9 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,13 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from lmexp.console import warn
 from lmexp.errors import RunError, UserError
 
 FORMAT_VERSION = 1
 PARTIAL = "partial_"  # starts the name of whatever is still being written
+
+warn_once = cache(warn)  # a launch looks at its folder more than once
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -42,10 +46,11 @@ def to_yaml(config: dict[str, Any]) -> str:
     return OmegaConf.to_yaml(escape(config))
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, resolve: bool = True) -> dict[str, Any]:
+    """Without `resolve`, an interpolation stays text, and reads nothing from the environment."""
     try:
-        config = OmegaConf.to_container(OmegaConf.load(path), resolve=True)
-    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
+        config = OmegaConf.to_container(OmegaConf.load(path), resolve=resolve)
+    except (OSError, UnicodeError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"Cannot read {path} as UTF-8 YAML: {error}") from None
     if not isinstance(config, dict):
         raise UserError(f"{path} is not a config: its top level must map keys to values.")
@@ -60,11 +65,20 @@ def writing(path: Path) -> Iterator[None]:
         raise RunError(f"Cannot write {path}: {error.strerror}. Fix that, then repeat the command.") from None
 
 
-def write_atomically(path: Path, text: str) -> None:
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """A file that cannot be read for the moment is not damaged, and must not be treated so."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot read {path}: {error.strerror}. Fix that, then repeat the command.") from None
+
+
+def write_atomically(path: Path, text: str | Iterable[str]) -> None:
     partial = path.with_name(PARTIAL + path.name)
     with writing(path):
         with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
+            file.writelines([text] if isinstance(text, str) else text)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -1,7 +1,9 @@
 """One run's folder. Nothing in it depends on where it is, so it may be moved."""
 
+import copy
 import json
-from contextlib import AbstractContextManager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,22 +17,26 @@ from lmexp.store.files import (
     PARTIAL,
     check_format,
     read_yaml,
+    reading,
     to_json,
     to_yaml,
+    warn_once,
     write_atomically,
     writing,
 )
 from lmexp.store.lock import LOCK, writer_lock
+from lmexp.store.metrics import Records, last_values
 from lmexp.store.migration import migrate
-from lmexp.store.secrets import redact
+from lmexp.store.secrets import redact, redact_config
 
 FORMAT = "lmexp run"
+CONFIG_BACKUP = "config.backup.yaml"
 
 
 def is_run(path: str | Path) -> bool:
     try:
         return json.loads(Path(path, "provenance.json").read_bytes())["format"] == FORMAT
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return False
 
 
@@ -52,15 +58,18 @@ class RunFolder:
         self.path = Path(path)
         self.tokenizer_path = self.path / "tokenizer"
         self.checkpoints_path = self.path / "checkpoints"
+        self.config_path = self.path / "config.yaml"
+        self.result_path = self.path / "result.json"
         self.metrics_path = self.path / "metrics.jsonl"
 
     @property
     def started(self) -> bool:
-        """The config is the last file that a new run writes."""
-        return is_run(self.path) and (self.path / "config.yaml").exists()
+        """A new run writes these last, after its provenance and its tokenizer."""
+        return is_run(self.path) and (self.config_path.exists() or self.metrics_path.exists())
 
     @cached_property
     def provenance(self) -> dict[str, Any]:
+        self._check_provenance_opens()
         if not is_run(self.path):
             raise UserError(f"{self.path} is not a run folder: it has no provenance.json written by lmexp.")
         provenance = json.loads((self.path / "provenance.json").read_bytes())
@@ -69,18 +78,54 @@ class RunFolder:
 
     @property
     def config(self) -> dict[str, Any]:
+        return copy.deepcopy(self._config)
+
+    @cached_property
+    def config_backup(self) -> dict[str, Any] | None:
+        """What `config.yaml` was written with. The first release kept none."""
+        with suppress(UserError):
+            return migrate(read_yaml(self.path / CONFIG_BACKUP))
+        return None
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        """Where `config.yaml` is lost or cut short, its backup stands in."""
         check_format(self.provenance, self.path)
-        return migrate(read_yaml(self.path / "config.yaml"))
+        original = self.config_backup
+        try:
+            config = migrate(read_yaml(self.config_path))
+            if not _has_keys(config, original or {"run": {}}):
+                raise UserError(f"{self.config_path} lacks keys that it was written with.")
+            return config
+        except UserError as error:
+            if original is None:
+                raise UserError(f"{error} Restore it from a backup, or start afresh in another run.dir.") from None
+            warn_once(f"{self.config_path.absolute()} is missing or damaged, so {CONFIG_BACKUP} stands in.")
+            return original
 
     @property
     def result(self) -> dict[str, Any] | None:
         """None while the run is going, and after a crash."""
-        path = self.path / "result.json"
-        return json.loads(path.read_bytes()) if path.exists() else None
+        if not self.result_path.exists():
+            return None
+        with reading(self.result_path), suppress(ValueError, AttributeError, RecursionError):
+            result = json.loads(self.result_path.read_bytes())
+            if result.keys() >= {"status", "step", "metrics"}:
+                return result
+        warn_once(f"{self.result_path} is damaged. `lmexp resume` on the run writes it again.")
+        return None
 
     def metrics(self) -> list[Metrics]:
-        lines = self.metrics_path.read_bytes().split(b"\n") if self.metrics_path.exists() else []
-        return [json.loads(line) for line in lines[:-1] if line.strip()]  # a crash may cut the last line short
+        return list(Records(self.metrics_path))
+
+    def last_metrics(self, finished: bool, records: Iterable[Metrics] | None = None) -> Metrics:
+        copied_steps = self.provenance.get("step") or (self.provenance.get("parent") or {}).get("step", 0)
+        return last_values(records or Records(self.metrics_path), finished, copied_steps)
+
+    def own_code(self, step: int | None = None) -> dict[str, str]:
+        """The checksums of the user's files, in the attempt that trained `step`; by default in the latest."""
+        attempts = [each for each in self.provenance["resumes"] if step is None or each["step"] < step]
+        return {name: value for name, value in [self.provenance, *attempts][-1]["code"].items() if name != "lmexp"}
 
     def checkpoint(self, step: int | None = None) -> Checkpoint:
         """The one of `step`, or the latest that is intact."""
@@ -89,6 +134,8 @@ class RunFolder:
         if step is None:
             if latest := self.latest_checkpoint():
                 return latest
+            if not present and (self.result or {}).get("status") == "finished":
+                raise UserError(f"{self.path} has finished, and its checkpoints are gone: use `lmexp reproduce`.")
             raise UserError(f"{self.path} has no intact checkpoint: train it further with `lmexp resume`.")
         if step not in present:
             raise UserError(f"{self.path} has no checkpoint of step {step}. It has steps {list(present)}.")
@@ -105,6 +152,7 @@ class RunFolder:
 
     def check_ours(self) -> None:
         if self.path.exists() and not is_run(self.path):
+            self._check_provenance_opens()
             names = [self.path.name] if self.path.is_file() else sorted(each.name for each in self.path.iterdir())
             if others := [name for name in names if name not in (LOCK, f"{PARTIAL}provenance.json")]:
                 raise UserError(
@@ -121,22 +169,38 @@ class RunFolder:
         write_atomically(self.path / "provenance.json", to_json(self.provenance, indent=2))
 
     def write_config(self, config: dict[str, Any]) -> None:
-        write_atomically(self.path / "config.yaml", to_yaml(redact(config)))
+        self._config = self.config_backup = redact_config(config)
+        text = to_yaml(self._config)
+        write_atomically(self.path / CONFIG_BACKUP, text)
+        write_atomically(self.config_path, text)
 
     def write_result(self, status: str, step: int | None = None, **details: Any) -> dict[str, Any]:
-        last = {key: value for record in self.metrics() for key, value in record.items()}
+        last = self.last_metrics(finished=status == "finished")
         result = {"status": status, "step": last.get("step", 0) if step is None else step, "metrics": last}
-        write_atomically(self.path / "result.json", to_json(result | redact(details), indent=2))
+        write_atomically(self.result_path, to_json(result | redact(details), indent=2))
         return result | details
 
     def append_metrics(self, record: Metrics) -> None:
         with writing(self.metrics_path), self.metrics_path.open("a", encoding="utf-8") as file:
             file.write(to_json(record))
 
-    def rewind(self, step: int, records: list[Metrics]) -> None:
+    def rewind(self, step: int, records: Iterable[Metrics]) -> None:
         """Make the folder that of a run which has just reached `step`, with these metrics."""
-        (self.path / "result.json").unlink(missing_ok=True)
+        self.result_path.unlink(missing_ok=True)
         for checkpoint in list_checkpoints(self.checkpoints_path):
             if checkpoint.step > step:
                 checkpoint.set_aside()
-        write_atomically(self.metrics_path, "".join(to_json(record) for record in records))
+        write_atomically(self.metrics_path, map(to_json, records))
+
+    def _check_provenance_opens(self) -> None:
+        file = self.path / "provenance.json"
+        if self.config_path.is_file() and file.is_file() and not is_run(self.path):
+            with reading(file):
+                file.read_bytes()
+            raise UserError(f"{file} is damaged: restore it, or train again with `lmexp reproduce {self.config_path}`.")
+
+
+def _has_keys(node: Any, original: dict[str, Any]) -> bool:
+    return isinstance(node, dict) and all(
+        key in node and (not isinstance(value, dict) or _has_keys(node[key], value)) for key, value in original.items()
+    )

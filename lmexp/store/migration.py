@@ -2,7 +2,9 @@
 
 from typing import Any
 
-ADDED_KEYS: dict[str, dict[str, Any]] = {}
+ADDED_KEYS: dict[str, dict[str, Any]] = {
+    "run": {"model_overrides": []},
+}
 """The keys added since format version 1, each with the value that does what was done without it.
 
 They are listed under a component's `_target_`, or under a section such as "train"; "" is the top level.

@@ -4,12 +4,10 @@ import importlib.metadata
 import platform
 import shutil
 import subprocess
-from collections.abc import Iterable
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-import xxhash
+from lmexp.store.code import PACKAGE, Sources, checksum_of, checksums_of
 
 PACKAGES = [
     "lmexp",
@@ -27,10 +25,8 @@ PACKAGES = [
 DIFF_LIMIT_CHARACTERS = 1_000_000
 
 
-def describe_software(import_paths: list[str]) -> dict[str, Any]:
-    package = Path(__file__).parents[1]
-    code = {"lmexp": _hash_sources(package.rglob("*.py"))}
-    code |= {file.name: _hash_sources([file]) for folder in import_paths for file in Path(folder).glob("*.py")}
+def describe_software(sources: Sources) -> dict[str, Any]:
+    code = {"lmexp": checksum_of(PACKAGE.rglob("*.py"))} | checksums_of(sources)
     return {"packages": _versions(), "code": code, "git": _git()}
 
 
@@ -38,10 +34,6 @@ def _versions() -> dict[str, str]:
     """Of a package that is installed twice, the first on the path is the one imported."""
     found = (each for name in PACKAGES for each in islice(importlib.metadata.distributions(name=name), 1))
     return {"python": platform.python_version()} | {each.name: each.version for each in found}
-
-
-def _hash_sources(files: Iterable[Path]) -> str:
-    return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in sorted(files)))
 
 
 def _git() -> dict[str, str] | None:

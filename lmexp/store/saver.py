@@ -19,11 +19,19 @@ from lmexp.store.ranks import from_all_ranks, own_rank
 
 def expired(checkpoints: list[Checkpoint], keep: int) -> list[Checkpoint]:
     """All but the latest, the best and the permanent. One saved amid skipped steps displaces no other."""
+    checkpoints = list(filter(_is_readable, checkpoints))  # any other may be the best, or permanent
     sound = [each for each in checkpoints if each.manifest.get("sound")]
     scored = [each for each in sound if math.isfinite(each.manifest["val_loss"] or math.inf)]
     best = sorted(scored, key=lambda each: each.manifest["val_loss"])[:1]
     permanent = [each for each in checkpoints if each.manifest.get("permanent")]
     return [each for each in checkpoints[:-1] if each not in sound[-keep:] + best + permanent]
+
+
+def _is_readable(checkpoint: Checkpoint) -> bool:
+    try:
+        return checkpoint.manifest is not None
+    except RunError:
+        return False
 
 
 class Saver:

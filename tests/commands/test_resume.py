@@ -152,3 +152,27 @@ def test_a_step_that_contradicts_the_checkpoint_is_refused(lmexp, half, command)
 def test_permanent_checkpoints_outlive_the_setting(lmexp, half):
     lmexp("resume", half, "checkpoint.keep_every=null", "checkpoint.every=1", "checkpoint.keep=1")
     assert sorted(path.name for path in (half / "checkpoints").iterdir()) == ["step_2", "step_4", "step_8"]
+
+
+@pytest.mark.parametrize("source", ["fork", "init_from", "export"])
+def test_a_model_key_that_is_overridden_by_name_is_meant(lmexp, experiment, half, source):
+    if source == "export":
+        lmexp("export", half, "out")
+    weights = {"fork": [], "init_from": [f"init_from={half}"], "export": ["init_from=out"]}[source]
+    command = [*experiment, *weights, "train.steps=2"] if weights else ["fork", half, "train.steps=6"]
+    lmexp(*command, "run.dir=same")
+    lmexp(*command, "model.rotary_base=500000", "run.dir=longer", "parallel=ddp")
+    same, longer = (read_metrics(lmexp.folder / name, "train/loss")[-2] for name in ("same", "longer"))
+    assert 1e-6 < abs(longer - same) < 0.1
+
+    frozen = yaml.safe_load((lmexp.folder / "longer" / "config.yaml").read_text())
+    for meant, status in ((frozen["run"]["model_overrides"], 0), ([], 2)):  # the second as if a preset had set it
+        frozen["run"]["model_overrides"] = meant
+        (lmexp.folder / "frozen.yaml").write_text(yaml.dump(frozen))
+        assert ("model.rotary_base" in lmexp("reproduce", "frozen.yaml", status=status).stderr) == bool(status)
+
+
+def test_a_plan_counts_a_forks_passes_from_its_parents_place(lmexp, experiment, half):
+    fork = [*experiment, f"fork_from={half}", "train.batch_size=2"]
+    lmexp(*fork, "run.dir=fork")
+    assert lmexp("plan", *fork, "--json").json["passes"] == read_metrics(lmexp.folder / "fork", "epoch")[-1]

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import sys
 
 import psutil
@@ -8,6 +9,7 @@ import pytest
 from lmexp.loggers import Wandb
 from tests.commands.test_eval import TEXT, TINY
 from tests.harness import read_metrics
+from tests.launch import faults
 
 pytestmark = pytest.mark.usefixtures("wandb_server")
 
@@ -28,8 +30,8 @@ def offline_bytes(run):
     return b"".join(path.read_bytes() for path in run.folder.glob("wandb/offline-run-*-abc123/*.wandb"))
 
 
-def test_a_crashed_run_continues_under_its_id_with_each_step_once(run, wandb_server):
-    attempt(run, [1, 2, 3], "failed", project="paper", tags=["a"])
+def test_a_stopped_run_continues_under_its_id_with_each_step_once(run, wandb_server):
+    attempt(run, [1, 2], "failed", project="paper", tags=["a"])
     attempt(run._replace(step=2), [3, 4], project="paper")
 
     assert list(wandb_server.runs) == ["abc123"]
@@ -108,3 +110,16 @@ def test_training_on_two_ranks_and_resuming_gives_one_run_with_the_folders_metri
     assert sent["exit_codes"] == [0, 0]
     records = read_metrics(lmexp.folder / "moved")
     assert [{key: line[key] for key in each} for line, each in zip(sent["history"], records, strict=True)] == records
+
+
+@pytest.mark.slow
+def test_after_a_crash_a_new_run_holds_the_repeated_steps_own_values(lmexp, small, wandb_server):
+    command = [*faults.overrides(small), "train.steps=8", "logger=wandb", "run.dir=run"]
+    lmexp(*command, "train.stop_at=6")
+    shutil.rmtree(lmexp.folder / "run" / "checkpoints" / "step_6")  # as if it had been killed before the save
+    lmexp(*command, "train.micro_batch_size=2", "train.stop_at=7")  # which draws other dropout masks
+    lmexp(*command)
+
+    crashed, successor = ([line["train/loss"] for line in each["history"]] for each in wandb_server.runs.values())
+    assert successor == read_metrics(lmexp.folder / "run", "train/loss")
+    assert crashed[:4] == successor[:4] and crashed[4] != successor[4]

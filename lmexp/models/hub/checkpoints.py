@@ -1,5 +1,6 @@
 """Open someone else's checkpoint as a model's weights, strictly and one tensor at a time."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -28,8 +29,11 @@ DECODER_BEHAVIOUR = (
 HARMLESS_KEYS = {"_name_or_path", "architectures", "auto_map", "dtype", "initializer_range", "use_cache"}
 
 
-def open_weights(name: str, model: LanguageModel, revision: str | None = None) -> Weights:
-    """A Hugging Face folder or hub name, an export or DeepSpeed's layer files, under `model`'s names."""
+def open_weights(name: str, model: LanguageModel, revision: str | None = None, meant: Collection[str] = ()) -> Weights:
+    """A Hugging Face folder or hub name, an export or DeepSpeed's layer files, under `model`'s names.
+
+    The model's options that are `meant` may differ from those that the weights were trained with.
+    """
     repository = Repository(str(name), revision)
     if repository.folder and (layers := sorted(repository.folder.glob("layer_*-model_states.pt"))):
         if not (isinstance(model, Decoder) and model.positions == "rotary" and model.gated):
@@ -39,27 +43,28 @@ def open_weights(name: str, model: LanguageModel, revision: str | None = None) -
     raw = repository.config()
     if raw.get("model_type") == configs.OWN_TYPE:
         if options := configs.own_options(raw, name):
-            _check_decoder(options, model, name)
+            _check_decoder(options, model, name, meant)
         return _arrange(repository.tensors(), model, "own", name)
     if isinstance(model, Wrapped):
         config = configs.parse_config(raw, repository, model.trust_remote_code)
-        _check_wrapped(config, model, name)
+        if "config" not in meant:
+            _check_wrapped(config, model, name)
         stored = convert_stored(repository.tensors(), model.transformer)
         return _arrange(stored, model, "own", name, config.get_text_config().vocab_size)
     config = configs.parse_config(raw, repository)
     configs.set_dropout(config, 0.0)
-    _check_decoder(configs.decoder_options(config), model, name)
+    _check_decoder(configs.decoder_options(config), model, name, meant)
     form: Format = "gpt2" if config.model_type == "gpt2" else "llama"
     stored = {full_key(key, form): value for key, value in repository.tensors().items()}
     return _arrange(stored, model, form, name, config.vocab_size)
 
 
-def _check_decoder(options: dict[str, Any] | None, model: LanguageModel, name: str) -> None:
+def _check_decoder(options: dict[str, Any] | None, model: LanguageModel, name: str, meant: Collection[str]) -> None:
     if options is None or not isinstance(model, Decoder):
         raise UserError(f"{name} is another architecture than this model: use model=hf model.name={name}.")
     theirs = Shape(**options)
     differing = [key for key in DECODER_BEHAVIOUR if getattr(theirs, key) != getattr(model, key)]
-    if differing:
+    if set(differing) - set(meant):
         overrides = " ".join(f"model.{key}={_as_override(getattr(theirs, key))}" for key in differing)
         raise UserError(
             f"{name} is not this model: it was trained with {overrides}. "

@@ -1,0 +1,29 @@
+"""Refuse at once a run that could only end by exhausting the machine."""
+
+import resource
+
+import psutil
+
+from lmexp.errors import UserError
+from lmexp.run.parts import Run
+
+
+def check_weights_fit(run: Run) -> None:
+    """The weights alone, whose size is no estimate."""
+    from lmexp.run.memory import weight_bytes
+
+    needed = max(weight_bytes(run, run.grid, stage) for stage in range(len(run.grid.stages)))
+    in_host_memory = run.hardware.device_type == "cpu" or run.grid.offload
+    available = _host_memory_bytes() if in_host_memory else run.device_memory_bytes
+    if available and needed > available:
+        raise UserError(
+            f"The model has {run.parameter_count:,} parameters, and a rank's share of the weights alone takes "
+            f"{needed / 1e9:,.1f} GB of the {available / 1e9:,.1f} GB that there are. Check the model's sizes, or "
+            "shard it over more devices with parallel=fsdp. `lmexp plan` sizes it without training."
+        )
+
+
+def _host_memory_bytes() -> int:
+    cap, _ = resource.getrlimit(resource.RLIMIT_AS)
+    total = psutil.virtual_memory().total
+    return total if cap == resource.RLIM_INFINITY else min(cap, total)

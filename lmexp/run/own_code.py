@@ -1,0 +1,39 @@
+"""Notice that the user's code has changed since it trained a run, and fall back on the run's copy."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from lmexp.config import Config
+from lmexp.config.stored import checked_config
+from lmexp.store import RunFolder
+from lmexp.store.code import checksums_of, copy_path, import_roots, locate_sources
+from lmexp.store.files import warn_once
+
+
+def runnable_config(folder: RunFolder, config_dirs: Sequence[str], step: int | None = None) -> Config:
+    """The run's config, able to import the code that trained it up to `step`."""
+    config = checked_config(folder)
+    given = [str(Path(each).absolute()) for each in config_dirs]
+    config["run"]["import_paths"] = list(dict.fromkeys([*given, *config["run"]["import_paths"]]))
+    recorded = folder.own_code(step)
+    copy, present = copy_path(folder.path.absolute(), recorded), _present(config, recorded)
+    if copy.is_dir() and present.items() < recorded.items():  # some files are gone, and none has been edited
+        gone = ", ".join(recorded.keys() - present.keys())
+        warn_once(f"Using the run's copy of your code in {copy}, since these files are gone: {gone}.")
+        config["run"]["import_paths"].insert(0, str(copy))
+    warn_of_changed_code(config, folder, step)
+    return config
+
+
+def warn_of_changed_code(config: Config, folder: RunFolder, step: int | None = None) -> None:
+    recorded = folder.own_code(step)
+    present = _present(config, recorded)
+    if changed := [name for name in recorded if present.get(name) != recorded[name]]:
+        copy = copy_path(folder.path.absolute(), recorded)
+        advice = f" To use the run's copy instead, add --config-dir {shlex.quote(str(copy))}" if copy.is_dir() else ""
+        warn_once(f"Your code has changed since it trained {folder.path.absolute()}: {', '.join(changed)}.{advice}")
+
+
+def _present(config: Config, recorded: dict[str, str]) -> dict[str, str]:
+    return checksums_of(locate_sources(recorded, import_roots(config)))

@@ -1,0 +1,49 @@
+"""`metrics.jsonl`, read a line at a time, since a long run's records would not fit in memory."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from lmexp.console import counted
+from lmexp.contracts import Metrics
+from lmexp.store.files import reading, warn_once
+
+
+@dataclass(frozen=True)
+class Records:
+    """The file's records, up to a step if one is given. It may be iterated more than once."""
+
+    path: Path
+    last_step: int | None = None
+
+    def __iter__(self) -> Iterator[Metrics]:
+        if not self.path.exists():
+            return
+        damaged = []
+        with reading(self.path), self.path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if record := _parse(line):
+                    if self.last_step is None or record["step"] <= self.last_step:
+                        yield record
+                elif line.strip() and line.endswith(b"\n"):  # a crash may cut the last line short
+                    damaged.append(number)
+        if damaged:
+            warn_once(f"{self.path}:{damaged[0]} is damaged. Leaving out {counted(len(damaged), 'line')} of metrics.")
+
+
+def last_values(records: Iterable[Metrics], finished: bool, first_step: int = 0) -> Metrics:
+    """What a run has to show for itself: nothing that its parent measured, nor, at its end, anything earlier."""
+    last: Metrics = {}
+    for record in records:
+        if record["step"] > first_step:
+            last = record if finished else last | record
+    return last
+
+
+def _parse(line: bytes) -> Metrics | None:
+    try:
+        record = json.loads(line)
+        return record if isinstance(record["step"], int) else None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None

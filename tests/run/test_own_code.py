@@ -1,0 +1,107 @@
+"""A run knows the user's code that trained it, and keeps a copy."""
+
+import re
+import shutil
+
+import pytest
+
+from tests.experiments import assert_identical
+from tests.harness import Command
+
+FILES = {
+    "model/mine.yaml": "_target_: research.models.Scaled\nwidth: 16",
+    "model/made.yaml": "_target_: research.models.make\nmlp_width: 8",
+    "research/__init__.py": "",
+    "research/models.py": """
+from lmexp.models import Decoder
+
+class Scaled(Decoder):
+    def __init__(self, vocab_size: int, width: int, gain: float = 1.0):
+        super().__init__(vocab_size=vocab_size, width=width, layers=1, heads=2)
+        self.gain = gain
+
+    def block_context(self, hidden, positions):
+        from .layers.scale import SCALE  # only once it runs
+        hidden.mul_(SCALE * self.gain)
+        return super().block_context(hidden, positions)
+
+def make(vocab_size: int, mlp_width: int):
+    return Decoder(vocab_size=vocab_size, width=16, layers=1, heads=2, mlp_width=2 * mlp_width)
+""",
+    "research/layers/scale.py": "SCALE = 1.0",
+    "plot.py": "print('no part of the experiment')",
+}
+
+
+@pytest.fixture
+def command(small, tmp_path):
+    for name, text in FILES.items():
+        (tmp_path / "own" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "own" / name).write_text(text)
+    shared = [each for each in small if not each.startswith("model.")]
+    return [*shared, "--config-dir", "own", "model=mine", "train.steps=2"]
+
+
+def edit(lmexp: Command):
+    (lmexp.folder / "own" / "research" / "layers" / "scale.py").write_text("SCALE = 30.0")
+
+
+def test_an_edit_is_named_and_the_copy_does_what_was_trained(lmexp, command):
+    lmexp(*command, "run.dir=whole")
+    lmexp(*command, "run.dir=half", "train.stop_at=1")
+    (lmexp.folder / "own" / "plot.py").write_text("")
+    before = lmexp("eval", "half", "--json")
+    assert "changed" not in before.stderr
+    edit(lmexp)
+    after = lmexp("eval", "half", "--json")
+    assert after.json != before.json
+    shutil.copytree(lmexp.folder / "half", lmexp.folder / "other")
+    for done in (after, lmexp("export", "half", "out"), lmexp("resume", "other")):
+        assert done.stderr.count("research/layers/scale.py.") == 1 and "models.py" not in done.stderr
+    advice = re.search(r"add (--config-dir \S+)", after.stderr)[1].split()
+    assert lmexp("eval", "half", "--json", *advice).json == before.json
+    assert "changed" not in lmexp("resume", "half", *advice).stderr
+    assert_identical(lmexp.folder / "half", lmexp.folder / "whole")
+    assert "resumed after its code had changed" in lmexp("compare", "other", "whole").output
+
+
+def test_the_copy_stands_in_for_code_that_is_gone(lmexp, command):
+    lmexp(*command, "run.dir=whole", "parallel=ddp")
+    lmexp(*command, "run.dir=half", "parallel=ddp", "train.stop_at=1")
+    shutil.rmtree(lmexp.folder / "own")
+    (lmexp.folder / "half").rename(lmexp.folder / "moved")
+    for arguments in (["eval", "moved"], ["export", "moved", "out"], ["fork", "moved"], ["resume", "moved"]):
+        assert "Using the run's copy" in lmexp(*arguments).stderr
+    assert_identical(lmexp.folder / "moved", lmexp.folder / "whole")
+
+
+def test_a_sweep_widened_after_an_edit_is_not_pooled(lmexp, command):
+    lmexp("-m", *command, "seed=0,1", "run.dir=sweep")
+    edit(lmexp)
+    assert "Your code has changed" in lmexp("-m", *command, "seed=0,1,2", "run.dir=sweep").stderr
+    report = lmexp("compare", "sweep", "--json").json
+    assert sorted([run["seed"] for run in group["runs"]] for group in report["groups"]) == [[0, 1], [2]]
+    assert any("research/layers/scale.py" in warning for warning in report["warnings"])
+
+
+def test_an_export_of_ones_own_class_generates_once_its_code_is_named(lmexp, command):
+    lmexp(*command, "run.dir=run")
+    printed = re.search("`lmexp (generate .*)`", lmexp("export", "run", "out").stdout)[1].split()
+    expected = lmexp("generate", "run", "--max-tokens", 8).stdout
+    assert "--config-dir out/code" in lmexp("generate", "out", status=2).stderr
+    assert lmexp("generate", "out", "--config-dir", "own", "--max-tokens", 8).stdout == expected
+    shutil.rmtree(lmexp.folder / "own")
+    assert lmexp(*printed, "--max-tokens", 8).stdout == expected
+
+
+def test_a_function_that_returns_a_decoder_resumes_generates_and_exports(lmexp, command):
+    lmexp(*command, "model=made", "run.dir=run", "train.stop_at=1", "parallel=ddp")
+    lmexp("resume", "run")
+    assert lmexp("export", "run", "out", "--json").json["architecture"] == "LlamaForCausalLM"
+    assert lmexp("generate", "run", "--max-tokens", 8).stdout == lmexp("generate", "out", "--max-tokens", 8).stdout
+
+
+def test_a_fork_may_change_a_key_of_ones_own_model(lmexp, command):
+    lmexp(*command, "run.dir=run", "train.stop_at=1")
+    lmexp("fork", "run", "model.gain=2")
+    assert "model.width: 16 -> 32" in lmexp("fork", "run", "model.width=32", status=2).stderr
