@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from lmexp.errors import UserError
 from lmexp.hardware.threads import default_threads
@@ -12,20 +12,21 @@ if TYPE_CHECKING:
     import torch
 
 Feature = Literal["dtensor", "deepspeed", "int8"]
+PerNode = Annotated[int, Field(gt=0, le=1024)]
 
 
 @dataclass
 class Hardware:
-    devices: PositiveInt | None = None
+    devices: PerNode | None = None
     device_ids: list[NonNegativeInt] | None = None
     backend: str | None = None
-    nodes: PositiveInt = 1
+    nodes: Annotated[int, Field(gt=0, le=2**16)] = 1
     node_rank: NonNegativeInt = 0
     master_addr: str | None = None
     master_port: Annotated[int, Field(gt=0, lt=65536)] = 29500
     launcher: Literal["torchrun", "deepspeed"] = "torchrun"
     timeout_minutes: PositiveFloat = 60.0
-    threads: PositiveInt | None = None
+    threads: PerNode | None = None
     peak_flops: PositiveFloat | None = None
     memory_gb: PositiveFloat | None = field(default=None, kw_only=True)
 

@@ -12,6 +12,7 @@ from lmexp.contracts import Weights
 from lmexp.errors import UserError
 
 INIT_STD = 0.02
+LARGEST_BUFFER = 2**28  # elements; anything larger that a constructor leaves empty is a weight
 
 
 class LanguageModel(nn.Module):
@@ -142,6 +143,10 @@ class SkipMetaInit(TorchFunctionMode):
         target = kwargs.get("tensor")
         if getattr(func, "__module__", None) == nn.init.__name__ and target is not None and target.is_meta:
             return target
+        if func is torch.empty:  # a layer reserves its weight before registering it, which a capped process may not
+            shaped = func(*args, **kwargs | {"device": "meta"})
+            if shaped.numel() > LARGEST_BUFFER:
+                return shaped
         return func(*args, **kwargs)
 
 

@@ -11,6 +11,14 @@ from lmexp.models.base import INIT_STD
 
 Probability = Annotated[float, Field(ge=0, lt=1)]
 
+# Each is several times the most that any model has.
+MOST_LAYERS = 2**11
+Layers = Annotated[int, Field(gt=0, le=MOST_LAYERS)]
+Heads = Annotated[int, Field(gt=0, le=2**12)]
+Width = Annotated[int, Field(gt=0, le=2**17)]
+InnerWidth = Annotated[int, Field(gt=0, le=2**20)]
+Count = Annotated[int, Field(gt=0, le=2**25)]
+
 ROTARY_SCALINGS = {
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
@@ -21,15 +29,15 @@ ROTARY_SCALINGS = {
 class Shape:
     """The defaults are Llama's. A size left at None is derived from the others."""
 
-    vocab_size: PositiveInt
-    width: PositiveInt
-    layers: PositiveInt
-    heads: PositiveInt
-    kv_heads: PositiveInt | None = None
-    head_width: PositiveInt | None = None
-    mlp_width: PositiveInt | None = None
+    vocab_size: Count
+    width: Width
+    layers: Layers
+    heads: Heads
+    kv_heads: Heads | None = None
+    head_width: Width | None = None
+    mlp_width: InnerWidth | None = None
     positions: Literal["rotary", "learned", "sinusoidal"] = "rotary"
-    context_length: PositiveInt | None = None
+    context_length: Count | None = None
     rotary_base: PositiveFloat = 10000.0
     rotary_scaling: dict[str, str | PositiveFloat] | None = None
     norm: Literal["rms", "layer"] = "rms"

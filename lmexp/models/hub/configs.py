@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from lmexp.errors import UserError
 from lmexp.models.hub.library import load_modeling_code
 from lmexp.models.hub.repository import Repository
-from lmexp.models.shape import Shape, is_known_scaling
+from lmexp.models.shape import MOST_LAYERS, Shape, is_known_scaling
 
 OWN_TYPE = "lmexp"  # the `model_type` of an export that transformers has no class for
 OWN_FORMAT_VERSION = 1
@@ -50,6 +50,7 @@ GPT2_KEYS = {
     "init_std": "initializer_range",
 }
 GPT2_ACTIVATIONS = {"gelu": "gelu_new", "gelu_exact": "gelu", "relu": "relu", "squared_relu": "relu2"}
+LAYERS_KEY = re.compile(r"n(um)?_(hidden_)?layers?")
 DROPOUT_KEY = re.compile(r"dropout|pdrop")
 
 
@@ -62,6 +63,9 @@ def parse_config(raw: dict[str, Any], repository: Repository, trust_remote_code:
         raise UserError(f'The config.json of {name} names no model_type: add one, such as "llama".')
     if raw.get("quantization_config"):
         raise UserError(f"{name} is stored quantized, which cannot be trained: use its float checkpoint.")
+    layers = max((value for key, value in raw.items() if LAYERS_KEY.fullmatch(key) and type(value) is int), default=0)
+    if layers > MOST_LAYERS:
+        raise UserError(f"The config of {name} has {layers:,} layers, and the limit is {MOST_LAYERS:,}.")
     if "auto_map" in raw and trust_remote_code:
         load_modeling_code()  # before the repository's own code does
         return AutoConfig.from_pretrained(name, revision=repository.revision, trust_remote_code=True)

@@ -76,6 +76,8 @@ def _read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except json.JSONDecodeError as error:
         raise UserError(f"{path}:{error.lineno}: this is not valid JSON: {error.msg.removesuffix(' at')}.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be a model's JSON.") from None
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
     if not isinstance(content, dict):

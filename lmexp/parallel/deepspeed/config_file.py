@@ -113,6 +113,8 @@ def _read(path: str) -> dict[str, Any]:
         raise UserError(f"Cannot read parallel.config={path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be a DeepSpeed config.") from None
     except hjson.HjsonDecodeError as error:
         raise UserError(f"{path}:{error.lineno}: not a DeepSpeed config: {error.msg}.") from None
     if not isinstance(contents, dict) or not contents:
