@@ -1,9 +1,13 @@
 """Lines for the user. They are printed as they are, since paths and samples may look like markup."""
 
+import errno
+import io
 import logging
+import os
 import sys
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 
 def say(text: str = "") -> None:
@@ -12,6 +16,37 @@ def say(text: str = "") -> None:
 
 def warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+class _ForgivingOutput(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.ECONNRESET, errno.EIO):  # the last is a terminal that hung up
+                raise
+            return len(data)
+
+
+def open_standard_streams() -> None:
+    """A closed one's number would go to the next file that is opened, and the output with it."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        try:
+            os.fstat(descriptor)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # it gets the lowest free number
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", closefd=False))
+
+
+def outlive_the_reader() -> None:
+    """From now on, what anything prints is dropped once nobody reads it."""
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        stream = getattr(sys, name)
+        if stream is getattr(sys, f"__{name}__") and isinstance(stream, io.TextIOWrapper):
+            stream.flush()
+            output = io.BufferedWriter(_ForgivingOutput(descriptor, "w", closefd=False))
+            by_line = stream.line_buffering or stream.write_through
+            setattr(sys, name, io.TextIOWrapper(output, stream.encoding, stream.errors, line_buffering=by_line))
 
 
 def import_quietly(name: str) -> ModuleType:

@@ -4,15 +4,20 @@ import json
 import multiprocessing
 import os
 import pickle
+import socket
+import subprocess
 import sys
 import tempfile
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 TIMEOUT_SECONDS = 600
+ROOT = Path(__file__).parents[1]
+PYTHON = (sys.executable,)
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.preload"])
@@ -45,13 +50,30 @@ class Started:
 
     def wait(self, status=0):
         """Its output, once it has exited with `status` (any, if None)."""
-        self.process.join(TIMEOUT_SECONDS)
-        if self.process.is_alive():
+        if (exit_status := self._exit_status()) is None:
             for process in [*psutil.Process(self.pid).children(recursive=True), self.process]:
                 process.kill()
-        done = Finished(self.process.exitcode, *((self.logs / name).read_text() for name in ("1", "2")))
+        done = Finished(exit_status, *((self.logs / name).read_text() for name in ("1", "2")))
         assert status in (None, done.status), f"exit {done.status}\n{done.stdout}\n{done.stderr}"
         return done
+
+    def _exit_status(self):
+        self.process.join(TIMEOUT_SECONDS)
+        return self.process.exitcode
+
+
+class Spawned(Started):
+    """The same in a fresh interpreter, which has yet to import anything."""
+
+    def __init__(self, command, folder, env, stdout):
+        self.logs = Path(tempfile.mkdtemp(dir=folder.parent))
+        with (self.logs / "1").open("w") as out, (self.logs / "2").open("w") as err:
+            self.process = subprocess.Popen(command, cwd=folder, env=env, stdout=stdout or out, stderr=stdout or err)
+        self.pid = self.process.pid
+
+    def _exit_status(self):
+        with suppress(subprocess.TimeoutExpired):
+            return self.process.wait(TIMEOUT_SECONDS)
 
 
 class Command:
@@ -60,6 +82,11 @@ class Command:
 
     def start(self, *arguments, env=None):
         return Started([str(argument) for argument in arguments], self.folder, os.environ | (env or {}))
+
+    def spawn(self, *arguments, env=None, through=PYTHON, output=None):
+        """`through` is what gets `-m lmexp`, and `output` a descriptor for both streams."""
+        command = [str(each) for each in (*through, "-m", "lmexp", *arguments)]
+        return Spawned(command, self.folder, os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}), output)
 
     def __call__(self, *arguments, status=0, env=None):
         return self.start(*arguments, env=env).wait(status)
@@ -75,6 +102,11 @@ def _main(arguments, folder, env, logs):
     from lmexp.commands import main
 
     main()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def on_ranks(count, function, *arguments):

@@ -5,16 +5,21 @@ import gc
 import importlib
 import os
 import sys
+from contextlib import AbstractContextManager, nullcontext
 
 from lmexp import signals
+from lmexp.console import open_standard_streams, outlive_the_reader
 from lmexp.errors import RunError, UserError, explain
 
 __all__ = ["main"]
 
 COMMANDS = ["train", "resume", "fork", "reproduce", "plan", "data", "verify", "eval", "generate", "export", "compare"]
+TRAINING_COMMANDS = ("train", "resume", "fork", "reproduce")
+LAUNCHING_COMMANDS = (*TRAINING_COMMANDS, "verify", "eval")
 
 
 def main() -> None:
+    open_standard_streams()
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a sample may hold any character
     signals.handle(signals.exit_stopped)
     # A full collection visits all of torch's objects: half a second's worth while it loads, and again at exit.
@@ -23,14 +28,33 @@ def main() -> None:
     # DeepSpeed's launcher adds --local_rank, which the environment also gives.
     arguments = [each for each in sys.argv[1:] if not each.startswith(("--local_rank=", "--local-rank="))]
     name = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "train"
+    if name in TRAINING_COMMANDS:
+        outlive_the_reader()
     try:
-        importlib.import_module(f"lmexp.commands.{name}").main(arguments)
+        with _session(arguments) if name in LAUNCHING_COMMANDS else nullcontext():
+            _run(name, arguments)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os._exit(1)
     except (UserError, RunError) as error:
+        sys.exit(explain(error)[0])
+
+
+def _session(arguments: list[str]) -> AbstractContextManager[None]:
+    """With the overrides of `hw`, so that the other nodes hear even of a config that does not compose."""
+    from lmexp.launch.session import session
+
+    overrides = (each.lstrip("+").partition("=") for each in arguments)
+    return session({key.removeprefix("hw."): value for key, _, value in overrides if key.startswith("hw.")})
+
+
+def _run(name: str, arguments: list[str]) -> None:
+    """The user reads of a failure first, since telling the other nodes may take a while."""
+    try:
+        importlib.import_module(f"lmexp.commands.{name}").main(arguments)
+    except (UserError, RunError) as error:
+        from lmexp.launch.place import outside_place
         from lmexp.store.secrets import redact
 
-        status, message = explain(error)
-        if os.environ.get("LOCAL_RANK", "0") == "0":  # a launcher's other ranks have the same to say
-            print(f"error: {redact(message)}", file=sys.stderr)
-        sys.exit(status)
+        if not (place := outside_place()) or place.local_rank == 0:  # the node's other ranks have the same to say
+            print(f"error: {redact(str(error))}", file=sys.stderr, flush=True)
+        raise

@@ -3,12 +3,15 @@
 import argparse
 import math
 import shlex
-from contextlib import suppress
+import signal
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra.core.override_parser.types import IntervalSweep, Override
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from omegaconf import DictConfig
 
 from lmexp import signals
@@ -16,13 +19,18 @@ from lmexp.config.composition import Composer, hand_to_hydra, parse, quote
 from lmexp.config.keys import key_of
 from lmexp.console import say
 from lmexp.errors import RunError, UserError
-from lmexp.launch.jobs import is_leader, make_run
+from lmexp.launch.jobs import make_run
+from lmexp.launch.rendezvous import Solo
+from lmexp.launch.restarts import default_folder
+from lmexp.launch.session import meet, session
+from lmexp.launch.submitit import submitted_run
 from lmexp.launch.sweep import Sweep
 from lmexp.run import Run
-from lmexp.run.opening import check_against, new_folder_name
+from lmexp.run.opening import check_against
 from lmexp.store import RunFolder, is_run
 
 SAVE_WAIT_SECONDS = 600
+MOST_JOBS = 10_000
 
 
 def sweep(args: argparse.Namespace, composer: Composer, composed: DictConfig) -> None:
@@ -32,35 +40,79 @@ def sweep(args: argparse.Namespace, composer: Composer, composed: DictConfig) ->
     swept = list(dict.fromkeys(key_of(each.get_key_element()) for each in overrides if each.is_sweep_override()))
     if "run.dir" in swept:
         raise UserError("Under -m, run.dir is the one folder that holds all the jobs: give a single value.")
-    folder = Path(str(composed.run.dir or new_folder_name("sweep_"))).expanduser().absolute()
-    if is_run(folder) or folder.is_file():
-        raise UserError(f"run.dir={folder} is a single run or a file: give the sweep a folder of its own.")
     maximises = "maximize" in str(hydra.sweeper.get("direction"))
     side_by_side = "joblib" in hydra.launcher._target_
     is_grid = hydra.sweeper._target_.endswith("BasicSweeper")
     worst = -math.inf if maximises else math.inf
-    jobs = Sweep(folder, swept, composer.config_dirs, side_by_side, searches=not is_grid, worst=worst)
+    jobs = Sweep(Path(), swept, composer.config_dirs, side_by_side, searches=not is_grid, worst=worst)
+    grid = _grid(overrides) if is_grid else _samples(overrides)
 
-    grid = BasicSweeper.split_arguments(overrides, None)[0] if is_grid else _samples(overrides)
-    folders = [_check(jobs, composer, each, runs_here="Slurm" not in hydra.launcher._target_) for each in grid]
+    def run_of(job: list[str]) -> Run:
+        config = jobs.job_config(composer.job_of(composer.with_hydra(job)), job)
+        if "submitit" in hydra.launcher._target_:
+            return submitted_run(config, hydra.launcher)
+        with session(config["hw"]):
+            return make_run(config)
+
+    def check_jobs() -> list[Path]:
+        jobs.folder = _sweep_folder(composed.run.dir)
+        folders = []
+        for job in grid:
+            with _refusal_of(jobs.label(job)):
+                folders.append(jobs.folder_of(run := run_of(job), job))
+                check_against(run, RunFolder(folders[-1]))
+        return folders
+
+    with _refusal_of(jobs.label(grid[0])):
+        hardware = run_of(grid[0]).hardware
+    launchers = meet(hardware) if hydra.launcher._target_.endswith("BasicLauncher") else Solo()
+    folders = launchers.on_leader(check_jobs)
     if side_by_side:
         signals.handle(_stop_jobs_side_by_side)
-    try:
-        hand_to_hydra(args, [*composer.admitted(args.overrides), f"hydra.sweep.dir={quote(folder)}"], jobs)
-    finally:
-        (folder / "multirun.yaml").unlink(missing_ok=True)
-    if is_leader():
-        _conclude(folder, folders if is_grid else sorted(filter(is_run, folder.iterdir())), composed.run.metric)
+    with ExitStack() as stack:
+        if not launchers.leads:  # what Hydra writes would take the place of the leader's
+            jobs.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lmexp-")))
+        stack.callback((jobs.folder / "multirun.yaml").unlink, missing_ok=True)
+        hand_to_hydra(args, [*composer.admitted(args.overrides), f"hydra.sweep.dir={quote(jobs.folder)}"], jobs)
+    if launchers.leads:
+        folders = folders if is_grid else sorted(filter(is_run, jobs.folder.iterdir()))
+        _conclude(jobs.folder, folders, composed.run.metric)
+
+
+def _sweep_folder(run_dir: object) -> Path:
+    folder = Path(str(run_dir or default_folder("sweep_"))).expanduser().absolute()
+    if is_run(folder) or folder.is_file():
+        raise UserError(f"run.dir={folder} is a single run or a file: give the sweep a folder of its own.")
+    return folder
+
+
+def _grid(overrides: list[Override]) -> list[list[str]]:
+    """Counted before it is listed."""
+    count = math.prod(_length(each) for each in overrides if each.is_sweep_override())
+    if not 0 < count <= MOST_JOBS:
+        advice = "narrow the grid, or search it with hydra/sweeper=optuna" if count else "check its ranges"
+        raise UserError(f"This sweep has {count:,.0f} jobs, and a grid may have 1 to {MOST_JOBS:,}: {advice}.")
+    return BasicSweeper.split_arguments(overrides, None)[0]
+
+
+def _length(axis: Override) -> float:
+    values = axis.value()
+    if isinstance(values, IntervalSweep):
+        raise UserError(f"{axis.input_line} is no grid: list the values, or add hydra/sweeper=optuna.")
+    if not isinstance(values, RangeSweep):
+        return len(list(axis.sweep_string_iterator()))
+    assert values.start is not None and values.stop is not None
+    with suppress(ZeroDivisionError, OverflowError, ValueError):
+        return float(max(0, math.ceil((values.stop - values.start) / values.step)))
+    return math.inf
 
 
 def _samples(overrides: list[Override]) -> list[list[str]]:
-    """A search picks its own points, so check each choice, and each interval's start, once."""
+    """A search picks its own points, so check each choice, and the start of each interval or range, once."""
 
     def values(override: Override) -> list[str]:
-        if isinstance(interval := override.value(), IntervalSweep):
-            return [str(interval.start)]
-        if override.is_range_sweep():
-            return [next(override.sweep_string_iterator())]
+        if isinstance(span := override.value(), IntervalSweep | RangeSweep):
+            return [str(span.start)]
         return list(override.sweep_string_iterator())
 
     fixed = [str(each.input_line) for each in overrides if not each.is_sweep_override()]
@@ -69,24 +121,18 @@ def _samples(overrides: list[Override]) -> list[list[str]]:
     return [[*fixed, *(f"{key}={axis[i % len(axis)]}" for key, axis in axes.items())] for i in range(count)]
 
 
-def _check(jobs: Sweep, composer: Composer, overrides: list[str], runs_here: bool) -> Path:
-    """The job's folder, if the job is sound. A login node need not have the devices that the job will."""
+@contextmanager
+def _refusal_of(label: str) -> Iterator[None]:
     try:
-        config = jobs.job_config(composer.job_of(composer.with_hydra(overrides)), overrides)
-        run = make_run(config) if runs_here else Run(config)
-        run.check()
-        if not is_leader():
-            return jobs.folder
-        folder = jobs.folder_of(run, overrides)
-        check_against(run, RunFolder(folder))
-        return folder
+        yield
     except UserError as error:
-        raise UserError(f"In the job {jobs.label(overrides)}: {error}\nNo job has started.") from None
+        raise UserError(f"In the job {label}: {error}\nNo job has started.") from None
 
 
 def _stop_jobs_side_by_side(number: int, frame: object) -> None:
     """joblib kills its processes as soon as we exit, so let the workers under them save first."""
     signals.handle(signals.note)
+    signal.signal(signal.SIGINT, signals.exit_forced)
     children = psutil.Process().children()
     workers = [worker for child in children for worker in child.children()]
     for process in workers:

@@ -4,14 +4,19 @@ import argparse
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from lmexp.commands.common import add_json, add_overrides, parser, print_json, redirected
 from lmexp.config import Config, compose
 from lmexp.console import counted, say
 from lmexp.errors import RunError, UserError
 from lmexp.launch.jobs import make_run
+from lmexp.launch.place import Place
+from lmexp.launch.rendezvous import Solo
+from lmexp.launch.session import is_leader, meet, session
+from lmexp.launch.shared_folder import await_folder
 from lmexp.launch.verification import (
     TOLERANCES,
     Case,
@@ -22,40 +27,57 @@ from lmexp.launch.verification import (
     on_devices_of,
     train_reference,
 )
+from lmexp.run import Run
 from lmexp.run.shrinking import STEPS, shrink
+from lmexp.store.lock import writer_lock, writer_of
 
 DEVICE_ONLY = ["precision", "compile"]
+
+
+class Plan(NamedTuple):
+    reference: Config
+    tested: Config  # before each case's overrides
+    cases: dict[str, Case]
+    notes: list[str]
 
 
 def main(argv: list[str]) -> None:
     args = _parse(argv)
     config = compose(args.overrides, args.config_dirs)
-    if args.on_device:
-        real = make_run(config)
-        shrunk, notes = shrink(config, real.processes)
-        tested, cases = on_devices_of(real, shrunk), device_cases(real)
-        devices = counted(real.processes, f"{real.hardware.device_type} rank")
-        notes.append(f"Each case runs on {devices}. The real run's precision is {real.config['precision']}.")
-    else:
-        shrunk, notes = shrink(config)
-        tested, cases = shrunk, layout_cases()
-    show: Callable[[str], None] = (lambda line: None) if args.json else say
-    show("\n".join([*notes, f"Largest relative difference from one CPU process in fp32, over {STEPS} steps:"]))
-    show(f"{'':<22}" + "".join(f"{name:>11}" for name in TOLERANCES))
-    reports = {}
-    with _scratch_folder(config, args.on_device) as scratch:
-        with _silenced():
-            reference = train_reference(shrunk, scratch / "reference")
-        for name in dict.fromkeys(args.only or cases):
+    with session(config["hw"]):
+        if args.on_device:
+            real = make_run(config)
+            launchers = meet(real.hardware)
+            plan = launchers.on_leader(lambda: _plan_on_device(config, real, launchers.place))
+        elif is_leader():
+            launchers, (shrunk, notes) = Solo(), shrink(config)
+            plan = Plan(shrunk, shrunk, layout_cases(), notes)
+        else:
+            return
+        show: Callable[[str], None] = say if launchers.leads and not args.json else lambda line: None
+        show("\n".join([*plan.notes, f"Largest relative difference from one CPU process in fp32, over {STEPS} steps:"]))
+        show(f"{'':<22}" + "".join(f"{name:>11}" for name in TOLERANCES))
+        reports = {}
+        with _scratch_folder(config, args.on_device, launchers) as scratch:
             with _silenced():
-                reports[name] = check(tested, cases[name], scratch / name, reference)
-            show(f"{name:<22}{_describe(cases[name], reports[name])}")
+                reference = launchers.on_leader(lambda: train_reference(plan.reference, scratch / "reference"))
+            for name in dict.fromkeys(args.only or plan.cases):
+                with _silenced():
+                    reports[name] = check(plan.tested, plan.cases[name], scratch / name, reference, launchers)
+                show(f"{name:<22}{_describe(plan.cases[name], reports[name])}")
     problem = _problem(reports)
-    if args.json:
-        print_json({"ok": not problem, "tolerances": TOLERANCES, "cases": reports, "notes": notes})
+    if args.json and launchers.leads:
+        print_json({"ok": not problem, "tolerances": TOLERANCES, "cases": reports, "notes": plan.notes})
     if problem:
         raise problem
     show("Every case that applies trains the same model.")
+
+
+def _plan_on_device(config: Config, real: Run, place: Place) -> Plan:
+    shrunk, notes = shrink(config, real.processes)
+    ranks = counted(real.processes, f"{real.hardware.device_type} rank")
+    notes.append(f"Each case runs on {ranks}. The real run's precision is {real.config['precision']}.")
+    return Plan(shrunk, on_devices_of(real, place, shrunk), device_cases(real), notes)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -87,16 +109,24 @@ def _describe(case: Case, report: Report) -> str:
 
 
 @contextmanager
-def _scratch_folder(config: Config, on_device: bool) -> Iterator[Path]:
+def _scratch_folder(config: Config, on_device: bool, launchers: Solo) -> Iterator[Path]:
     """On devices it lies beside the real run's folder, where every node must be able to see it."""
-    parent = Path(str(config["run"]["dir"] or "runs/run")).expanduser().absolute().parent
-    parent = next(each for each in (parent, *parent.parents) if each.is_dir())
-    try:
-        scratch = tempfile.TemporaryDirectory(prefix="lmexp-verify-", dir=parent if on_device else None)
-    except OSError as error:
-        raise UserError(f"Cannot write to {parent}: {error.strerror}. Choose another run.dir.") from None
-    with scratch:
-        yield Path(scratch.name)
+
+    def create() -> tuple[Path, str]:
+        beside = Path(str(config["run"]["dir"] or "runs/run")).expanduser().absolute()
+        parent = next(each for each in beside.parents if each.is_dir()) if on_device else None
+        try:
+            folder = tempfile.TemporaryDirectory(prefix="lmexp-verify-", dir=parent, ignore_cleanup_errors=True)
+        except OSError as error:
+            raise UserError(f"Cannot make a scratch folder in {parent}: {error.strerror}.") from None
+        path = Path(stack.enter_context(folder))
+        stack.enter_context(writer_lock(path))
+        return path, writer_of(path)
+
+    with ExitStack() as stack:
+        scratch, writer = launchers.on_leader(create)
+        launchers.on_each(lambda: await_folder(scratch, writer))
+        yield scratch
 
 
 @contextmanager

@@ -2,21 +2,27 @@
 
 import importlib.util
 import os
+import pickle
 import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from lmexp import signals
 from lmexp.config import Config
 from lmexp.console import say
 from lmexp.contracts import Metrics
 from lmexp.errors import RunError, UserError, explain
-from lmexp.launch.place import Place, find_place, join, outside_place
-from lmexp.launch.rank import Task, carry_out, out_of_memory_explained, share
+from lmexp.launch.job_store import Failure, JobStore
+from lmexp.launch.network import meeting_point
+from lmexp.launch.place import Place, outside_place
+from lmexp.launch.rank import Job, Outcome, carry_out, needs_group
+from lmexp.launch.rendezvous import Solo
+from lmexp.launch.restarts import default_folder
+from lmexp.launch.session import is_leader, meet, session
+from lmexp.launch.shared_folder import await_folder
 from lmexp.launch.watchdog import Watchdog
 from lmexp.launch.workers import devices_asked_for, run_in_workers
 from lmexp.run import Run
@@ -24,17 +30,13 @@ from lmexp.run.defaults import inherit_choices
 from lmexp.run.evaluation import Evaluation
 from lmexp.run.opening import Attempt, Origin, open_attempt
 from lmexp.run.start import find_start
-from lmexp.store import RunFolder
+from lmexp.store.lock import writer_of
+from lmexp.store.secrets import redact
 
-Outcome = dict[str, Any]
-"""`result.json`'s contents and the run's `folder`; and `announced`, if the user has heard how it ended."""
+__all__ = ["Outcome", "evaluate", "is_leader", "make_run", "resume_command", "train"]
 
-
-class Job(NamedTuple):
-    """What a launch has prepared. It is empty on a node that hears its task from node 0."""
-
-    task: Task | Outcome | None = None  # an outcome, if there is nothing left to do
-    folder: RunFolder | None = None  # in which to record a failure
+Prepare = Callable[[], AbstractContextManager[Job | Outcome]]
+"""Gives an outcome if there is nothing left to do."""
 
 
 def train(
@@ -44,63 +46,74 @@ def train(
     saved_tokenizer: Path | None = None,
     fresh_workers: bool = False,
     choose_folder: Callable[[Run], Path] | None = None,
+    alone: bool = False,
 ) -> Outcome:
     """Start or continue a run. One that a signal stopped ends the program.
 
     With `fresh_workers` the run is one of several: this process does not train, and outlives the run's failure.
+    With `alone` it is this launcher's own, and the others take no part.
     """
-    run = make_run(inherit_choices(config), saved_tokenizer)
 
     @contextmanager
-    def prepare() -> Iterator[Job]:
-        if choose_folder:
-            run.config["run"]["dir"] = str(choose_folder(run))
+    def prepare() -> Iterator[Job | Outcome]:
+        settings = run.config["run"]
+        settings["dir"] = str(choose_folder(run) if choose_folder else settings["dir"] or default_folder())
         with open_attempt(run, origin) as attempt:
+            folder = attempt.folder
             if attempt.ended:
-                result = attempt.folder.result or {}
-                say(f"{attempt.folder.path} has already {result['status']}, at step {result['step']}.")
-                yield Job(result | {"folder": str(attempt.folder.path), "announced": True})
+                result = folder.result or {}
+                say(f"{folder.path} has already {result['status']}, at step {result['step']}.")
+                yield result | {"folder": str(folder.path), "announced": True}
             else:
-                yield Job(partial(_train, attempt), attempt.folder)
+                yield Job(run, partial(_train, attempt), folder, writer_of(folder.path))
 
-    return _launch(run, prepare, fresh_workers)
+    with session(config["hw"]):
+        run = make_run(inherit_choices(config), saved_tokenizer, alone=alone)
+        return _launch(run, Solo() if alone else meet(run.hardware), prepare, fresh_workers)
 
 
 def evaluate(config: Config) -> Metrics:
     """Score the weights that `config` would start from."""
-    run = make_run(config, kind=Evaluation)
 
     @contextmanager
     def prepare() -> Iterator[Job]:
         _ = run.grid, run.evals, find_start(run, None)  # refuse before any worker starts
-        yield Job(partial(_evaluate, run))
+        yield Job(run, partial(_evaluate, run))
 
-    return _launch(run, prepare, fresh_workers=False)
+    with session(config["hw"]):
+        run = make_run(config, kind=Evaluation)
+        return _launch(run, meet(run.hardware), prepare, fresh_workers=False)
 
 
-def make_run(config: Config, saved_tokenizer: Path | None = None, kind: type[Run] = Run) -> Run:
+def make_run(config: Config, saved_tokenizer: Path | None = None, kind: type[Run] = Run, alone: bool = False) -> Run:
     """A run that this node can start."""
-    place = outside_place()
+    place = None if alone else outside_place()
     run = kind(config, saved_tokenizer, place.processes if place else None)
     hardware = run.hardware
     devices_asked_for.add(hardware.device_type)
-    if place:
-        if hardware.devices not in (None, place.local_processes):
-            raise UserError(
-                f"hw.devices={hardware.devices}, but the launcher started {place.local_processes} processes on "
-                "this node: set hw.devices=null."
-            )
-    elif hardware.nodes > 1 and not hardware.master_addr:
-        raise UserError(f"hw.nodes={hardware.nodes} needs hw.master_addr, the address of node 0.")
-    elif hardware.launcher == "deepspeed" and not importlib.util.find_spec("deepspeed"):
-        raise UserError("hw.launcher=deepspeed needs DeepSpeed: install lmexp's `deepspeed` extra.")
-    hardware.require(1 if place else run.processes // hardware.nodes, run.config["train"]["compile"])
+    if not place:
+        workers = run.processes // hardware.nodes
+        if hardware.nodes > 1:
+            meeting_point(Place(), hardware)
+        if hardware.launcher == "deepspeed" and not importlib.util.find_spec("deepspeed"):
+            raise UserError("hw.launcher=deepspeed needs DeepSpeed: install lmexp's `deepspeed` extra.")
+    elif place.whole_node:
+        workers = hardware.devices or hardware.device_count() or 1
+        run = kind(config, saved_tokenizer, place.processes * workers)
+    else:
+        workers = 1
+        check_devices(run, place.local_processes)
+    hardware.require(workers, run.config["train"]["compile"])
     return run
 
 
-def is_leader() -> bool:
-    """Whether this process is the one that speaks for a launch."""
-    return (outside_place() or Place()).rank == 0
+def check_devices(run: Run, local_processes: int) -> None:
+    """Where a launcher starts a process for each device."""
+    if run.hardware.devices not in (None, local_processes):
+        raise UserError(
+            f"hw.devices={run.hardware.devices}, but the launcher started {local_processes} processes on "
+            "this node: set hw.devices=null."
+        )
 
 
 def resume_command(outcome: Outcome) -> str:
@@ -110,7 +123,6 @@ def resume_command(outcome: Outcome) -> str:
 def _train(attempt: Attempt) -> Outcome:
     from lmexp.run import training
 
-    _activate(attempt.run)
     return training.train(attempt) | {"folder": str(attempt.folder.path)}
 
 
@@ -118,83 +130,84 @@ def _evaluate(run: Run) -> Outcome:
     from lmexp.parallel.votes import Interrupted
     from lmexp.run import training
 
-    _activate(run)
     try:
         return training.evaluate(run)
     except Interrupted:
         return {"signalled": True}
 
 
-def _activate(run: Run) -> None:
-    place = outside_place() or find_place() or Place()
-    run.hardware.activate(place.local_rank, place.local_processes)
-
-
-def _launch(run: Run, prepare: Callable[[], AbstractContextManager[Job]], fresh_workers: bool) -> Outcome:
+def _launch(run: Run, launchers: Solo, prepare: Prepare, fresh_workers: bool) -> Outcome:
     import torch
 
     torch.set_num_threads(1)  # a forked worker would hang on a thread pool that it did not inherit
-    place = outside_place()
     with ExitStack() as stack:
-        if place:
-            job = _prepare_on_rank_0(run, place, lambda: stack.enter_context(prepare()))
-        elif run.hardware.node_rank == 0:
-            job = stack.enter_context(prepare())
-        else:
-            _ = run.grid  # so that this node too refuses a bad config, and does not wait for node 0
-            job = Job()
+        job = _prepare_on_leader(run, launchers, lambda: stack.enter_context(prepare()))
+        if not isinstance(job, Job):
+            return job
+        job_store = launchers.new_job_store()
         with signals.deferred():
             try:
-                outcome = _execute(run, job, fresh_workers)
+                outcome = _execute(job, launchers.place, job_store, fresh_workers)
             except Exception as error:
                 _, message = explain(error)
-                _record_failure(job.folder, message)
+                if launchers.leads:
+                    _record_failure(job, message)
                 if not fresh_workers:
                     raise
                 return {"status": "failed", "error": message}
-            if outcome.get("signalled") and job.folder and is_leader():
+            if outcome.get("signalled") and job.folder and launchers.leads:
                 say(f"Saved step {outcome['step']} and stopped. Continue with: {resume_command(outcome)}")
     if outcome.get("signalled"):
         signals.exit_stopped()
-    return outcome | ({"announced": True} if run.hardware.node_rank else {})  # by node 0
+    return outcome
 
 
-def _execute(run: Run, job: Job, fresh_workers: bool) -> Outcome:
-    task, hardware, place = job.task, run.hardware, outside_place()
-    needs_group = run.processes > 1 or run.layout.needs_process_group
-    if isinstance(task, dict):
-        if place or hardware.nodes == 1:
-            return task
-        task = partial(dict, task)  # the other nodes are waiting to hear it
-    if task and place:
-        return carry_out(task, place, Watchdog(os.getppid()), partial(_report_failure, job.folder))
-    if task and not (needs_group or fresh_workers):
-        with out_of_memory_explained():
-            return task()
-    return run_in_workers(task, hardware, run.processes // hardware.nodes, needs_group)
+def _prepare_on_leader(run: Run, launchers: Solo, prepare: Callable[[], Job | Outcome]) -> Job | Outcome:
+    """The leader's config and folder are everyone's. No rank starts before every node has opened the data."""
+    if launchers.place.processes == 1:
+        return prepare()
+    job: Job | Outcome = {}
+
+    def lead() -> bytes:
+        nonlocal job
+        return pickle.dumps(job := prepare())
+
+    def follow() -> None:
+        nonlocal job
+        if not launchers.leads and isinstance(job := pickle.loads(prepared), Job):
+            if job.folder:
+                await_folder(job.folder.path, job.writer)
+            if (ours := _ranks_of(run)) != theirs:
+                raise UserError(f"This node would make it {ours}, and the first {theirs}: give all the same hw.")
+            _ = job.run.grid, job.run.evals
+
+    prepared, theirs = launchers.on_leader(lambda: (lead(), _ranks_of(run)))
+    launchers.on_each(follow)
+    return job
 
 
-def _prepare_on_rank_0(run: Run, place: Place, prepare: Callable[[], Job]) -> Job:
-    """Under someone else's launcher, rank 0's config and folder are everyone's, and so is its refusal."""
-    join(place, run.hardware)
-    prepared: Any = None
-    if place.rank == 0:
-        try:
-            prepared = prepare()
-        except UserError as error:
-            prepared = error
-    prepared = share(prepared)
-    if isinstance(prepared, UserError):
-        raise prepared
-    return prepared
+def _ranks_of(run: Run) -> str:
+    return f"{run.processes} {run.hardware.device_type} ranks"
 
 
-def _record_failure(folder: RunFolder | None, message: str) -> None:
-    if folder:
-        with suppress(RunError, OSError):  # the disk may be what failed
-            folder.write_result("failed", error=message)
+def _execute(job: Job, place: Place, job_store: JobStore | None, fresh_workers: bool) -> Outcome:
+    if not fresh_workers:
+        if job_store and outside_place() and job.run.processes == place.processes:
+            return carry_out(job, place, job_store, Watchdog(os.getppid(), partial(_report, job), job_store))
+        if not needs_group(job.run):
+            job.run.hardware.activate()
+            return job.do()
+    return run_in_workers(job, place, job_store)
 
 
-def _report_failure(folder: RunFolder | None, message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
-    _record_failure(folder, message)
+def _record_failure(job: Job, message: str) -> None:
+    with suppress(RunError, OSError):  # the disk may be what failed
+        if job.folder and writer_of(job.folder.path) == job.writer:
+            job.folder.write_result("failed", error=message)
+
+
+def _report(job: Job, failure: Failure, speaks: bool) -> None:
+    """From a rank that an outside launcher started."""
+    if speaks:
+        print(f"error: {redact(str(failure))}", file=sys.stderr, flush=True)
+        _record_failure(job, str(failure))

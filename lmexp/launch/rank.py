@@ -2,19 +2,23 @@
 
 import os
 import pickle
+import signal
 import sys
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lmexp import signals
-from lmexp.errors import RunError, explain
-from lmexp.hardware import Hardware
-from lmexp.launch.place import Place, find_place, join
+from lmexp.console import outlive_the_reader
+from lmexp.errors import RunError, UserError, explain
+from lmexp.launch.job_store import Failure, JobStore, join
+from lmexp.launch.place import Place
 from lmexp.launch.watchdog import Watchdog
+from lmexp.run import Run
+from lmexp.store import RunFolder
+from lmexp.store.lock import writing_as
 
 MEMORY_ADVICE = (
     "Lower train.micro_batch_size, or try train.activation_checkpointing=true, precision=bf16_mixed, "
@@ -22,17 +26,37 @@ MEMORY_ADVICE = (
     "experiment, and `lmexp plan` estimates each."
 )
 
-Task = Callable[[], dict[str, Any]]
+Outcome = dict[str, Any]
+"""`result.json`'s contents and the run's `folder`; and `announced`, if the user has heard how it ended."""
+
+
+@dataclass
+class Job:
+    """What the first launcher has prepared for every rank."""
+
+    run: Run
+    task: Callable[[], Outcome]
+    folder: RunFolder | None = None
+    writer: str = ""  # that holds the folder's lock
+
+    def do(self) -> Outcome:
+        writing = writing_as(self.writer, self.folder.path) if self.folder else nullcontext()
+        try:
+            with writing, out_of_memory_explained():
+                return self.task()
+        except SystemExit as exit:  # signals are only noted here, so this is a component's doing
+            raise RunError(f"Rank {os.environ.get('RANK', 0)} called sys.exit({exit.code!r}) in mid-run.") from None
 
 
 @dataclass
 class Orders:
     """From a launcher to its workers."""
 
-    task: Task | None  # None on all nodes but the first, which sends its own
-    hardware: Hardware
+    job: Job
+    launcher: Place
     launcher_pid: int
-    needs_group: bool
+    workers: int
+    job_store: JobStore | None  # None if there is no other launcher
     scratch: Path
 
 
@@ -48,60 +72,49 @@ def out_of_memory_explained() -> Iterator[None]:
         raise
 
 
-def share(value: Any) -> Any:
-    """Rank 0's value, on every rank."""
-    import torch.distributed as dist
-
-    box = [value]
-    dist.broadcast_object_list(box, 0)
-    return value if dist.get_rank() == 0 else box[0]
+def needs_group(run: Run) -> bool:
+    return run.processes > 1 or run.layout.needs_process_group
 
 
-def carry_out(task: Task, place: Place, watchdog: Watchdog, on_error: Callable[[str], None]) -> dict[str, Any]:
-    """Run the task with the other ranks. A failure ends the process, and only one rank of a node reports it."""
+def carry_out(job: Job, place: Place, meeting: JobStore | str, watchdog: Watchdog) -> Outcome:
+    """Do the job with the other ranks, and return rank 0's outcome. A failure ends the process."""
     import torch.distributed as dist
 
     try:
-        if dist.is_initialized():
+        if needs_group(job.run):
+            join(place, job.run.hardware, meeting)
             watchdog.watch_siblings()
-        with out_of_memory_explained():
-            outcome = task()
-        if dist.is_initialized():
-            outcome = share(outcome)  # also a barrier: rank 0 has written all there is to write
-        watchdog.siblings = []
-        return outcome
-    except Exception as error:
-        # Ranks fail in turn when one does, or all alike. Whoever finds no sibling gone speaks for them.
-        time.sleep(0.5 * (place.local_rank + 1) if watchdog.siblings else 0)
-        status, message = explain(error)
-        if watchdog.sibling_has_ended():
-            time.sleep(1)
         else:
-            prefix = f"Rank {place.rank} failed:\n" if message.startswith("Traceback") else ""
-            on_error(prefix + message)
-        sys.stdout.flush()
-        os._exit(status)  # a clean exit would wait for collectives that never end
+            job.run.hardware.activate()
+        outcome = [job.do()]
+        if dist.is_initialized():
+            dist.broadcast_object_list(outcome, 0)  # also a barrier: rank 0 has written all there is to write
+    except (UserError, RunError) as error:
+        watchdog.fail(error, place.local_rank)
+    except BaseException as error:
+        watchdog.fail(RunError(f"Rank {place.rank} failed:\n{explain(error)[1]}"), place.local_rank)
+    watchdog.close()
+    return outcome[0]
 
 
 def work(orders: Orders) -> None:
-    """A worker that we started. It leaves its outcome, or its error, in the launcher's scratch folder."""
+    """A worker that we started. It leaves its outcome, or its failure, in the launcher's scratch folder."""
+    signal.set_wakeup_fd(-1)  # a fork has the launcher's
     signals.handle(signals.note)
-    watchdog = Watchdog(orders.launcher_pid, orders.scratch / "stop")
-    place = find_place() or Place()
-    hardware = orders.hardware
+    signal.signal(signal.SIGUSR2, signals.note)  # Slurm sends submitit's warning to every process of a step
+    outlive_the_reader()
+    index, scratch = int(os.environ["LOCAL_RANK"]), orders.scratch
+    place = orders.launcher.of_worker(index, orders.workers)
+    (scratch / f"rank_{place.rank}_pid_{os.getpid()}").touch()
 
-    def task() -> dict[str, Any]:
-        return (share(orders.task) if hardware.nodes > 1 else orders.task)()  # type: ignore[misc]
+    def report(failure: Failure, speaks: bool) -> None:
+        with suppress(FileExistsError), (scratch / "failure").open("xb") as file:  # the first has the cause
+            pickle.dump(failure, file)
 
-    def leave(name: str, value: object) -> None:
-        (orders.scratch / name).write_bytes(pickle.dumps(value))
-
-    if orders.needs_group:
-        join(place, hardware, str(orders.scratch / "store") if hardware.nodes == 1 else None)
-    (orders.scratch / "joined").touch()
-    outcome = carry_out(task, place, watchdog, on_error=lambda message: leave("error", message))
-    if place.local_rank == 0:
-        leave("outcome", outcome)
+    watchdog = Watchdog(orders.launcher_pid, report, orders.job_store, scratch / "stop")
+    outcome = carry_out(orders.job, place, orders.job_store or str(scratch / "store"), watchdog)
+    if index == 0:
+        (scratch / "outcome").write_bytes(pickle.dumps(outcome))
     _leave_group()
 
 

@@ -19,7 +19,8 @@ from lmexp.config.composition import choices_of, finish, suggestion
 from lmexp.config.keys import is_layout, key_of
 from lmexp.console import say, warn
 from lmexp.errors import UserError
-from lmexp.launch.jobs import is_leader, make_run, train
+from lmexp.launch.jobs import make_run, train
+from lmexp.launch.session import is_leader
 from lmexp.run import Run
 from lmexp.run.opening import Origin, changes_from, experiment_hash
 from lmexp.store import RunFolder, is_run
@@ -53,7 +54,8 @@ class Sweep:
             choose = partial(self.folder_of, overrides=overrides)
             outcome = train(config, origin, fresh_workers=True, choose_folder=choose)
         if outcome["status"] in ("failed", "diverged"):
-            warn(f"The job {label} {outcome['status']}. {outcome.get('error', '')}".rstrip())
+            if is_leader():
+                warn(f"The job {label} {outcome['status']}. {outcome.get('error', '')}".rstrip())
             return self.worst
         metric, metrics = config["run"]["metric"], outcome["metrics"]
         if metric not in metrics and (self.searches or metric != DEFAULT_METRIC):

@@ -8,6 +8,8 @@ from typing import Any
 from lmexp.config import Config, apply_overrides
 from lmexp.errors import RunError, UserError
 from lmexp.launch.jobs import make_run, train
+from lmexp.launch.place import Place
+from lmexp.launch.rendezvous import Solo
 from lmexp.run import Run
 from lmexp.run.opening import Origin
 from lmexp.run.shrinking import STEPS
@@ -59,28 +61,36 @@ def device_cases(real: Run) -> dict[str, Case]:
     }
 
 
-def on_devices_of(real: Run, shrunk: Config) -> Config:
+def on_devices_of(real: Run, place: Place, shrunk: Config) -> Config:
     """Every layout then has the same processes, and saves while it trains."""
     hw = real.config["hw"] | {"timeout_minutes": min(real.hardware.timeout_minutes, TIMEOUT_MINUTES)}
-    if not real.given_processes:
-        hw["devices"] = real.processes // real.hardware.nodes
+    if place.whole_node:
+        hw["devices"] = real.processes // place.processes
     return shrunk | {"hw": hw, "checkpoint": shrunk["checkpoint"] | {"every": STEPS // 2}}
 
 
 def train_reference(shrunk: Config, folder: Path) -> RunFolder:
-    return _train(_configs(shrunk, ["parallel=single"], folder), folder)
+    return _train(_configs(shrunk, ["parallel=single"], folder), folder, alone=True)
 
 
-def check(config: Config, case: Case, folder: Path, reference: RunFolder) -> Report:
+def check(config: Config, case: Case, folder: Path, reference: RunFolder, launchers: Solo) -> Report:
+    """Every launcher makes this call, and gets the same report."""
     if case.pointless:
         return {"status": "skipped", "reason": case.pointless}
-    attempts = _configs(config, case.attempts, folder)
+    attempts, alone = _configs(config, case.attempts, folder), launchers.place.processes == 1
+
+    def check_config() -> None:
+        run = make_run(attempts[0], alone=alone)
+        if launchers.leads:
+            run.check()
+
     try:
-        make_run(attempts[0]).check()
+        launchers.on_each(check_config)
     except UserError as refusal:
         return {"status": "skipped", "reason": str(refusal)}
     try:
-        differences = _differences(_train(attempts, folder), reference)
+        trained = _train(attempts, folder, alone)
+        differences = launchers.on_leader(lambda: _differences(trained, reference))
     except (UserError, RunError) as error:
         return {"status": "failed", "reason": str(error)}
     agrees = all(differences[name] <= tolerance for name, tolerance in case.tolerances.items())
@@ -92,9 +102,9 @@ def _configs(config: Config, attempts: list[str], folder: Path) -> list[Config]:
     return [apply_overrides(config, attempt.split()) for attempt in attempts]
 
 
-def _train(attempts: list[Config], folder: Path) -> RunFolder:
+def _train(attempts: list[Config], folder: Path, alone: bool) -> RunFolder:
     for attempt in attempts:
-        outcome = train(attempt, Origin(), fresh_workers=True)
+        outcome = train(attempt, Origin(), fresh_workers=True, alone=alone)
         if outcome["status"] in ("failed", "diverged"):
             raise RunError(f"The shrunk run {outcome['status']}. {outcome.get('error', '')}")
     return RunFolder(folder)

@@ -1,35 +1,83 @@
-"""A rank must not outlive its launcher, nor wait for ever on a rank that has died."""
+"""A rank must not outlive its launcher, nor wait for ever on a rank that has died or been stopped."""
 
 import os
 import signal
 import socket
+import sys
 import threading
 import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 
 from lmexp import signals
+from lmexp.errors import RunError, explain
+from lmexp.launch.job_store import Failure, JobStore, first_failure, reported_failure
 
 POLL_SECONDS = 0.1
+STORE_POLL_SECONDS = 1
 GRACE_SECONDS = 5  # for the launcher to see which rank died first
+STOPPED_SECONDS = 20
+
+
+def _status(process: psutil.Process) -> str:
+    with suppress(psutil.NoSuchProcess):
+        if process.is_running():
+            return process.status()
+    return psutil.STATUS_ZOMBIE
 
 
 def _has_ended(process: psutil.Process) -> bool:
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+    return _status(process) == psutil.STATUS_ZOMBIE
+
+
+class StopTimer:
+    """It counts polls, so that no time passes while the whole job is suspended. A debugger's stop does not count."""
+
+    def __init__(self) -> None:
+        self.polls: Counter[int] = Counter()
+
+    def overdue(self, ranks: Mapping[int, psutil.Process]) -> int | None:
+        """A rank that has been stopped for too long."""
+        stopped = [rank for rank, process in ranks.items() if _status(process) == psutil.STATUS_STOPPED]
+        self.polls = Counter({rank: self.polls[rank] + 1 for rank in stopped})
+        return next((rank for rank in stopped if self.polls[rank] * POLL_SECONDS > STOPPED_SECONDS), None)
+
+
+def stopped_failure(rank: int) -> RunError:
+    return RunError(
+        f"Rank {rank} was stopped, as by SIGSTOP, and kept the others waiting for {STOPPED_SECONDS} s. "
+        "The same command continues from the last checkpoint."
+    )
 
 
 class Watchdog:
-    """A thread, because a rank that is stuck in a collective runs no signal handler."""
+    """A thread, because a rank that is stuck in a collective runs no signal handler.
 
-    def __init__(self, launcher_pid: int, stop_file: Path | None = None) -> None:
+    `report` gets the job's failure, and whether no other rank is known to have had it first.
+    """
+
+    def __init__(
+        self,
+        launcher_pid: int,
+        report: Callable[[Failure, bool], None],
+        job_store: JobStore | None,
+        stop_file: Path | None = None,
+    ) -> None:
+        self.launcher, self.report = psutil.Process(launcher_pid), report
+        self.store = job_store.connect() if job_store else None
         self.stop_file = stop_file  # appears when our own launcher gets a signal
-        self.launcher = psutil.Process(launcher_pid)
-        self.siblings: list[psutil.Process] = []
-        threading.Thread(target=self._watch, daemon=True).start()
+        self.stop_timer = None if stop_file else StopTimer()  # our own launcher has one
+        self.siblings: dict[int, psutil.Process] = {}
+        self.failure: Failure | None = None
+        self.speaks = False
+        self.deciding, self.exiting, self.closed = threading.Lock(), threading.Lock(), threading.Event()
+        self.thread = threading.Thread(target=self._watch, daemon=True)
+        self.thread.start()
 
     def watch_siblings(self) -> None:
         """A collective. Siblings are the ranks that share our parent."""
@@ -38,17 +86,54 @@ class Watchdog:
         family = (socket.gethostname(), os.getppid())
         ranks = [(family, os.getpid())] * dist.get_world_size()
         dist.all_gather_object(ranks, ranks[0])
-        pids = [pid for other, pid in ranks if other == family and pid != os.getpid()]
-        self.siblings = [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
+        pids = {rank: pid for rank, (other, pid) in enumerate(ranks) if other == family and pid != os.getpid()}
+        self.siblings = {rank: psutil.Process(pid) for rank, pid in pids.items() if psutil.pid_exists(pid)}
 
-    def sibling_has_ended(self) -> bool:
-        return any(map(_has_ended, self.siblings))
+    def close(self) -> None:
+        self.closed.set()
+        self.thread.join()
+
+    def fail(self, own: Failure, local_rank: int) -> NoReturn:
+        """Ranks fail in turn when one does, or all alike, so give the cause time to show."""
+        time.sleep(0.5 * (local_rank + 1) if self.siblings or self.store else 0)
+        self._note(own)
+        self._exit()
+
+    def _note(self, failure: Failure, heard: bool = False) -> None:
+        with self.deciding:
+            if not self.failure:
+                self.failure = first_failure(self.store, failure) if self.store and not heard else failure
+                self.speaks = self.failure is failure and not heard
+
+    def _exit(self) -> NoReturn:
+        assert self.failure
+        with self.exiting:
+            self.report(self.failure, self.speaks)
+            sys.stdout.flush()
+            if self.store:  # which this process may host, while the others have yet to ask it
+                time.sleep(1.5 * STORE_POLL_SECONDS)
+            os._exit(explain(self.failure)[0])  # a clean exit would wait for collectives that never end
 
     def _watch(self) -> None:
-        alone_seconds = 0.0
-        while not _has_ended(self.launcher) and alone_seconds < GRACE_SECONDS:
+        polls = failing_polls = 0
+        while not self.closed.wait(POLL_SECONDS):
+            if _has_ended(self.launcher):
+                os._exit(1)
             if self.stop_file and self.stop_file.exists():
                 signals.note(signal.SIGTERM)
-            time.sleep(POLL_SECONDS)
-            alone_seconds = alone_seconds + POLL_SECONDS if self.sibling_has_ended() else 0
-        os._exit(1)
+            polls += 1
+            if not self.failure:
+                self._look_for_failure(asks_store=polls % round(STORE_POLL_SECONDS / POLL_SECONDS) == 0)
+            elif (failing_polls := failing_polls + 1) * POLL_SECONDS > GRACE_SECONDS:
+                self._exit()
+
+    def _look_for_failure(self, asks_store: bool) -> None:
+        siblings = self.siblings
+        if ended := [rank for rank, process in siblings.items() if _has_ended(process)]:
+            self._note(RunError(f"Rank {ended[0]} ended in mid-run. The system may have killed it for its memory."))
+        elif self.stop_timer and (rank := self.stop_timer.overdue(siblings)) is not None:
+            self._note(stopped_failure(rank))
+            with suppress(psutil.NoSuchProcess):
+                siblings[rank].kill()
+        elif asks_store and self.store and (failure := reported_failure(self.store)):
+            self._note(failure, heard=True)

@@ -9,21 +9,24 @@ import os
 import pickle
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import psutil
 
 from lmexp import signals
-from lmexp.errors import RunError, UserError
-from lmexp.hardware import Hardware
-from lmexp.launch.place import LOOPBACK
-from lmexp.launch.rank import MEMORY_ADVICE, Orders, Task, work
+from lmexp.errors import RunError
+from lmexp.launch.job_store import Failure, JobStore, first_failure
+from lmexp.launch.network import LOOPBACK, is_listening
+from lmexp.launch.place import Place, outside_place
+from lmexp.launch.rank import MEMORY_ADVICE, Job, Orders, Outcome, work
+from lmexp.launch.watchdog import POLL_SECONDS, StopTimer, stopped_failure
 
 devices_asked_for: set[str] = set()
 """Their types. Once this process has asked an accelerator's driver anything, even a CPU run fails in its forks."""
@@ -33,82 +36,104 @@ class Exit(NamedTuple):
     """How the workers ended."""
 
     status: int = 0  # negative for a signal
-    rank: int | None = None  # the first to fail, if the launcher says
+    worker: int | None = None  # the first to fail, if the launcher says
 
 
-def run_in_workers(task: Task | None, hardware: Hardware, processes: int, needs_group: bool) -> dict[str, Any]:
-    """The task's outcome. Signals are passed on to the workers, and are the caller's to defer."""
+def run_in_workers(job: Job, place: Place, job_store: JobStore | None) -> Outcome:
+    """Signals are passed on to the workers, and are the caller's to defer."""
     with tempfile.TemporaryDirectory(prefix="lmexp-") as scratch:
-        orders = Orders(task, hardware, os.getpid(), needs_group, Path(scratch))
+        orders = Orders(job, place, os.getpid(), job.run.processes // place.processes, job_store, Path(scratch))
         sys.stdout.flush()  # or a forked worker would print it again
-        launcher = _torchrun if hardware.launcher == "torchrun" else _deepspeed
-        with _relaying_signals(orders):
-            status, rank = launcher(orders, processes)
+        start = _deepspeed if job.run.hardware.launcher == "deepspeed" and not outside_place() else _torchrun
+        with _supervising(orders) as failures:
+            ended = start(orders)
         if (orders.scratch / "outcome").exists():
             return pickle.loads((orders.scratch / "outcome").read_bytes())
-        if (orders.scratch / "error").exists() and status >= 0:
-            message = pickle.loads((orders.scratch / "error").read_bytes())
-            raise UserError(message) if status == 2 else RunError(message)
-    if signals.received or -status in signals.STOP_SIGNALS:  # before the workers had anything to save
+        if ended.status >= 0:
+            with suppress(FileNotFoundError, EOFError):
+                failures.append(pickle.loads((orders.scratch / "failure").read_bytes()))
+    failure = _share(failures[0] if failures else _unexplained(ended, orders), job_store)
+    if not failures and (signals.received or -ended.status in signals.STOP_SIGNALS):  # before there was work to save
         signals.exit_stopped()
-    who = "A worker" if rank is None else f"Rank {rank}"
+    raise failure
+
+
+def _unexplained(ended: Exit, orders: Orders) -> RunError:
+    status, index = ended
+    who = "A worker" if index is None else f"Rank {orders.launcher.of_worker(index, orders.workers).rank}"
     if status == -signal.SIGKILL:
-        raise RunError(f"{who} was killed by SIGKILL. If the system ran out of memory: {MEMORY_ADVICE}")
-    raise RunError(f"{who} ended with {signal.Signals(-status).name if status < 0 else f'status {status}'}.")
+        return RunError(f"{who} was killed by SIGKILL. If the system ran out of memory: {MEMORY_ADVICE}")
+    return RunError(f"{who} ended with {signal.Signals(-status).name if status < 0 else f'status {status}'}.")
+
+
+def _share(failure: Failure, job_store: JobStore | None) -> Failure:
+    """Tell the other launchers' workers, unless one of them has failed first."""
+    return first_failure(job_store.connect(), failure) if job_store and is_listening(job_store.address) else failure
 
 
 @contextmanager
-def _relaying_signals(orders: Orders) -> Iterator[None]:
-    """Through a file, which also reaches a worker that has yet to start.
+def _supervising(orders: Orders) -> Iterator[list[Failure]]:
+    """Pass signals on, and end the job if a worker stays stopped. The list then holds that failure."""
+    workers: dict[int, psutil.Process] = {}
+    failures: list[Failure] = []
 
-    From a thread, because Python's handlers do not run while torch waits for another node.
-    """
+    def find_workers() -> None:
+        for file in orders.scratch.glob("rank_*"):
+            rank, pid = map(int, file.name.split("_")[1::2])
+            with suppress(psutil.NoSuchProcess):
+                workers[rank] = workers.get(rank) or psutil.Process(pid)
 
-    def relay() -> None:
-        if signals.received or wakeups.recv(1):
-            (orders.scratch / "stop").touch()
-            if orders.hardware.nodes > 1 and not (orders.scratch / "joined").exists():
-                shutil.rmtree(orders.scratch, ignore_errors=True)
-                os._exit(signals.EXIT_STOPPED)
+    def kill_workers() -> None:
+        for process in list(workers.values()):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
-    wakeups, sender = socket.socketpair()
-    with wakeups, sender:
-        sender.setblocking(False)
-        previous = signal.set_wakeup_fd(sender.fileno())
-        thread = threading.Thread(target=relay, daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            signal.set_wakeup_fd(previous)
-            sender.shutdown(socket.SHUT_WR)
-            thread.join()
+    def quit_now() -> None:
+        kill_workers()
+        shutil.rmtree(orders.scratch, ignore_errors=True)
+
+    def supervise() -> None:
+        timer = StopTimer()
+        while not done.wait(POLL_SECONDS):
+            if len(workers) < orders.workers:
+                find_workers()
+            if signals.received:  # through a file, which also reaches a worker that has yet to start
+                (orders.scratch / "stop").touch()
+            if orders.job.run.processes > 1 and (rank := timer.overdue(workers)) is not None:
+                failures.append(_share(stopped_failure(rank), orders.job_store))
+                kill_workers()
+
+    done = threading.Event()
+    thread = threading.Thread(target=supervise, daemon=True)
+    thread.start()
+    signals.before_forced_exit.append(quit_now)
+    try:
+        yield failures
+    finally:
+        signals.before_forced_exit.remove(quit_now)
+        done.set()
+        thread.join()
 
 
-def _torchrun(orders: Orders, processes: int) -> Exit:
+def _torchrun(orders: Orders) -> Exit:
+    """As a launch on one node, which needs no port. The workers find the other nodes' by themselves."""
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher import LaunchConfig, elastic_launch
 
-    hardware = orders.hardware
+    hardware = orders.job.run.hardware
     forks = hardware.can_fork and devices_asked_for <= {hardware.device_type}
-    settings: dict[str, Any]
-    if hardware.nodes == 1:  # meet through a file: no port to collide on, and nothing that listens
-        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-        backend, endpoint, settings = "c10d", str(orders.scratch / "agent"), {"store_type": "file"}
-    else:
-        backend, endpoint = "static", f"{hardware.master_addr}:{hardware.master_port}"
-        settings = {"rank": hardware.node_rank, "timeout": round(60 * hardware.timeout_minutes)}
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     config = LaunchConfig(
-        min_nodes=hardware.nodes,
-        max_nodes=hardware.nodes,
-        nproc_per_node=processes,
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=orders.workers,
         logs_specs=DefaultLogsSpecs(str(orders.scratch / "logs")),
         run_id="lmexp",
-        rdzv_backend=backend,
-        rdzv_endpoint=endpoint,
-        rdzv_configs=settings,
-        local_addr=LOOPBACK if hardware.nodes == 1 else None,
+        rdzv_backend="c10d",
+        rdzv_endpoint=str(orders.scratch / "agent"),
+        rdzv_configs={"store_type": "file"},
+        local_addr=LOOPBACK,
         max_restarts=0,
         start_method="fork" if forks else "spawn",
         signals_to_handle="SIGQUIT",  # for those that it handles, it gives the workers only 30 s to save
@@ -123,22 +148,18 @@ def _torchrun(orders: Orders, processes: int) -> Exit:
     try:
         elastic_launch(config, work)(orders)
     except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        if isinstance(failure.message, dict) and not (orders.scratch / "error").exists():  # before it had joined
-            raise RunError(failure.message["extraInfo"]["py_callstack"]) from None
-        return Exit(failure.exitcode, rank)
+        worker, failure = error.get_first_failure()
+        if isinstance(failure.message, dict) and not (orders.scratch / "failure").exists():  # while it started
+            raise _share(RunError(failure.message["extraInfo"]["py_callstack"]), orders.job_store) from None
+        return Exit(failure.exitcode, worker)
     return Exit()
 
 
-def _deepspeed(orders: Orders, processes: int) -> Exit:
-    hardware = orders.hardware
+def _deepspeed(orders: Orders) -> Exit:
     (orders.scratch / "orders").write_bytes(pickle.dumps(orders))
-    nodes = {f"node{index}": list(range(processes)) for index in range(hardware.nodes)}
+    nodes = {"localhost": list(range(orders.workers))}
     options = {
         "world_info": base64.urlsafe_b64encode(json.dumps(nodes).encode()).decode(),
-        "node_rank": hardware.node_rank,
-        "master_addr": hardware.master_addr or LOOPBACK,
-        "master_port": hardware.master_port,
         "log_level": "error",
     }
     command = [sys.executable, "-m", "deepspeed.launcher.launch", *(f"--{k}={v}" for k, v in options.items())]

@@ -53,6 +53,13 @@ def test_one_bad_value_stops_the_sweep_before_it_starts(lmexp, small, grid):
     assert not any(lmexp.folder.iterdir())
 
 
+@pytest.mark.parametrize(
+    "grid", ["seed=range(1000000000)", "seed=range(200) model.layers=range(1,200)", "optimizer.lr=range(0,1,1e-12)"]
+)
+def test_a_grid_that_cannot_be_meant_is_refused_unlisted(lmexp, grid):
+    assert "a grid may have 1 to 10,000" in lmexp("-m", *grid.split(), status=2).stderr
+
+
 def test_any_value_makes_a_safe_folder_name(lmexp, small):
     lmexp("-m", *small, "train.steps=1", f"run.name='../up','{'é' * 200}','{'é' * 201}'", "run.dir=sweep")
     assert [path.name for path in lmexp.folder.iterdir()] == ["sweep"]

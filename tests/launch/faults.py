@@ -3,21 +3,31 @@
 import os
 import resource
 import signal
+import sys
+import time
 
 import torch
 
 from lmexp.evals import Loss
+from lmexp.hardware import Cpu
+from lmexp.launch import watchdog
 from lmexp.optim import Constant
+
+watchdog.STOPPED_SECONDS = 2
 
 
 def act_if_cued(moment):
     """FAULT is `moment:rank:action`."""
     when, rank, action = os.environ.get("FAULT", "::").split(":")
-    if when != moment or rank != os.environ.get("RANK", "0"):
+    if when != moment or rank != os.environ.get("RANK", "0") or os.environ.get("TORCHELASTIC_RESTART_COUNT") == "1":
         return
     if action == "raise":
         raise ZeroDivisionError("a bug on one rank")
-    if action == "allocate":
+    if action == "exit":
+        sys.exit(0)
+    if action.startswith("sleep_"):
+        time.sleep(int(action.removeprefix("sleep_")))
+    elif action == "allocate":
         torch.empty(2**50)
     elif action == "fill_disk":
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -28,7 +38,17 @@ def act_if_cued(moment):
         os.kill(os.getpid(), signal.Signals[action])
 
 
+class SpawningCpu(Cpu):
+    """Its workers start in fresh interpreters, as an accelerator's do."""
+
+    can_fork = False
+
+
 class FaultySchedule(Constant):
+    def __init__(self, total_steps, warmup_steps=None, warmup_fraction=None):
+        act_if_cued("build")
+        super().__init__(total_steps, warmup_steps, warmup_fraction)
+
     def __call__(self, step):
         act_if_cued(f"step{step}")
         return super().__call__(step)

@@ -1,8 +1,15 @@
 """Real signals, crashes and failed writes. Each costs at most the steps since the last checkpoint."""
 
+import os
+import pty
+import signal
+import sys
+import time
+
 import psutil
 import pytest
 
+from lmexp import signals
 from tests.experiments import assert_identical, is_alive, read_result, wait_for_step, wait_until
 from tests.harness import Command, read_metrics
 from tests.launch import faults
@@ -32,6 +39,7 @@ def checkpoints(run):
         ("single", "eval:0:SIGUSR1"),
         ("fsdp", "step5:1:SIGTERM"),
         ("fsdp", "step5:1:launcher_SIGUSR1"),
+        ("single", "step5:0:SIGHUP"),
         ("fsdp", "eval:1:SIGINT"),
         ("pipeline", "eval:0:SIGTERM"),
         pytest.param("deepspeed", "step5:1:launcher_SIGTERM", marks=pytest.mark.full),
@@ -53,6 +61,8 @@ def test_a_signal_saves_and_the_same_command_goes_on(lmexp, small, undisturbed, 
     [
         ("fsdp", "raise", "ZeroDivisionError: a bug on one rank"),
         ("fsdp", "SIGKILL", "Rank 1 was killed by SIGKILL"),
+        ("fsdp", "SIGSTOP", "Rank 1 was stopped"),
+        ("fsdp", "exit", "Rank 1 called sys.exit(0)"),
         ("pipeline", "allocate", "Lower train.micro_batch_size"),
         ("fsdp", "fill_disk", "Rank 1 could not write"),
     ],
@@ -64,7 +74,7 @@ def test_one_ranks_failure_is_shown_once_and_loses_little(lmexp, small, undistur
     assert done.output.count(message) == 1
     assert done.output.count("Traceback") == (action == "raise")
     assert read_result(run)["status"] == "failed"
-    assert checkpoints(run) == ["step_4"]
+    assert checkpoints(run) == (["step_4", "step_6"] if action in ("raise", "allocate") else ["step_4"])
     lmexp(*command)
     assert_identical(run, undisturbed(layout))
 
@@ -92,3 +102,45 @@ def test_replicas_stop_together_though_their_votes_lag(lmexp, small):
     lmexp(*experiment, end, "run.dir=run")
     lmexp(*experiment, end, "run.dir=whole")
     assert_identical(lmexp.folder / "run", lmexp.folder / "whole")
+
+
+@pytest.mark.parametrize("layout", ["single", "ddp"])
+def test_a_second_ctrl_c_does_not_wait_for_a_stuck_rank(lmexp, small, layout):
+    command = [*faults.overrides(small), f"parallel={layout}", "run.dir=run"]
+    started = lmexp.start(*command, env={"FAULT": "step3:0:sleep_1000"})
+    wait_for_step(lmexp.folder / "run", 2)
+    workers = psutil.Process(started.pid).children()
+    os.kill(started.pid, signal.SIGINT)
+    time.sleep(1)
+    os.kill(started.pid, signal.SIGINT)
+    started.wait(130)
+    wait_until(lambda: not any(map(is_alive, workers)), 30)
+
+
+def test_a_signal_is_passed_on_once_and_then_forgotten():
+    heard = []
+    previous = signal.signal(signal.SIGUSR1, lambda number, frame: heard.append(number))
+    with signals.deferred():
+        signal.raise_signal(signal.SIGUSR1)
+        assert not heard
+    with signals.deferred():
+        assert not signals.received
+    signal.signal(signal.SIGUSR1, previous)
+    assert heard == [signal.SIGUSR1]
+
+
+def test_under_nohup_and_without_standard_output_it_trains_on(lmexp, small):
+    shell = ["nohup", "sh", "-c", 'exec "$@" >&-', "sh", sys.executable]
+    lmexp.spawn(*faults.overrides(small), "run.dir=run", through=shell, env={"FAULT": "step5:0:SIGHUP"}).wait()
+    assert read_result(lmexp.folder / "run")["status"] == "finished"
+
+
+@pytest.mark.parametrize(("connect", "layout"), [(os.pipe, "ddp"), (pty.openpty, "single")], ids=["pipe", "terminal"])
+def test_it_trains_on_when_its_reader_has_gone(lmexp, small, connect, layout):
+    reader, writer = connect()
+    started = lmexp.spawn(*faults.overrides(small), f"parallel={layout}", "run.dir=run", output=writer)
+    assert os.read(reader, 1)
+    os.close(reader)
+    os.close(writer)
+    started.wait()
+    assert read_result(lmexp.folder / "run")["status"] == "finished"

@@ -1,7 +1,6 @@
 """The same overrides train the same model, whoever starts the ranks."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,16 +8,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from lmexp.store import RunFolder
 from tests.experiments import assert_identical, wait_for_step, wait_until
-from tests.harness import Command
+from tests.harness import Command, free_port
+from tests.launch import faults
 
 BIN = Path(sys.executable).parent
 pytestmark = pytest.mark.slow
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +43,16 @@ def test_under_an_outside_launcher(tmp_path, experiment, reference, launcher):
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Finished 3 steps") == 1
     assert_identical(only_run(tmp_path), reference)
+
+
+def test_torchruns_restart_goes_on_in_the_same_folder(lmexp, small):
+    experiment = [*faults.overrides(small), "parallel=fsdp", "train.steps=12"]
+    torchrun = [BIN / "torchrun", "--master_addr=127.0.0.1", f"--master_port={free_port()}", "--nproc-per-node=2"]
+    lmexp.spawn(*experiment, through=[*torchrun, "--max-restarts=1"], env={"FAULT": "step10:1:SIGKILL"}).wait()
+    (resume,) = RunFolder(only_run(lmexp.folder)).provenance["resumes"]
+    assert resume["step"] in (4, 8)
+    lmexp(*experiment, "run.dir=whole")
+    assert_identical(only_run(lmexp.folder), lmexp.folder / "whole")
 
 
 def test_starting_workers_with_deepspeeds_launcher(lmexp, experiment, reference):
