@@ -1,8 +1,10 @@
-"""How preparing and resuming grow with the corpus: many documents and one file, at each size.
+"""How preparing and resuming grow with the corpus: many documents and one file, at each size. With --threads,
+how a stream's speed grows with a rank's threads.
 
 Every measurement is a fresh process with an empty cache of its own.
 
     python benchmarks/data_growth.py [--megabytes 100 1000] [--tokenizer openai-community/gpt2]
+    python benchmarks/data_growth.py --threads 2 4 8 16 --tokenizer openai-community/gpt2
 """
 
 import argparse
@@ -11,11 +13,13 @@ import json
 import multiprocessing
 import os
 import resource
+import statistics
 import sysconfig
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +28,7 @@ from lmexp.data import Text, load_tokenizer
 from lmexp.data.order import read_steps
 
 BATCH_SIZE, SEQ_LEN, DOCUMENT_CHARS = 16, 1024, 3000
+WARM_UP_STEPS, ROUND_SECONDS = 60, 4
 
 
 def write_corpus(path: Path, megabytes: float) -> None:
@@ -58,6 +63,40 @@ def stream_cursors(path: Path, tokenizer: Path, steps: int) -> list[Cursor]:
     return [next(cursors), next(itertools.islice(cursors, steps - 2, None))]
 
 
+def stream_speeds(path: Path, tokenizer: Path, thread_counts: list[int], rounds: int) -> list[list[float]]:
+    """Tokens a second in each round, for each count. The counts take turns, since a host's speed drifts."""
+    import torch
+
+    stream = Text(path=str(path), seq_len=SEQ_LEN, streaming=True).load(load_tokenizer(tokenizer)).train
+
+    def speed(threads: int) -> float:
+        torch.set_num_threads(threads)
+        with closing(stream.read(Cursor(), BATCH_SIZE, Share(), seed=0)) as steps:
+            next(itertools.islice(steps, WARM_UP_STEPS, None))
+            start, count = time.perf_counter(), 0
+            while (seconds := time.perf_counter() - start) < ROUND_SECONDS:
+                count += len(next(steps)[0]) * SEQ_LEN
+        return count / seconds
+
+    return [[speed(threads) for threads in thread_counts] for _ in range(rounds)]
+
+
+def print_stream_speeds(tokenizer_name: str, thread_counts: list[int], rounds: int) -> None:
+    thread_counts = sorted({1, *thread_counts})
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["LMEXP_CACHE"] = folder
+        path, tokenizer = Path(folder, "documents.jsonl"), Path(folder, "tokenizer")
+        alone(save_tokenizer, tokenizer_name, tokenizer)
+        write_corpus(path, 100)
+        speeds = alone(stream_speeds, path, tokenizer, thread_counts, rounds)
+    print("| Threads | Tokens/s | Against one thread in the same round: median (range) |\n|---|---|---|")
+    for index, threads in enumerate(thread_counts):
+        speed, ratios = statistics.median(each[index] for each in speeds), [each[index] / each[0] for each in speeds]
+        print(
+            f"| {threads} | {speed:,.0f} | {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |"
+        )
+
+
 def save_tokenizer(name: str, folder: Path) -> None:
     load_tokenizer(name).save(folder)
 
@@ -86,7 +125,12 @@ def main() -> None:
     parser.add_argument("--megabytes", type=float, nargs="+", default=[100, 1000])
     parser.add_argument("--tokenizer", default="bytes")
     parser.add_argument("--stream-steps", type=int, default=4000)
+    parser.add_argument("--threads", type=int, nargs="+")
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
+    if args.threads:
+        print_stream_speeds(args.tokenizer, args.threads, args.rounds)
+        return
     resumes = f"Resume at step 1 / 1,000,000, s | Stream: at step 1 / {args.stream_steps:,}, s"
     print(f"| Corpus | MB | Prepare, s | MB/s | Peak memory, MB | {resumes} |\n" + "|---" * 7 + "|")
     for name, megabytes in itertools.product(("documents.jsonl", "one_file.txt"), args.megabytes):

@@ -6,6 +6,7 @@ column: text
 seq_len: 128
 isolate_documents: false # attention stays inside a document
 parse_special_tokens: false # true if the files spell special tokens and mean them
+max_bad_rows: 0 # malformed rows to skip; in a stream, by each reader in each epoch
 
 # For a hub data set, or one saved with its splits:
 subset: null

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lmexp.contracts import Tokenizer
+from lmexp.data.bad_rows import BadRows
 from lmexp.data.cache import cached, files_digest
 from lmexp.data.documents import documents
 from lmexp.data.tokenizer import Chars
@@ -28,8 +29,8 @@ def fitted(tokenizer: Tokenizer, key: Any, texts: Iterable[str]) -> Tokenizer:
     return Chars(**cached(("alphabet", key), build).summary) if needs_alphabet(tokenizer) else tokenizer
 
 
-def fitted_to_files(tokenizer: Tokenizer, files: Sequence[str], column: str) -> Tokenizer:
+def fitted_to_files(tokenizer: Tokenizer, files: Sequence[str], column: str, max_bad_rows: int = 0) -> Tokenizer:
     if not needs_alphabet(tokenizer):
         return tokenizer
-    texts = itertools.chain.from_iterable(documents(files, column, Counter()))
+    texts = itertools.chain.from_iterable(documents(files, column, Counter(), BadRows(max_bad_rows, quiet=True)))
     return fitted(tokenizer, (files_digest(files), column), texts)

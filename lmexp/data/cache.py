@@ -68,8 +68,7 @@ def _read(folder: Path) -> Entry | None:
 
 def _build(folder: Path, build: Callable[[Path], Summary]) -> Entry:
     partial = folder.with_suffix(".partial")
-    for remains in (folder, partial):
-        shutil.rmtree(remains, ignore_errors=True)
+    shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     try:
         summary = json.loads(json.dumps(build(partial)))  # as a later reader will get it
@@ -80,6 +79,7 @@ def _build(folder: Path, build: Callable[[Path], Summary]) -> Entry:
         for path in partial.iterdir():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
+        shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import PositiveInt
 
 from lmexp.contracts import Dataset, Tokenizer
 from lmexp.data.alphabet import fitted
 from lmexp.data.cache import cached, files_digest
 from lmexp.data.conversations import conversation_of
 from lmexp.data.encoding import in_parallel
+from lmexp.data.limits import SeqLen
 from lmexp.data.masking import ChatEncoder, Marked
 from lmexp.data.readers import file_records, read_text
 from lmexp.data.record import Record
@@ -41,16 +41,14 @@ class Chat(FileSource):
 
     template: str = "auto"
     special_tokens: list[str] | None = None
-    seq_len: PositiveInt | None = 1024
+    seq_len: SeqLen | None = 1024
     pack: bool = True
     isolate_documents: bool = True
     overlong: Literal["drop", "truncate"] = "drop"
 
-    def __post_init__(self) -> None:
+    def load(self, tokenizer: Tokenizer) -> Dataset:
         if self.pack and not self.isolate_documents:
             raise UserError("Packed conversations must not see each other: set data.isolate_documents=true.")
-
-    def load(self, tokenizer: Tokenizer) -> Dataset:
         files = self.find_splits()
         if self.template == "auto" and not getattr(tokenizer, "chat_template", None):
             files.warnings.append("The tokenizer has no chat template, so it is given ChatML.")

@@ -3,6 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
+from lmexp.data.json_reader import check_depth
 from lmexp.data.record import Record
 from lmexp.data.template import Message
 
@@ -110,7 +111,11 @@ def _listed(record: Record, name: str, value: Any) -> list[Any]:
 
 def _parsed(record: Record, name: str, value: Any) -> Any:
     """CSV cells and OpenAI's arguments hold JSON as a string."""
+    if not isinstance(value, str):
+        return value
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        parsed = json.loads(value)
     except (ValueError, RecursionError):
         raise record.error(f"{name}: {value!r:.60} is not valid JSON.") from None
+    check_depth(record.where, parsed, value)
+    return parsed

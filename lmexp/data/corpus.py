@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmexp.contracts import Dataset, Tokenizer
+from lmexp.data.bad_rows import BadRows, within
 from lmexp.data.cache import cached, digest, files_digest
 from lmexp.data.documents import documents
 from lmexp.data.encoding import Encoder
@@ -17,20 +18,20 @@ from lmexp.data.watch import FileArray
 
 class Corpus(NamedTuple):
     arrays: Sequence[FileArray]
-    summary: dict[str, Any]  # tokens, largest_id, digest and, where known, documents and empty_documents
+    summary: dict[str, Any]  # tokens, largest_id, digest and, where known, documents, empty_documents and bad_rows
 
 
-def tokenized(files: Sequence[str], column: str, encoder: Encoder) -> Corpus:
+def tokenized(files: Sequence[str], column: str, encoder: Encoder, max_bad_rows: int = 0) -> Corpus:
     def build(folder: Path) -> dict[str, Any]:
-        counts = Counter[str]()
+        counts, bad_rows = Counter[str](), BadRows(max_bad_rows)
         compressed = any(compression_of(file) or format_of(file) == "parquet" for file in files)
         size = None if compressed else sum(Path(file).stat().st_size for file in files)
-        summary = encoder.write(documents(files, column, counts), folder, size)
+        summary = encoder.write(documents(files, column, counts, bad_rows), folder, size)
         if not summary["documents"]:
             raise no_data(files)
-        return summary | counts
+        return summary | counts | {"bad_rows": bad_rows.count}
 
-    entry = cached(("text", files_digest(files), column, encoder.key), build)
+    entry = cached(("text", files_digest(files), column, encoder.key), build, within(max_bad_rows))
     return Corpus([entry.array("tokens", encoder.dtype)], entry.summary)
 
 
@@ -53,11 +54,13 @@ def corpus_dataset(
     boundary = boundary_id(tokenizer, isolate_documents)
     rows = TextRows(train.arrays, spans[0], seq_len, boundary)
     statistics = {"train_tokens": len(spans[0]), "validation_tokens": len(spans[1])}
-    for name in ("documents", "empty_documents"):
+    for name in ("documents", "empty_documents", "bad_rows"):
         if count := sum(corpus.summary.get(name, 0) for corpus in corpora):
             statistics[name] = count
     if empty := statistics.get("empty_documents"):
         warnings = [*warnings, f"Empty documents left out: {empty:,}."]
+    if bad := statistics.get("bad_rows"):
+        warnings = [*warnings, f"Bad rows left out: {bad:,}."]
     return Dataset(
         train=rows,
         validation=TextRows(validation.arrays, spans[1], seq_len, boundary),

@@ -4,8 +4,9 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from lmexp.data.bad_rows import BadRows
 from lmexp.data.files import format_of, is_plain_text
-from lmexp.data.readers import file_records, text_chunks
+from lmexp.data.readers import text_chunks, unparsed_rows
 from lmexp.data.record import Record
 from lmexp.errors import UserError
 
@@ -26,16 +27,28 @@ def text_of(record: Record, column: str) -> str:
     return text if text and not text.isspace() else ""
 
 
-def documents(files: Iterable[str], column: str, counts: Counter[str]) -> Iterator[Document]:
+def documents(
+    files: Iterable[str], column: str, counts: Counter[str], bad_rows: BadRows | None = None
+) -> Iterator[Document]:
     """A text file is one document, and so is a record. The empty ones are counted instead."""
     for file in files:
         check_not_tokens(file)
         each: Iterable[Iterator[str]] = [text_chunks(file)]
         if not is_plain_text(file):
-            each = (iter([text_of(record, column)]) for record in file_records(file))
+            each = (iter([text]) for text in _texts(file, column, bad_rows))
         for chunks in each:
             start = list(itertools.islice(chunks, 2))
             if len(start) > 1 or "".join(start).strip():
                 yield itertools.chain(start, chunks)
             else:
                 counts["empty_documents"] += 1
+
+
+def _texts(file: str, column: str, bad_rows: BadRows | None) -> Iterator[str]:
+    for parse in unparsed_rows(file, column):
+        try:
+            yield text_of(parse(), column)
+        except UserError as error:
+            if not bad_rows:
+                raise
+            bad_rows.skip(error)

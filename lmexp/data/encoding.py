@@ -19,6 +19,7 @@ from lmexp.errors import UserError
 
 JOB_CHARS = 2**17
 CONTEXT_CHARS = 128
+PIECE_OVERHEAD_CHARS = 64  # so that many tiny pieces also fill a job
 
 
 class Piece(NamedTuple):
@@ -42,9 +43,6 @@ class Encoder:
         self.opening = np.array([] if start in (None, separator) else [start], np.int64)
         self.closing = np.array([] if separator is None else [separator], np.int64)
 
-    def document(self, text: str) -> np.ndarray:
-        return np.concatenate([self.join([piece]) for piece in self.pieces([text])])
-
     def pieces(self, document: Document) -> Iterator[Piece]:
         context = text = ""
         for chunk in document:
@@ -56,12 +54,15 @@ class Encoder:
                     context, text = text[cut - CONTEXT_CHARS : cut], text[cut:]
         yield Piece(context, text, last=True)
 
-    def join(self, pieces: list[Piece]) -> np.ndarray:
-        parts = []
+    def each(self, pieces: list[Piece]) -> list[np.ndarray]:
+        encoded = []
         for piece, ids in zip(pieces, self.encode([piece.context + piece.text for piece in pieces]), strict=True):
-            parts += [ids[len(self.encode([piece.context])[0]) :]] if piece.context else [self.opening, ids]
-            parts += [self.closing] if piece.last else []
-        return np.concatenate(parts)
+            parts = [ids[len(self.encode([piece.context])[0]) :]] if piece.context else [self.opening, ids]
+            encoded.append(np.concatenate([*parts, self.closing] if piece.last else parts))
+        return encoded
+
+    def join(self, pieces: list[Piece]) -> np.ndarray:
+        return np.concatenate(self.each(pieces))
 
     def _clean_cut(self, text: str) -> int:
         """A place near the end that no token spans: after a word, or else wherever there is one."""
@@ -114,7 +115,7 @@ def _jobs(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     job, chars = [], 0
     for piece in pieces:
         job.append(piece)
-        chars += len(piece.text) + 64  # each piece has overhead, so many tiny ones also fill a job
+        chars += len(piece.text) + PIECE_OVERHEAD_CHARS
         if chars > JOB_CHARS // 2:
             yield job
             job, chars = [], 0
@@ -122,9 +123,13 @@ def _jobs(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield job
 
 
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def in_parallel(work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
     """Each job with its result, in order. Unlike `Executor.map`, it reads only a few jobs ahead."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = core_count()
     pending: deque[tuple[Any, Future]] = deque()
     with ThreadPoolExecutor(cores) as pool:
         for job in jobs:

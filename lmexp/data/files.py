@@ -44,6 +44,10 @@ def is_plain_text(file: str) -> bool:
     return format_of(file) in ("text", None)
 
 
+def size_of(file: str) -> int:
+    return file.size if isinstance(file, HubFile) else Path(file).stat().st_size
+
+
 @contextmanager
 def open_bytes(file: str) -> Iterator[IO[bytes]]:
     """A file's contents, decompressed. A failed read, also in the caller's block, is explained."""
@@ -62,19 +66,23 @@ def open_bytes(file: str) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def open_text(file: str) -> Iterator[io.TextIOWrapper]:
+def open_text(file: str, errors: str = "strict") -> Iterator[io.TextIOWrapper]:
     with open_bytes(file) as stream:
         start = stream.peek(512)[:512]  # type: ignore[attr-defined]
         if start.count(0) > len(start) / 8:
             raise UserError(f"{file}:1: this is UTF-16 or binary data, not UTF-8 text. Save it as UTF-8.")
         try:
-            yield io.TextIOWrapper(stream, encoding="utf-8-sig")
+            yield io.TextIOWrapper(stream, encoding="utf-8-sig", errors=errors)
         except UnicodeDecodeError:
-            raise _not_utf8(file) from None
+            raise not_utf8(_first_undecodable(file)) from None
 
 
-def _not_utf8(file: str) -> UserError:
-    """Names the first line at fault, which takes a second reading."""
+def not_utf8(where: str) -> UserError:
+    return UserError(f"{where}: this is not UTF-8 text. Save the file with the encoding UTF-8.")
+
+
+def _first_undecodable(file: str) -> str:
+    """As `file:line`, which takes a second reading."""
     with open_bytes(file) as stream:
         text, line = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape"), 1
         while chunk := text.read(CHUNK_CHARS):
@@ -82,7 +90,7 @@ def _not_utf8(file: str) -> UserError:
             line += chunk.count("\n", 0, fault.start() if fault else None)
             if fault:
                 break
-    return UserError(f"{file}:{line}: this is not UTF-8 text. Save the file with the encoding UTF-8.")
+    return f"{file}:{line}"
 
 
 def _decompressed(stream: IO[bytes], compression: str) -> Any:

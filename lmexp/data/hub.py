@@ -84,9 +84,8 @@ def _sizes(name: str, builder: Any) -> dict[str, list[tuple[str, int]]]:
     splits = {str(split): list(map(str, urls)) for split, urls in builder.config.data_files.items()}
     folders = {url.rpartition("/")[0] for urls in splits.values() for url in urls}
     system = HfFileSystem(endpoint=constants.ENDPOINT, token=None)  # as `datasets` names it, to share its listing
-    sizes = _undisturbed(
-        name, lambda: {f"hf://{entry['name']}": entry["size"] for folder in folders for entry in system.ls(folder)}
-    )
+    entries: list[Any] = _undisturbed(name, lambda: [entry for folder in folders for entry in system.ls(folder)])
+    sizes = {f"hf://{entry['name']}": entry["size"] for entry in entries}
     return {split: [(url, sizes[url]) for url in urls] for split, urls in splits.items()}
 
 

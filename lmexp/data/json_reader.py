@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import IO, Any
 
-from lmexp.data.files import CHUNK_CHARS, brief
-from lmexp.data.record import MAX_RECORD_CHARS, Record, too_large
+from lmexp.data.files import CHUNK_CHARS, brief, not_utf8
+from lmexp.data.limits import MAX_JSON_DEPTH, MAX_RECORD_CHARS
+from lmexp.data.record import Record, Unparsed, too_large
 from lmexp.errors import UserError
 
 
@@ -17,7 +19,7 @@ class JsonValues:
         self.file, self.text = file, text
         self.buffer, self.offset, self.line = "", 0, 1
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[Unparsed]:
         while self._peek():
             if not self._take("["):
                 yield self._value()
@@ -27,7 +29,7 @@ class JsonValues:
                 if not self._take(",") and self._peek() != "]":
                     raise _not_json(f"{self.file}:{self.line}", "expected ',' or ']'")
 
-    def _value(self) -> Record:
+    def _value(self) -> Unparsed:
         where = f"{self.file}:{self.line}"
         while True:
             try:
@@ -40,11 +42,14 @@ class JsonValues:
                 line = self.line + self.buffer.count("\n", self.offset, error.pos)
                 if not (cut_short and self._read_more()):
                     raise _not_json(f"{self.file}:{line}", error.msg.removesuffix(" at")) from None
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                raise _too_deep(where) from None
+            except ValueError as error:
                 raise _not_json(where, brief(error)) from None
             else:
+                text = self.buffer[self.offset : end]
                 self._advance(end)
-                return _record(where, value)
+                return partial(_record, where, value, text)
 
     def _peek(self) -> str:
         """The next character that is not white space; empty at the end of the file."""
@@ -76,19 +81,43 @@ def is_json_array(stream: Any) -> bool:
 
 
 def parse_line(where: str, line: str) -> Record:
+    """Bytes that are not UTF-8 are expected as surrogate escapes."""
     try:
-        return _record(where, json.loads(line.strip()))
+        if not line.isascii():
+            line.encode()
+        return _record(where, json.loads(line.strip()), line)
+    except UnicodeEncodeError:
+        raise not_utf8(where) from None
     except json.JSONDecodeError as error:
         raise _not_json(where, f"{error.msg.removesuffix(' at')} at column {error.colno}") from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise _too_deep(where) from None
+    except ValueError as error:
         raise _not_json(where, brief(error)) from None
+
+
+def check_depth(where: str, value: Any, text: str) -> None:
+    """Of the `value` that `text` spells. How deep Python can go depends on its version and on who is calling."""
+    if text.count("[") + text.count("{") <= MAX_JSON_DEPTH:
+        return
+    level: list[Any] = [[value]]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        inside = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        if not (level := [item for item in inside if isinstance(item, dict | list)]):
+            return
+    raise _too_deep(where)
+
+
+def _too_deep(where: str) -> UserError:
+    return UserError(f"{where}: this JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels.")
 
 
 def _not_json(where: str, cause: str) -> UserError:
     return UserError(f"{where}: this is not valid JSON: {cause}.")
 
 
-def _record(where: str, value: Any) -> Record:
+def _record(where: str, value: Any, text: str) -> Record:
+    check_depth(where, value, text)
     if not isinstance(value, dict):
         raise UserError(f"{where}: a record must be a JSON object with named fields, not {value!r:.40}.")
     return Record(where, value)

@@ -1,4 +1,4 @@
-"""What the hub said about a run's data sets. The run carries it to its other ranks, which then need not ask."""
+"""What a run's first process found: hub listings and files' digests. The run carries it to its other ranks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

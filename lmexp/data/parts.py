@@ -1,23 +1,27 @@
 """Divide files into parts of equal size for a stream, and read a part from any document on."""
 
+import codecs
 import io
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import partial
+from typing import IO, Any, AnyStr, NamedTuple
 
 from lmexp.data.documents import check_not_tokens, text_of
-from lmexp.data.files import compression_of, format_of, is_plain_text, open_bytes, open_text
-from lmexp.data.hub_file import HubFile
+from lmexp.data.files import CHUNK_CHARS, compression_of, format_of, is_plain_text, open_bytes, open_text, size_of
 from lmexp.data.json_reader import is_json_array, parse_line
-from lmexp.data.readers import file_records
-from lmexp.data.record import MAX_RECORD_CHARS, too_large
+from lmexp.data.limits import MAX_RECORD_CHARS
+from lmexp.data.long_text import HeldText, held
+from lmexp.data.readers import unparsed_rows
+from lmexp.data.record import Record, Unparsed, too_large
 from lmexp.data.table_reader import table_records
 from lmexp.errors import UserError
 
 TEXT_DOCUMENT_BYTES = 2**16  # a stream ends a text file's document at the first line end after this many
 GOLDEN_RATIO = 0x9E3779B97F4A7C15  # its fraction in 64 bits, whose multiples spread evenly
+
+Outcome = HeldText | UserError  # a document, or what is wrong with its row
 
 
 class Part(NamedTuple):
@@ -30,8 +34,7 @@ class Part(NamedTuple):
 
 
 def whole_files(files: Sequence[str]) -> list[Part]:
-    sizes = (file.size if isinstance(file, HubFile) else Path(file).stat().st_size for file in files)
-    return [Part(file, size, 0, size) for file, size in zip(files, sizes, strict=True)]
+    return [Part(file, size, 0, size) for file, size in zip(files, map(size_of, files), strict=True)]
 
 
 def portion(parts: Sequence[Part], begin: Fraction, end: Fraction) -> list[Part]:
@@ -46,71 +49,121 @@ def portion(parts: Sequence[Part], begin: Fraction, end: Fraction) -> list[Part]
     return chosen
 
 
-def read_part(part: Part, column: str, position: int = 0) -> Iterator[tuple[int, str]]:
+def read_part(part: Part, column: str, position: int = 0) -> Iterator[tuple[int, Outcome]]:
     """Each document from `position` on, with the position that leads back to it. Empty ones are included."""
     check_not_tokens(part.file)
     if format_of(part.file) in ("parquet", "arrow"):
-        records = table_records(part.file, Fraction(part.start, part.size), Fraction(part.stop, part.size), position)
-        return enumerate((text_of(record, column) for record in records), position)
+        span = Fraction(part.start, part.size or 1), Fraction(part.stop, part.size or 1)
+        records = table_records(part.file, *span, position, column)
+        return enumerate((_outcome(column, partial(Record, *record)) for record in records), position)
     if not compression_of(part.file) and (is_plain_text(part.file) or _is_json_lines(part.file)):
         return _by_offset(part, column, position)
     return _by_count(part, column, position)
 
 
+def _outcome(column: str, parse: Unparsed) -> Outcome:
+    try:
+        return held([text_of(parse(), column)])
+    except UserError as error:
+        return error
+
+
 def _is_json_lines(file: str) -> bool:
+    if format_of(file) != "jsonl":
+        return False
     with open_text(file) as text:
-        return format_of(file) == "jsonl" and not is_json_array(text.buffer)
+        return not is_json_array(text.buffer)
 
 
-def _by_offset(part: Part, column: str, position: int) -> Iterator[tuple[int, str]]:
+def _by_offset(part: Part, column: str, position: int) -> Iterator[tuple[int, Outcome]]:
     """A line belongs to the part in which it starts."""
-    plain = is_plain_text(part.file)
+    plain, lines = is_plain_text(part.file), LineNumbers(part.file)
     with open_text(part.file) as text:
         stream: Any = text.buffer
         if start := position or part.start:
             stream.seek(start - 1)
-            stream.readline(MAX_RECORD_CHARS + 1)
+            for _ in _rest_of_line(stream):
+                if stream.tell() >= part.stop:
+                    break
         while (offset := stream.tell()) < part.stop:
-            raw = stream.read(min(TEXT_DOCUMENT_BYTES, part.stop - offset) - 1) if plain else b""
-            raw += stream.readline(MAX_RECORD_CHARS + 1)
-            if not raw:
+            where = partial(lines.at, offset)
+            outcome = _plain_document(stream, part.stop, where) if plain else _json_line(stream, column, where)
+            if stream.tell() == offset:
                 raise UserError(f"{part.file} has become shorter since the run started.")
-            if len(raw) > MAX_RECORD_CHARS:
-                raise too_large(_file_and_line(part.file, offset))
-            decoded = io.TextIOWrapper(io.BytesIO(raw), encoding="utf-8" if offset else "utf-8-sig").read()
-            if plain:
-                yield offset, decoded if decoded.strip() else ""
-            elif decoded.strip():
-                yield offset, _text_of_line(part.file, offset, decoded, column)
+            if outcome is not None:
+                yield offset, outcome
 
 
-def _text_of_line(file: str, offset: int, line: str, column: str) -> str:
-    try:
-        return text_of(parse_line(file, line), column)
-    except UserError:  # only now is the line's number worth counting
-        return text_of(parse_line(_file_and_line(file, offset), line), column)
+def _plain_document(stream: IO[bytes], stop: int, where: Callable[[], str]) -> HeldText:
+    offset = stream.tell()
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(_encoding_at(offset))(), translate=True)
+    start = stream.read(min(TEXT_DOCUMENT_BYTES, stop - offset) - 1)
+    chunks = itertools.chain([start], _limited(_rest_of_line(stream), where), [b""])
+    return held(decoder.decode(chunk, final=index > 0 and not chunk) for index, chunk in enumerate(chunks))
 
 
-def _file_and_line(file: str, offset: int) -> str:
-    with open_bytes(file) as stream:
-        blocks = (stream.read(min(2**20, offset - start)) for start in range(0, offset, 2**20))
-        line = 1 + sum(block.count(b"\n") for block in blocks)
-    return f"{file}:{line}"
+def _json_line(stream: IO[bytes], column: str, where: Callable[[], str]) -> Outcome | None:
+    """None for a blank line."""
+    encoding = _encoding_at(stream.tell())
+    line = b"".join(_limited(_rest_of_line(stream), where)).decode(encoding, "surrogateescape")
+    if not line or line.isspace():
+        return None
+    outcome = _outcome(column, partial(parse_line, "", line))
+    if isinstance(outcome, UserError):  # only now is the line's number worth counting
+        return UserError(f"{where()}{outcome}")
+    return outcome
 
 
-def _by_count(part: Part, column: str, position: int) -> Iterator[tuple[int, str]]:
+def _encoding_at(offset: int) -> str:
+    return "utf-8" if offset else "utf-8-sig"
+
+
+def _rest_of_line(stream: IO[AnyStr]) -> Iterator[AnyStr]:
+    while chunk := stream.readline(CHUNK_CHARS):
+        yield chunk
+        if chunk[-1] in ("\n", ord("\n")):
+            break
+
+
+def _limited(chunks: Iterable[AnyStr], where: Callable[[], str]) -> Iterator[AnyStr]:
+    size = 0
+    for chunk in chunks:
+        if (size := size + len(chunk)) > MAX_RECORD_CHARS:
+            raise too_large(where())
+        yield chunk
+
+
+class LineNumbers:
+    """For offsets in rising order, so that many bad rows cost only one more reading."""
+
+    def __init__(self, file: str) -> None:
+        self.file, self.offset, self.line = file, 0, 1
+
+    def at(self, offset: int) -> str:
+        with open_bytes(self.file) as stream:
+            stream.seek(self.offset)
+            blocks = (stream.read(min(2**20, offset - start)) for start in range(self.offset, offset, 2**20))
+            self.offset, self.line = offset, self.line + sum(block.count(b"\n") for block in blocks)
+        return f"{self.file}:{self.line}"
+
+
+def _by_count(part: Part, column: str, position: int) -> Iterator[tuple[int, Outcome]]:
     """A file that cannot be entered in the middle is read from its start, and its documents are dealt out."""
     plain = is_plain_text(part.file)
-    items: Iterator[Any] = _text_documents(part.file) if plain else file_records(part.file)
-    for index, item in itertools.islice(enumerate(items), position, None):
-        dealt_offset = ((index * GOLDEN_RATIO % 2**64) * part.size) >> 64
-        if part.start <= dealt_offset < part.stop:
-            yield index, item if isinstance(item, str) else text_of(item, column)
+    items: Iterator[Any] = _text_documents(part.file) if plain else unparsed_rows(part.file)
+
+    def dealt(index: int, item: Any) -> tuple[int, Outcome] | None:
+        if part.start <= ((index * GOLDEN_RATIO % 2**64) * part.size) >> 64 < part.stop:
+            return index, item if plain else _outcome(column, item)
+        return None
+
+    return filter(None, map(dealt, itertools.count(position), itertools.islice(items, position, None)))
 
 
-def _text_documents(file: str) -> Iterator[str]:
+def _text_documents(file: str) -> Iterator[HeldText]:
     with open_text(file) as text:
-        while document := text.read(TEXT_DOCUMENT_BYTES - 1) + text.readline(MAX_RECORD_CHARS):
-            if len(document) > MAX_RECORD_CHARS:
-                raise too_large(file)
-            yield document if document.strip() else ""
+        while True:
+            start, rest = text.read(TEXT_DOCUMENT_BYTES - 1), _limited(_rest_of_line(text), lambda: file)
+            if not (start := start + next(rest, "")):
+                return
+            yield held(itertools.chain([start], rest))

@@ -3,13 +3,15 @@
 import csv
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from lmexp.data.files import CHUNK_CHARS, format_of, open_text, without_credentials
 from lmexp.data.finding import find_files
 from lmexp.data.json_reader import JsonValues, is_json_array, parse_line
-from lmexp.data.record import MAX_RECORD_CHARS, Record, too_large
+from lmexp.data.limits import MAX_RECORD_CHARS
+from lmexp.data.record import Record, Unparsed, too_large
 from lmexp.data.table_reader import table_records
 from lmexp.errors import UserError
 
@@ -36,26 +38,40 @@ def text_chunks(file: str) -> Iterator[str]:
 
 
 def file_records(file: str) -> Iterator[Record]:
+    return (parse() for parse in unparsed_rows(file))
+
+
+def unparsed_rows(file: str, column: str | None = None) -> Iterator[Unparsed]:
+    """Given a `column`, a table's other columns may be left out."""
     form = format_of(file)
     if form in ("parquet", "arrow"):
-        yield from table_records(file)
+        yield from (partial(Record, *record) for record in table_records(file, column=column))
         return
-    with open_text(file) as text:
+    with open_text(file, errors="surrogateescape" if form == "jsonl" else "strict") as text:
         if form == "csv":
-            yield from _csv_records(file, text)
+            yield from _csv_rows(file, text)
         elif form == "jsonl" and not is_json_array(text.buffer):
-            for number, line in enumerate(_lines(file, text), 1):
-                if not line.isspace():
-                    yield parse_line(f"{file}:{number}", line)
+            # Unlike a loop, these iterators keep no long line alive while a stream's other readers have their turn.
+            yield from filter(None, map(partial(_unparsed_line, file), itertools.count(1), _lines(file, text)))
         else:
+            text.reconfigure(errors="strict")
             yield from JsonValues(file, text)
 
 
+def _unparsed_line(file: str, number: int, line: str) -> Unparsed | None:
+    return None if line.isspace() else partial(parse_line, f"{file}:{number}", line)
+
+
 def _lines(file: str, text: IO[str]) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS + 1), ""), 1):
+    numbers = itertools.count(1)
+
+    def read() -> str:
+        number, line = next(numbers), text.readline(MAX_RECORD_CHARS + 1)
         if len(line) > MAX_RECORD_CHARS:
             raise too_large(f"{file}:{number}")
-        yield line
+        return line
+
+    return iter(read, "")
 
 
 def _csv_reader(file: str, lines: Iterator[str]) -> Any:
@@ -67,7 +83,7 @@ def _csv_reader(file: str, lines: Iterator[str]) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
 
 
-def _csv_records(file: str, text: IO[str]) -> Iterator[Record]:
+def _csv_rows(file: str, text: IO[str]) -> Iterator[Unparsed]:
     reader = _csv_reader(file, _lines(file, text))
     header: list[str] = []
     line = 1
@@ -80,12 +96,16 @@ def _csv_records(file: str, text: IO[str]) -> Iterator[Record]:
                 header = [cell.strip() for cell in cells]
                 if twice := [name for name in header if name and header.count(name) > 1]:
                     raise UserError(f"{where}: the header has two columns named {twice[0]!r}.")
-            elif len(cells) < len(header) or any(cells[len(header) :]):
-                raise UserError(
-                    f"{where}: this row has {len(cells)} fields and the header has {len(header)}. "
-                    "The first line must name the columns, and text that holds the delimiter needs quotes."
-                )
             else:
-                yield Record(where, dict(zip(header, cells, strict=False)))
+                yield partial(_csv_record, where, header, cells)
     except csv.Error as error:
         raise UserError(f"{file}:{line}: this is not valid CSV: {error}.") from None
+
+
+def _csv_record(where: str, header: list[str], cells: list[str]) -> Record:
+    if len(cells) < len(header) or any(cells[len(header) :]):
+        raise UserError(
+            f"{where}: this row has {len(cells)} fields and the header has {len(header)}. "
+            "The first line must name the columns, and text that holds the delimiter needs quotes."
+        )
+    return Record(where, dict(zip(header, cells, strict=False)))

@@ -1,11 +1,11 @@
 """One row of a user's file, which knows where it came from."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from lmexp.data.limits import MAX_RECORD_CHARS
 from lmexp.errors import UserError
-
-MAX_RECORD_CHARS = 64 * 2**20
 
 
 class Record(NamedTuple):
@@ -16,11 +16,11 @@ class Record(NamedTuple):
         """A field's value, in whatever letter case its name is written; None if there is no such field."""
         if name in self.fields:
             return self.fields[name]
-        return next((value for key, value in self.fields.items() if _fold(key) == _fold(name)), None)
+        return next((value for key, value in self.fields.items() if same_name(key, name)), None)
 
     def require(self, name: str, fix: str = "") -> Any:
         """Like `get`, but the field must be there, if only as a null."""
-        if name not in self.fields and _fold(name) not in map(_fold, self.fields):
+        if name not in self.fields and not any(same_name(key, name) for key in self.fields):
             raise self.error(f"there is no column {name!r}, only: {self.columns}. {fix}".strip())
         return self.get(name)
 
@@ -41,9 +41,13 @@ class Record(NamedTuple):
         return UserError(f"{self.where}: {cause}")
 
 
+Unparsed = Callable[[], Record]
+"""A row that is parsed when called. If that fails, the rows after it can still be read."""
+
+
 def too_large(where: str) -> UserError:
     return UserError(f"{where}: this record is over the limit of {MAX_RECORD_CHARS // 2**20} MiB. Split it.")
 
 
-def _fold(name: str) -> str:
-    return name.strip().lower()
+def same_name(one: str, other: str) -> bool:
+    return one.strip().lower() == other.strip().lower()

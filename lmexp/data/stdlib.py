@@ -5,12 +5,11 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import PositiveInt
-
 from lmexp.contracts import Dataset, Tokenizer, derive_seed
 from lmexp.data.alphabet import fitted_to_files
 from lmexp.data.corpus import corpus_dataset, tokenized
 from lmexp.data.encoding import Encoder
+from lmexp.data.limits import SeqLen
 from lmexp.errors import UserError
 
 VALIDATION_BYTES = 200_000
@@ -22,7 +21,7 @@ LEFT_OUT = {"encodings", "ensurepip", "idlelib", "lib2to3", "pydoc_data", "test"
 class Stdlib:
     """Each file is a document, and a few whole files validate."""
 
-    seq_len: PositiveInt = 128
+    seq_len: SeqLen = 128
     isolate_documents: bool = False
 
     def load(self, tokenizer: Tokenizer) -> Dataset:

@@ -8,6 +8,7 @@ used, so resuming reads one buffer again and nothing before it.
 import itertools
 import math
 from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -16,10 +17,15 @@ import numpy as np
 
 from lmexp.console import warn
 from lmexp.contracts import Cursor, Row, Share, derive_seed
-from lmexp.data.encoding import Encoder
+from lmexp.data.bad_rows import BadRows
+from lmexp.data.encoding import Encoder, Piece
+from lmexp.data.encoding_ahead import encoded_ahead, thread_share
+from lmexp.data.long_text import HeldText, chunks_of
 from lmexp.data.order import shuffled
-from lmexp.data.parts import Part, portion, read_part
+from lmexp.data.parts import Outcome, Part, portion, read_part
 from lmexp.data.rows import text_row
+from lmexp.data.watch import Watch
+from lmexp.errors import UserError
 
 BUFFER_CHARS = 2**23  # a buffer of long documents ends here, which bounds memory
 
@@ -33,6 +39,10 @@ class Bookmark(NamedTuple):
     document: int = 0  # in the shuffled buffer
     token: int = 0
     empty_documents: int = 0  # met before this buffer
+    bad_rows: int = 0  # skipped before this buffer, in this epoch
+
+    def stored(self) -> list[int]:
+        return list(self if self.bad_rows else self[:-1])
 
 
 @dataclass(frozen=True)
@@ -44,15 +54,27 @@ class TextStream:
     boundary_id: int | None
     shards: int
     shuffle_buffer: int
+    max_bad_rows: int
+    watches: dict[str, Watch]  # of the local files
 
     def read(self, cursor: Cursor, batch_size: int, share: Share, seed: int) -> Iterator[tuple[list[Row], Cursor]]:
         # These are all the shards that ever feed the share. Each is kept level with the step, so that ranks
         # which have a shard in common report the same state for it.
         period = math.gcd(share.stride, batch_size, self.shards)
+        indices, threads = range((cursor.rows + share.first) % period, self.shards, period), thread_share()
+        pool, depth = ThreadPoolExecutor(threads, "tokenize"), math.ceil(2 * threads / len(indices)) + 1
         shards = {
-            index: Shard(self, index, seed, Bookmark(*cursor.shards.get(str(index), ())))
-            for index in range((cursor.rows + share.first) % period, self.shards, period)
+            index: Shard(self, index, seed, Bookmark(*cursor.shards.get(str(index), ())), pool, depth)
+            for index in indices
         }
+        try:
+            yield from self._steps(shards, period, cursor, batch_size, share)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _steps(
+        self, shards: dict[int, "Shard"], period: int, cursor: Cursor, batch_size: int, share: Share
+    ) -> Iterator[tuple[list[Row], Cursor]]:
         reported = 0
         for start in itertools.count(cursor.rows, batch_size):
             rows = []
@@ -64,7 +86,7 @@ class TextStream:
             if empty > 10 * reported:  # so that a long run says it only a few times
                 warn(f"Empty documents left out of this rank's stream so far: {empty:,}.")
                 reported = empty
-            bookmarks = {str(index): list(shard.bookmark) for index, shard in shards.items()}
+            bookmarks = {str(index): shard.bookmark.stored() for index, shard in shards.items()}
             yield rows, Cursor(start + batch_size, bookmarks)
 
     def parts_of(self, shard: int, epoch: int, seed: int) -> list[Part]:
@@ -77,10 +99,11 @@ class TextStream:
 
 
 class Shard:
-    def __init__(self, stream: TextStream, index: int, seed: int, bookmark: Bookmark) -> None:
-        self.stream, self.index, self.seed, self.bookmark = stream, index, seed, bookmark
-        self.documents = self._documents(bookmark)
-        self.ids = np.empty(0, np.int64)  # what is left of the current document
+    def __init__(self, stream: TextStream, index: int, seed: int, start: Bookmark, pool: Executor, depth: int) -> None:
+        self.bookmark = start
+        pieces = ShardReader(stream, index, seed).pieces(start)
+        self.pieces = _with_token_offsets(encoded_ahead(stream.encoder, pieces, pool, depth), start.token)
+        self.ids = np.empty(0, np.int64)  # what is left of the current piece
 
     def take(self, count: int) -> np.ndarray:
         """The next tokens. The last of them will also be the first of the next call."""
@@ -88,42 +111,77 @@ class Shard:
         while len(self.ids) < count:
             taken.append(self.ids)
             count -= len(self.ids)
-            self.bookmark, self.ids = next(self.documents)
+            self.bookmark, self.ids = next(self.pieces)
         taken.append(self.ids[:count])
         self.bookmark, self.ids = self.bookmark._replace(token=self.bookmark.token + count - 1), self.ids[count - 1 :]
         return np.concatenate(taken)
 
-    def _documents(self, resume: Bookmark) -> Iterator[tuple[Bookmark, np.ndarray]]:
-        first, token = resume.document, resume.token
-        for bookmark, texts in self._buffers(resume):
-            seed = derive_seed(self.seed, "buffer", self.index, bookmark.epoch, bookmark.part, bookmark.position)
-            for document in range(first, len(texts)):
-                ids = self.stream.encoder.document(texts[shuffled(document, len(texts), seed)])
-                yield bookmark._replace(document=document, token=token), ids[token:]
-                token = 0
-            first = 0
 
-    def _buffers(self, resume: Bookmark) -> Iterator[tuple[Bookmark, list[str]]]:
+def _with_token_offsets(
+    pieces: Iterator[tuple[Bookmark, Piece, np.ndarray]], used: int
+) -> Iterator[tuple[Bookmark, np.ndarray]]:
+    """Each piece's ids with their place in the document, less the first `used` of all."""
+    token = 0
+    for bookmark, piece, ids in pieces:
+        dropped = min(used, len(ids))
+        yield bookmark._replace(token=token + dropped), ids[dropped:]
+        token, used = 0 if piece.last else token + len(ids), used - dropped
+
+
+class ShardReader(NamedTuple):
+    """A shard's text, in the order in which it trains."""
+
+    stream: TextStream
+    shard: int
+    seed: int
+
+    def pieces(self, resume: Bookmark) -> Iterator[tuple[Bookmark, Piece]]:
+        first = resume.document
+        for bookmark, texts in self._buffers(resume):
+            seed = derive_seed(self.seed, "buffer", self.shard, bookmark.epoch, bookmark.part, bookmark.position)
+            for document in range(first, len(texts)):
+                pieces = self.stream.encoder.pieces(chunks_of(texts[shuffled(document, len(texts), seed)]))
+                yield from zip(itertools.repeat(bookmark._replace(document=document)), pieces)
+            first = 0
+            texts.clear()  # before the next buffer is read
+
+    def _buffers(self, resume: Bookmark) -> Iterator[tuple[Bookmark, list[HeldText]]]:
         empty = resume.empty_documents
         for epoch in itertools.count(resume.epoch):
-            texts: list[str] = []
-            for part, position, text in self._texts(resume if epoch == resume.epoch else Bookmark(epoch)):
-                if not text:
+            start = resume if epoch == resume.epoch else Bookmark(epoch)
+            parts = self.stream.parts_of(self.shard, epoch, self.seed)
+            bad_rows = BadRows(self.stream.max_bad_rows, start.bad_rows, quiet=epoch > 0)
+            texts: list[HeldText] = []
+            for part, position, text in self._outcomes(parts, start):
+                if isinstance(text, UserError):
+                    self._check(parts[part])
+                    bad_rows.skip(text)
+                elif not text:
                     empty += 1
-                    continue
-                if not texts:
-                    bookmark, chars = Bookmark(epoch, part, position, empty_documents=empty), 0
-                texts.append(text)
-                chars += len(text)
-                if len(texts) == self.stream.shuffle_buffer or chars > BUFFER_CHARS:
-                    yield bookmark, texts
-                    texts = []
+                else:
+                    if not texts:
+                        bookmark, chars = Bookmark(epoch, part, position, 0, 0, empty, bad_rows.count), 0
+                    texts.append(text)
+                    chars += len(text)
+                    if len(texts) == self.stream.shuffle_buffer or chars > BUFFER_CHARS:
+                        self._check(parts[part])
+                        yield bookmark, texts
+                        texts = []
             if texts:
                 yield bookmark, texts
 
-    def _texts(self, start: Bookmark) -> Iterator[tuple[int, int, str]]:
-        parts = self.stream.parts_of(self.index, start.epoch, self.seed)
+    def _outcomes(self, parts: list[Part], start: Bookmark) -> Iterator[tuple[int, int, Outcome]]:
         for index in range(start.part, len(parts)):
             first = start.position if index == start.part else 0
-            for position, text in read_part(parts[index], self.stream.column, first):
-                yield index, position, text
+            try:
+                for position, outcome in read_part(parts[index], self.stream.column, first):
+                    yield index, position, outcome
+            except Exception:
+                self._check(parts[index])  # an edit explains more than the fault that it caused
+                raise
+            self._check(parts[index])
+
+    def _check(self, part: Part) -> None:
+        """What has been read from the file is what the run started with."""
+        if watch := self.stream.watches.get(part.file):
+            watch.check()

@@ -1,59 +1,142 @@
-"""Read any range of rows from a Parquet or Arrow file."""
+"""Read any range of rows from a Parquet or Arrow file, a few megabytes at a time."""
 
+import itertools
+import mmap
+import os
+import struct
+import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from typing import IO, Any
 
-from lmexp.data.files import brief, format_of, open_bytes
-from lmexp.data.record import Record
+from lmexp.data.arrow_headers import has_footer, headers
+from lmexp.data.files import brief, compression_of, format_of, open_bytes, size_of
+from lmexp.data.limits import MAX_BATCH_BYTES, MAX_EXPANSION, MAX_RECORD_CHARS, MAX_UNPACKED_BYTES
+from lmexp.data.record import Record, same_name, too_large
 from lmexp.errors import UserError
 
-BATCH_ROWS = 256  # turned into Python objects at a time
+BATCH_ROWS, BATCH_BYTES = 256, 2**22  # turned into Python objects at a time
+WORST_BATCH_BYTES = 2**29  # if each row of a Parquet batch repeats one value that fills its whole group
+VALUE_BYTES = 8  # what a value counts for at least, though a run of equal ones takes no room in the file
 
 Group = tuple[int, Iterable[Any]]  # a count of rows, and the batches that hold them
 
 
-def table_records(file: str, begin: Fraction | int = 0, end: Fraction | int = 1, skip: int = 0) -> Iterator[Record]:
-    """The rows between two fractions of the file, less the first `skip`."""
+def table_records(
+    file: str, begin: Fraction | int = 0, end: Fraction | int = 1, skip: int = 0, column: str | None = None
+) -> Iterator[Record]:
+    """The rows between two fractions of the file, less the first `skip`. Given a `column`, others may be left out."""
     import pyarrow
 
-    with open_bytes(file) as stream:
+    with _opened(file) as stream:
         try:
-            groups = _parquet_groups(stream) if format_of(file) == "parquet" else _arrow_groups(file, stream)
+            groups = (_parquet_groups if format_of(file) == "parquet" else _arrow_groups)(file, stream, column)
             total = sum(size for size, _ in groups)
-            yield from _rows(file, groups, range(int(begin * total) + skip, int(end * total)))
-        except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+            _check_expansion(file, total * VALUE_BYTES)
+            for first, batch in _slices(groups, range(int(begin * total) + skip, int(end * total))):
+                yield from map(Record, (f"{file}:{row}" for row in itertools.count(first + 1)), batch.to_pylist())
+        except MemoryError:
+            raise UserError(f"{file} expands beyond this machine's memory. Save it in smaller batches.") from None
+        except (pyarrow.ArrowException, UnicodeDecodeError, struct.error, IndexError) as error:
             raise UserError(f"{file} is not a valid {format_of(file)} file: {brief(error)}") from None
 
 
-def _rows(file: str, groups: list[Group], wanted: range) -> Iterator[Record]:
-    row = 0
-    for size, batches in groups:
-        if row + size <= wanted.start or row >= wanted.stop:
-            row += size
-            continue
-        for batch in batches:
-            for start in range(max(row, wanted.start), min(row + len(batch), wanted.stop), BATCH_ROWS):
-                chosen = batch.slice(start - row, min(BATCH_ROWS, wanted.stop - start)).to_pylist()
-                yield from (Record(f"{file}:{number}", fields) for number, fields in enumerate(chosen, start + 1))
-            row += len(batch)
+@contextmanager
+def _opened(file: str) -> Iterator[IO[bytes]]:
+    """A table is read out of order, and an Arrow file through a memory map, so some need a plain local copy."""
+    with open_bytes(file) as stream:
+        if not compression_of(file) and ("://" not in file or format_of(file) == "parquet"):
+            yield stream
+            return
+        with tempfile.TemporaryFile() as copy:
+            while block := stream.read(2**20):
+                copy.write(block)
+                if compression_of(file) and copy.tell() > MAX_UNPACKED_BYTES:
+                    raise UserError(f"{file} expands beyond the limit of {MAX_UNPACKED_BYTES >> 30} GiB. Unpack it.")
+            copy.flush()
+            yield copy
 
 
-def _parquet_groups(stream: IO[bytes]) -> list[Group]:
+def _slices(groups: list[Group], wanted: range) -> Iterator[tuple[int, Any]]:
+    """Small batches of the wanted rows, each with the index of its first."""
+    starts = itertools.accumulate((size for size, _ in groups), initial=0)
+    for row, (size, batches) in zip(starts, groups, strict=False):
+        for batch in batches if max(row, wanted.start) < min(row + size, wanted.stop) else ():
+            if row + len(batch) > wanted.start:
+                first = max(row, wanted.start)
+                yield first, batch.slice(first - row, wanted.stop - first)
+            if (row := row + len(batch)) >= wanted.stop:
+                return
+
+
+def _check_expansion(file: str, expanded_bytes: int) -> None:
+    if expanded_bytes > MAX_UNPACKED_BYTES and expanded_bytes > MAX_EXPANSION * size_of(file):
+        raise UserError(f"{file} expands beyond the limit of {MAX_EXPANSION:,} times its size. Check what it holds.")
+
+
+def _chosen(names: list[str], column: str | None) -> list[str]:
+    """All, if none is the column, so that the message can list them."""
+    return [name for name in names if column is not None and same_name(name, column)] or names
+
+
+def _parquet_groups(file: str, stream: IO[bytes], column: str | None) -> list[Group]:
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+    names = _chosen(table.schema_arrow.names, column)
+    prefixes = tuple(f"{name}." for name in names)
+    leaves = [index for index in range(len(table.schema)) if f"{table.schema.column(index).path}.".startswith(prefixes)]
+    groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
+    _check_expansion(file, sum(group.total_byte_size for group in groups))
+    expanded = 0  # a dictionary hides from the metadata how often its values repeat
 
-    def batches(group: int) -> Iterator[Any]:
-        yield from table.iter_batches(BATCH_ROWS, [group], use_threads=False)
+    def batches(index: int) -> Iterator[Any]:
+        nonlocal expanded
+        group = groups[index]
+        size = sum(max(each.total_uncompressed_size, each.num_values) for each in map(group.column, leaves)) + 1
+        if size > 4 * MAX_RECORD_CHARS * group.num_rows:  # a character takes up to four bytes
+            raise too_large(f"{file}:{1 + sum(each.num_rows for each in groups[:index])}")
+        rows = max(1, min(BATCH_ROWS, BATCH_BYTES * group.num_rows // size, WORST_BATCH_BYTES // size))
+        for batch in table.iter_batches(rows, [index], names, use_threads=False):
+            _check_expansion(file, expanded := expanded + batch.get_total_buffer_size())
+            yield batch
 
-    return [(table.metadata.row_group(group).num_rows, batches(group)) for group in range(table.num_row_groups)]
+    return [(group.num_rows, batches(index)) for index, group in enumerate(groups)]
 
 
-def _arrow_groups(file: str, stream: IO[bytes]) -> list[Group]:
+def _arrow_groups(file: str, stream: IO[bytes], column: str | None) -> list[Group]:
     import pyarrow.ipc
 
-    mappable = "://" not in file and file.lower().endswith(".arrow")
-    contents = pyarrow.memory_map(file).read_buffer() if mappable else pyarrow.py_buffer(stream.read())
-    opener = pyarrow.ipc.open_file if contents[:6].to_pybytes() == b"ARROW1" else pyarrow.ipc.open_stream
-    return [(len(batch), [batch]) for batch in opener(contents).read_all().to_batches()]
+    contents = pyarrow.py_buffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if _size(stream) else b"")
+    reader = (pyarrow.ipc.open_file if has_footer(contents) else pyarrow.ipc.open_stream)(contents)
+    found = list(headers(contents))
+    sizes = [each.expanded_bytes for each in found]
+    if max([sum(each.expanded_bytes for each in found if each.rows is None), *sizes]) > MAX_BATCH_BYTES:
+        raise UserError(f"{file} has a batch that expands beyond the limit of {MAX_BATCH_BYTES >> 30} GiB. Split it.")
+    _check_expansion(file, sum(sizes))
+    names, in_turn = _chosen(reader.schema.names, column), None if has_footer(contents) else enumerate(reader)
+    columns = [index for index, name in enumerate(reader.schema.names) if name in names]
+
+    def check_mapped() -> None:
+        if _size(stream) < len(contents):  # to touch what is gone would end the process with SIGBUS
+            raise UserError(f"{file} has become shorter since the run started.")
+
+    def batches(index: int) -> Iterator[Any]:
+        check_mapped()
+        whole = next(each for at, each in in_turn if at == index) if in_turn else reader.get_batch(index)
+        whole, start = whole.select(columns), 0
+        while start < len(whole):
+            rows = BATCH_ROWS
+            while rows > 1 and whole.slice(start, rows).nbytes > BATCH_BYTES:
+                rows //= 4
+            yield whole.slice(start, rows)
+            start += rows
+            check_mapped()
+
+    counts = [each.rows for each in found if each.rows is not None]
+    return [(rows, batches(index)) for index, rows in enumerate(counts)]
+
+
+def _size(stream: IO[bytes]) -> int:
+    return os.fstat(stream.fileno()).st_size

@@ -7,18 +7,21 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveInt
-
 from lmexp.contracts import Dataset, Tokenizer
 from lmexp.data.alphabet import fitted_to_files, needs_alphabet
-from lmexp.data.cache import cached, digest, files_digest
+from lmexp.data.bad_rows import BadRows, within
+from lmexp.data.cache import cached, digest, files_digest, watched
 from lmexp.data.corpus import corpus_dataset, tokenized
 from lmexp.data.encoding import Encoder
 from lmexp.data.hub import frozen_revision
+from lmexp.data.limits import BadRowLimit, Documents, SeqLen, Shards
+from lmexp.data.listings import current_listings
+from lmexp.data.long_text import HeldText, chunks_of
 from lmexp.data.parts import Part, portion, read_part, whole_files
 from lmexp.data.rows import TextRows, boundary_id
 from lmexp.data.source import FileSource, no_data
 from lmexp.data.stream import TextStream
+from lmexp.data.watch import Watch
 from lmexp.errors import UserError
 
 
@@ -27,22 +30,27 @@ class Text(FileSource):
     """Text from files, folders, globs or a hub data set."""
 
     column: str = "text"
-    seq_len: PositiveInt = 128
+    seq_len: SeqLen = 128
     isolate_documents: bool = False
     parse_special_tokens: bool = False
     streaming: bool = False
-    shards: PositiveInt = 16
-    shuffle_buffer: PositiveInt = 1000
-    val_documents: PositiveInt = 1000
+    shards: Shards = 16
+    shuffle_buffer: Documents = 1000
+    val_documents: Documents = 1000
+    max_bad_rows: BadRowLimit = 0
 
     def load(self, tokenizer: Tokenizer) -> Dataset:
         if self.streaming:
             return self._stream(tokenizer)
         files = self.find_splits()
-        tokenizer = fitted_to_files(tokenizer, files.train + files.validation, self.column)
+        tokenizer = fitted_to_files(tokenizer, files.train + files.validation, self.column, self.max_bad_rows)
         encoder = Encoder(tokenizer, self.parse_special_tokens)
-        train = tokenized(files.train, self.column, encoder)
-        held = tokenized(files.validation, self.column, encoder) if files.validation else self.val_fraction
+        train = tokenized(files.train, self.column, encoder, self.max_bad_rows)
+        held = (
+            tokenized(files.validation, self.column, encoder, self.max_bad_rows)
+            if files.validation
+            else self.val_fraction
+        )
         return corpus_dataset(train, held, tokenizer, self.seq_len, self.isolate_documents, files.warnings)
 
     def _stream(self, tokenizer: Tokenizer) -> Dataset:
@@ -51,6 +59,7 @@ class Text(FileSource):
         files = self.find_splits(download=False)
         if commit := frozen_revision(files.train + files.validation):
             self.settled = {"revision": commit}  # so that a resume reads the same files
+        watches = _watched_on_every_rank(files.train + files.validation)
         train, held = whole_files(files.train), whole_files(files.validation)
         if not any(self._texts(train)):
             raise no_data(files.train)
@@ -60,21 +69,33 @@ class Text(FileSource):
         boundary = boundary_id(tokenizer, self.isolate_documents)
 
         def build(folder: Path) -> dict[str, Any]:
-            texts = itertools.islice(filter(None, self._texts(held)), self.val_documents)
-            return encoder.write(([text] for text in texts), folder, None)
+            bad_rows = BadRows(self.max_bad_rows)
+            texts = itertools.islice(filter(None, self._texts(held, bad_rows)), self.val_documents)
+            return encoder.write(map(chunks_of, texts), folder, None) | {"bad_rows": bad_rows.count}
 
-        validation = cached(("stream", self._identity(held), self.val_documents, encoder.key), build)
+        key = ("stream", self._identity(held, watches), self.val_documents, encoder.key)
+        validation = cached(key, build, within(self.max_bad_rows))
         tokens = validation.array("tokens", encoder.dtype)
         if files.validation and not len(tokens):
             raise no_data(files.validation)
         return Dataset(
-            train=TextStream(train, self.column, encoder, self.seq_len, boundary, self.shards, self.shuffle_buffer),
+            train=TextStream(
+                train,
+                self.column,
+                encoder,
+                self.seq_len,
+                boundary,
+                self.shards,
+                self.shuffle_buffer,
+                self.max_bad_rows,
+                watches,
+            ),
             validation=TextRows([tokens], range(len(tokens)), self.seq_len, boundary),
             tokenizer=tokenizer,
             seq_len=self.seq_len,
             isolated=self.isolate_documents,
             largest_id=tokenizer.vocab_size - 1,
-            fingerprints={"train": self._identity(train), "validation": validation.summary["digest"]},
+            fingerprints={"train": self._identity(train, watches), "validation": validation.summary["digest"]},
             statistics={
                 "train_files": len(train),
                 "train_bytes": sum(part.stop - part.start for part in train),
@@ -94,9 +115,24 @@ class Text(FileSource):
             raise UserError("The stream has too few documents to hold any out: set data.val_fraction=0.")
         return train, portion(parts, 1 - share, Fraction(1))
 
-    def _texts(self, parts: Sequence[Part]) -> Iterator[str]:
-        return (text for part in parts for _, text in read_part(part, self.column))
+    def _texts(self, parts: Sequence[Part], bad_rows: BadRows | None = None) -> Iterator[HeldText]:
+        bad_rows = bad_rows or BadRows(self.max_bad_rows, quiet=True)
+        for part in parts:
+            for _, outcome in read_part(part, self.column):
+                if isinstance(outcome, UserError):
+                    bad_rows.skip(outcome)
+                else:
+                    yield outcome
 
-    def _identity(self, parts: Sequence[Part]) -> str:
+    def _identity(self, parts: Sequence[Part], watches: dict[str, Watch]) -> str:
         spans = [(part.start, part.stop) for part in parts]
-        return digest([files_digest([part.file for part in parts]), spans, self.column])
+        return digest([files_digest([part.file for part in parts], watches.__getitem__), spans, self.column])
+
+
+def _watched_on_every_rank(files: Sequence[str]) -> dict[str, Watch]:
+    """The local files. A rank may start after an edit, or on a node that has a copy of its own."""
+    watches = {file: watched(file) for file in files if "://" not in file}
+    for file, watch in watches.items():
+        if current_listings().setdefault(("digest", file), watch.digest) != watch.digest:
+            raise watch.changed()
+    return watches

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import PositiveInt
 
 from lmexp.contracts import IGNORED, Dataset, Tokenizer
 from lmexp.data.alphabet import needs_alphabet
@@ -14,6 +13,7 @@ from lmexp.data.cache import cached, digest, files_digest, watched
 from lmexp.data.corpus import Corpus, corpus_dataset
 from lmexp.data.encoding import id_dtype
 from lmexp.data.files import compression_of, format_of, open_bytes
+from lmexp.data.limits import SeqLen
 from lmexp.data.readers import file_records
 from lmexp.data.record import Record
 from lmexp.data.sequences import StoredSequences, sequence_dataset, write_sequences
@@ -30,7 +30,7 @@ class Tokens(FileSource):
     """`.bin` shards are joined and cut like text. Rows with `token_ids` or `input_ids` train as they are."""
 
     dtype: Literal["uint16", "uint32"] | None = None
-    seq_len: PositiveInt | None = 1024
+    seq_len: SeqLen | None = 1024
     isolate_documents: bool = False
 
     def load(self, tokenizer: Tokenizer) -> Dataset:

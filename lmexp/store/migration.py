@@ -4,6 +4,7 @@ from typing import Any
 
 ADDED_KEYS: dict[str, dict[str, Any]] = {
     "run": {"model_overrides": []},
+    "lmexp.data.Text": {"max_bad_rows": 0},
 }
 """The keys added since format version 1, each with the value that does what was done without it.
 

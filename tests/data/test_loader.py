@@ -82,7 +82,7 @@ def test_a_bad_row_met_while_streaming_keeps_its_message(tmp_path):
     dataset = Text(path=path, streaming=True, val_fraction=0, shards=4).load(Bytes())
     with pytest.raises(UserError) as refusal:
         next(batches(dataset, Cursor(), batch_size=4, share=Share(), seed=0))
-    assert str(refusal.value) == f"{path}:31: the column 'text' holds 5, which is not text."
+    assert str(refusal.value).splitlines()[0] == f"{path}:31: the column 'text' holds 5, which is not text."
 
 
 @pytest.mark.gpu
