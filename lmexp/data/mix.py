@@ -1,20 +1,22 @@
 """`data=mix`: rows from several sources, in fixed proportions."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
-from fractions import Fraction
 from typing import Any
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat
 
-from lmexp.contracts import Cursor, Dataset, Row, RowStream, Share, Tokenizer, derive_seed
+from lmexp.contracts import Dataset, Row, Tokenizer
 from lmexp.data.alphabet import needs_alphabet
 from lmexp.data.cache import digest
 from lmexp.data.chat import Chat
-from lmexp.data.order import row_at, shuffled
+from lmexp.data.limits import SeqLen
+from lmexp.data.mixed_rows import MixedRows, Proportions
 from lmexp.data.rows import Rows
 from lmexp.errors import UserError
+
+SHARED_KEYS = ("seq_len", "isolate_documents", "streaming")
 
 
 @dataclass(kw_only=True)
@@ -23,24 +25,34 @@ class Mix:
 
     sources: dict[str, Any]
     weights: dict[str, PositiveFloat] | None = None
-    seq_len: PositiveInt = 128
+    seq_len: SeqLen = 128
     isolate_documents: bool | None = None
     streaming: bool | None = None
 
     def load(self, tokenizer: Tokenizer) -> Dataset:
-        weights = self._checked_weights()
+        proportions = Proportions(self._checked_weights())
+        weights = proportions.weights
         if needs_alphabet(tokenizer):
             raise UserError("The sources of a mix share one alphabet: set tokenizer.alphabet.")
         warnings: list[str] = []
         sources = {name: self._with_shared_keys(name, warnings) for name in weights}
-        datasets = _load_all(sources, tokenizer)
+        datasets = self._load_all(sources, tokenizer)
         self.settled = {"sources": {name: getattr(source, "settled", {}) for name, source in sources.items()}}
         if other := [name for name, dataset in datasets.items() if dataset.seq_len != self.seq_len]:
             raise UserError(f"data.sources.{other[0]} must have rows of data.seq_len={self.seq_len}.")
-        warnings += [f"{name}: {warning}" for name, dataset in datasets.items() for warning in dataset.warnings]
-        shares = {name: round(float(weight / sum(weights.values())), 6) for name, weight in weights.items()}
+        warnings += [
+            f"{name}: {self._with_keys_of(name, warning)}"
+            for name, dataset in datasets.items()
+            for warning in dataset.warnings
+        ]
+        shares = {name: round(weight / proportions.total, 6) for name, weight in weights.items()}
         return Dataset(
-            train=MixedRows({name: dataset.train for name, dataset in datasets.items()}, weights),
+            train=MixedRows(
+                {name: dataset.train for name, dataset in datasets.items()},
+                proportions,
+                {name: dataset.fingerprints["train"] for name, dataset in datasets.items()},
+                self._error_of,
+            ),
             validation=JoinedRows([dataset.validation for dataset in datasets.values()]),
             tokenizer=next(iter(datasets.values())).tokenizer,
             seq_len=self.seq_len,
@@ -57,8 +69,7 @@ class Mix:
             warnings=tuple(warnings),
         )
 
-    def _checked_weights(self) -> dict[str, Fraction]:
-        """By sorted name, so that the order of a config's keys does not change the rows."""
+    def _checked_weights(self) -> dict[str, float]:
         if not self.sources:
             raise UserError("data=mix has no sources. Add each as in `+data@data.sources.web=text`.")
         if other := [name for name, source in self.sources.items() if not hasattr(source, "load")]:
@@ -66,7 +77,7 @@ class Mix:
         weights = self.weights or dict.fromkeys(self.sources, 1.0)
         if weights.keys() != self.sources.keys():
             raise UserError(f"data.weights must name each source once: {', '.join(self.sources)}.")
-        return {name: Fraction(str(weights[name])) for name in sorted(weights)}
+        return weights
 
     def _with_shared_keys(self, name: str, warnings: list[str]) -> Any:
         source = self.sources[name]
@@ -75,65 +86,40 @@ class Mix:
         own = getattr(source, "seq_len", None)
         if own not in (None, self.seq_len, getattr(type(source), "seq_len", own)):
             warnings.append(f"{name}: the mix's data.seq_len={self.seq_len} replaces its own {own}.")
-        shared = {"seq_len", "isolate_documents", "streaming"} & {field.name for field in fields(source)}
+        shared = set(SHARED_KEYS) & {field.name for field in fields(source)}
         return replace(source, **{key: getattr(self, key) for key in shared if getattr(self, key) is not None})
 
+    def _load_all(self, sources: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Dataset]:
+        """All under one tokenizer. Chat may extend it, so chat goes first; what used an older one loads again."""
 
-def _load_all(sources: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Dataset]:
-    """All under one tokenizer. Chat may extend it, so chat goes first; what used an older one loads again."""
-    datasets = {}
-    for name in sorted(sources, key=lambda name: not isinstance(sources[name], Chat)):
-        datasets[name] = sources[name].load(tokenizer)
-        tokenizer = datasets[name].tokenizer
-    templates = {getattr(dataset.tokenizer, "chat_template", None) for dataset in datasets.values()}
-    if len(templates) > 1:
-        raise UserError("A model has one chat template: give every chat source of the mix the same `template`.")
-    stale = [name for name in sources if datasets[name].tokenizer.fingerprint != tokenizer.fingerprint]
-    return {name: source.load(tokenizer) if name in stale else datasets[name] for name, source in sources.items()}
+        def load(name: str) -> Dataset:
+            try:
+                return sources[name].load(tokenizer)
+            except UserError as error:
+                raise self._error_of(name, error) from None
 
+        datasets = {}
+        for name in sorted(sources, key=lambda name: not isinstance(sources[name], Chat)):
+            datasets[name] = load(name)
+            tokenizer = datasets[name].tokenizer
+        templates = {getattr(dataset.tokenizer, "chat_template", None) for dataset in datasets.values()}
+        if len(templates) > 1:
+            raise UserError("A model has one chat template: give every chat source of the mix the same `template`.")
+        stale = [name for name in sources if datasets[name].tokenizer.fingerprint != tokenizer.fingerprint]
+        return {name: load(name) if name in stale else datasets[name] for name in sources}
 
-@dataclass(frozen=True)
-class MixedRows:
-    sources: dict[str, Any]  # each a Sequence[Row] or a RowStream
-    weights: dict[str, Fraction]
+    def _error_of(self, name: str, error: UserError) -> UserError:
+        text = self._with_keys_of(name, str(error))
+        return UserError(text if f"data.sources.{name}." in text else f"data.sources.{name}: {text}")
 
-    def origin(self, count: int) -> tuple[str, int]:
-        """Which source gives the row after `count` others, and how many it gave before."""
-        rest = sum(self.weights.values())
-        for name, weight in self.weights.items():
-            # A source takes the rows at which its due share passes a whole number, and hands on the others.
-            before = count * weight // rest
-            if (count + 1) * weight // rest > before:
-                return name, before
-            count, rest = count - before, rest - weight
-        raise AssertionError("the last source takes every row that reaches it")
-
-    def read(self, cursor: Cursor, batch_size: int, share: Share, seed: int) -> Iterator[tuple[list[Row], Cursor]]:
-        streams: dict[str, Iterator[tuple[list[Row], Cursor]]] = {}
-        states = dict(cursor.shards)
-        for start in itertools.count(cursor.rows, batch_size):
-            origins = [self.origin(count) for count in range(start, start + batch_size)]
-            streamed = {}
-            for name, before in origins:  # every rank reads all of a stream, since it may need any row
-                if hasattr(self.sources[name], "read"):
-                    source: RowStream = self.sources[name]
-                    if name not in streams:
-                        streams[name] = source.read(
-                            Cursor(before, states.get(name, {})), 1, Share(), derive_seed(seed, name)
-                        )
-                    [streamed[name, before]], after = next(streams[name])
-                    states[name] = after.shards
-            # Without a shuffle, equal weights would give each rank or replica rows of one source only.
-            step_seed = derive_seed(seed, "mix", start)
-            mine = [
-                origins[shuffled(index, batch_size, step_seed)]
-                for index in range(batch_size)[share.first :: share.stride]
-            ]
-            rows = [
-                streamed.get((name, before)) or row_at(self.sources[name], before, derive_seed(seed, name))
-                for name, before in mine
-            ]
-            yield rows, Cursor(start + batch_size, dict(states))
+    def _with_keys_of(self, name: str, text: str) -> str:
+        """A source speaks of `data.path`, which in a mix is `data.sources.NAME.path`."""
+        source = self.sources[name]
+        keys = {field.name for field in fields(source)} if is_dataclass(source) else set()
+        own = keys - {key for key in SHARED_KEYS if getattr(self, key) is not None}
+        return re.sub(
+            r"(?<![\w./-])data\.(\w+)", lambda key: f"data.sources.{name}.{key[1]}" if key[1] in own else key[0], text
+        )
 
 
 class JoinedRows(Rows):

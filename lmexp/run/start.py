@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from lmexp.config.keys import differences, flatten
 from lmexp.config.stored import checked_config, experiment_changes, with_gained_arguments
 from lmexp.contracts import Cursor, Metrics, Weights
 from lmexp.data import load_tokenizer
+from lmexp.data.forking import Parent, cursor_of_fork
 from lmexp.errors import UserError
 from lmexp.run.parts import Run
 from lmexp.store import Checkpoint, RunFolder, find_checkpoint
@@ -96,9 +97,11 @@ def _fork(run: Run, replica: int) -> Start:
         saved = saved.where(lambda name: not name.startswith("optimizer/"))
     start = _continue_from(checkpoint, saved)
     start.progress.skipped_in_a_row = 0
-    same_rows = parent.provenance["fingerprints"]["train"] == run.fingerprints["train"] and same("data.", "seed")
-    if not same_rows:
-        start.cursor = Cursor()
+    read = Parent(start.cursor, before["data"], parent.provenance["fingerprints"]["train"])
+    changed_keys = [change.partition(": ")[0] for change in changes]
+    start.cursor, notes = cursor_of_fork(read, run.dataset.train, run.fingerprints["train"], changed_keys)
+    run.dataset = replace(run.dataset, warnings=tuple(dict.fromkeys([*run.dataset.warnings, *notes])))
+    same_rows = start.cursor.rows == read.cursor.rows
     if not (run.config["train"]["steps"] or (same_rows and same("train.batch_size"))):
         raise UserError(
             "This fork changes the rows of a step, so epochs and tokens no longer say where it ends: "
