@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lmexp.shards import is_distributed, region
+from lmexp.shards import region, shard_count
 
 # Matrices take turns in rounds, so that little memory is needed; but a round costs two collectives.
 ROUND_ELEMENTS_PER_RANK = 2**23
@@ -88,7 +88,7 @@ def plan_rounds(matrices: Sequence[Tensor], group: dist.ProcessGroup | None) -> 
     if group is not None:
         regions *= group.size()
         dist.all_gather_object(regions, regions[0], group)
-    elif any(is_distributed(matrix) for matrix in matrices):
+    elif any(shard_count(matrix) > 1 for matrix in matrices):
         raise RuntimeError("These matrices are sharded: call share_work(group) before the first step.")
     total = sum(matrix.numel() for matrix in matrices)
     limit = max(ROUND_ELEMENTS_PER_RANK * len(regions), total / MOST_ROUNDS)

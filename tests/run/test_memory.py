@@ -44,3 +44,10 @@ def test_a_chosen_micro_batch_trains_the_same_model(lmexp, small, layout):
 def test_running_out_of_memory_names_the_next_override(lmexp, small, overrides, advice):
     done = lmexp(*faults.overrides(small), *overrides.split(), env={"FAULT": "step1:0:allocate"}, status=1)
     assert advice in done.stderr and "Traceback" not in done.stderr
+
+
+def test_muon_trains_under_fsdp_on_one_rank(lmexp, small):
+    """As on a single GPU, where fsdp serves to offload."""
+    lmexp(*small, "train.steps=2", "run.dir=plain")
+    lmexp(*small, "train.steps=2", "parallel=fsdp", "parallel.offload=true", "hw.devices=1", "run.dir=offloaded")
+    assert_close(lmexp.folder / "offloaded", lmexp.folder / "plain", 1e-5)
