@@ -12,7 +12,7 @@ from lmexp.models import costs
 from lmexp.models.attention import Context, attention_mask, choose_kernel, first_keys, fuses_gqa
 from lmexp.models.base import StagedModel, compute_dtype
 from lmexp.models.layers import Block, Embedding, Head
-from lmexp.models.loss import Output, cross_entropy_
+from lmexp.models.loss import Output, fusable_cross_entropy_
 from lmexp.models.positions import angles, rotation
 from lmexp.models.shape import Shape
 
@@ -81,7 +81,7 @@ class Decoder(Shape, StagedModel):
     def compile_loss(self, compiler: Callable[[Callable], Callable]) -> None:
         for layer in self.modules():
             if isinstance(layer, Output):
-                layer.cross_entropy_ = compiler(cross_entropy_)
+                layer.cross_entropy_ = compiler(fusable_cross_entropy_)
 
     def vocabulary_names(self) -> set[str]:
         return {"embedding.tokens.weight", "head.output.weight"}

@@ -21,9 +21,12 @@ def flex_attend(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
 
 @functools.cache
 def flex_runs(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, head_size: int) -> bool:
+    supported = head_size >= NARROWEST_HEAD and device.type != "hpu" and bool(importlib.util.find_spec("triton"))
+    return supported and flex_builds(device, dtype, heads, kv_heads, head_size)
+
+
+def flex_builds(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, head_size: int) -> bool:
     """Found by trying, since Triton needs a C compiler, and a kernel may exceed the device's shared memory."""
-    if head_size < NARROWEST_HEAD or device.type == "hpu" or not importlib.util.find_spec("triton"):
-        return False
     positions = torch.arange(2 * FLEX_TILE, device=device).expand(2, -1)
     sizes = [(2, count, 2 * FLEX_TILE, head_size) for count in (heads, kv_heads, kv_heads)]
     q, k, v = (torch.zeros(size, dtype=dtype, device=device, requires_grad=True) for size in sizes)

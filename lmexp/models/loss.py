@@ -35,6 +35,17 @@ def cross_entropy_(logits: Tensor, targets: Tensor, scale: Tensor | float | None
     return losses[:, 0]
 
 
+def fusable_cross_entropy_(logits: Tensor, targets: Tensor, scale: Tensor | float | None) -> Tensor:
+    """The same for a compiler. With no gather or scatter, it never has to store the fp32 probabilities."""
+    exact, counted = logits.float(), (targets != IGNORED)[:, None]
+    normaliser = exact.logsumexp(dim=1, keepdim=True)
+    chosen = torch.arange(exact.size(1), device=exact.device) == targets[:, None]
+    losses = (normaliser - exact.where(chosen, 0).sum(dim=1, keepdim=True)) * counted
+    if scale is not None:
+        logits.copy_(((exact - normaliser).exp() - chosen.float()) * (counted * scale))
+    return losses[:, 0]
+
+
 def tiled_cross_entropy_(logits: Tensor, targets: Tensor, scale: Tensor | float | None) -> Tensor:
     """The same without a compiler. On a CPU, where no target is ignored, it makes fewer sweeps over the logits."""
     if not logits.is_cpu:
@@ -127,10 +138,17 @@ def sweep(
         if hidden_gradient is not None:
             hidden_gradient[chunk] = logits @ weight
         if weight_gradient is not None:
-            weight_gradient += logits.T @ hidden[chunk]
+            _add_product_(weight_gradient, logits.T, hidden[chunk])
         del logits  # or two chunks would overlap
     weight_gradient = None if weight_gradient is None else weight_gradient[:vocab_size]
     return losses, None if scale is None else (hidden_gradient, weight_gradient)
+
+
+def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.is_cuda and left.dtype != total.dtype:  # cuBLAS adds a 16-bit product to fp32 as it goes
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
 
 
 def chunked_loss(

@@ -8,7 +8,9 @@ from collections import Counter
 import pytest
 import torch
 
+from lmexp.contracts import IGNORED
 from lmexp.hardware import Cuda
+from lmexp.models import loss
 from lmexp.models.attention import Context, attend, attention_mask
 from tests.experiments import SGD, assert_close, assert_identical
 from tests.harness import Command, read_metrics
@@ -29,10 +31,10 @@ def wide(small):
     return [*small, "model.width=64", "train.steps=6", "train.compile=false"]
 
 
-def traced(lmexp, *overrides):
+def traced(lmexp, *overrides, precision="bf16_mixed"):
     """How often each operator, kernel and call to the driver occurs in steps that have warmed up."""
     tracing = ["profile.enabled=true", f"profile.active={TRACED_STEPS}", "train.steps=8", "run.dir=run"]
-    lmexp(*overrides, *ONE_GPU, "precision=bf16_mixed", *tracing)
+    lmexp(*overrides, *ONE_GPU, f"precision={precision}", *tracing)
     (trace,) = (lmexp.folder / "run" / "profile").iterdir()
     return Counter(event.get("name", "") for event in json.loads(trace.read_text())["traceEvents"])
 
@@ -81,6 +83,57 @@ def test_flex_attention_agrees_with_a_dense_mask_across_tiles():
         mixed = attend(q, k, v, Context(kernel, attention_mask(kernel, q, positions), None), dropout=0.0)
         results[kernel] = mixed, *torch.autograd.grad(mixed.square().sum(), (q, k, v))
     torch.testing.assert_close(results["flex"], results["sdpa"], rtol=1e-3, atol=1e-3)
+
+
+@needs_gpus(1)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_chunked_loss_and_its_gradients_equal_plain_torch(dtype, monkeypatch):
+    monkeypatch.setattr(loss, "CHUNK_LOGITS_ON_ACCELERATORS", 2**16)
+    head, hidden = loss.Output(64, 1001).cuda(), torch.randn(4, 50, 64, device="cuda", requires_grad=True)
+    head.cross_entropy_ = torch.compile(loss.fusable_cross_entropy_)
+    targets = torch.randint(1001, (4, 50), device="cuda").masked_fill(hidden[..., 0] > 1, IGNORED)
+    with torch.autocast("cuda", dtype):
+        ours = head(hidden, targets)
+    theirs = torch.nn.functional.cross_entropy(head(hidden).mT, targets, reduction="sum")
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=0)
+    for mine, exact in zip(*(torch.autograd.grad(each, (hidden, head.weight)) for each in (ours, theirs)), strict=True):
+        assert mine.dist(exact) < 0.01 * exact.norm()
+
+
+@needs_gpus(1)
+def test_grouped_heads_in_fp32_keep_off_the_math_kernel(lmexp, wide):
+    events = traced(lmexp, *wide, "data.isolate_documents=false", precision="fp32")
+    assert count(events, "_scaled_dot_product_efficient_attention") and not count(events, "attention_math")
+
+
+@needs_gpus(1)
+def test_without_a_c_compiler_packed_rows_still_train(lmexp, wide, tmp_path):
+    caches = {"TRITON_CACHE_DIR": str(tmp_path / "triton"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    experiment = [*wide, *SGD, "train.compile=null"]
+    done = lmexp(*experiment, *ONE_GPU, "run.dir=cuda", env=caches | {"CC": "absent", "PATH": ""})
+    assert "Flex attention does not build here" in done.stderr and "compiled" not in done.stdout
+    lmexp(*experiment, "run.dir=cpu")
+    assert_close(lmexp.folder / "cuda", lmexp.folder / "cpu", 1e-4)
+
+
+@needs_gpus(1)
+def test_a_batch_beyond_the_devices_memory_is_split_or_explained(lmexp, small):
+    sizes = ["model.width=1024", "model.layers=24", "model.mlp_width=16384", "data.seq_len=512", "train.batch_size=512"]
+    experiment = [*small, *SGD, *sizes, *ONE_GPU, "precision=bf16_mixed", "data.isolate_documents=false"]
+    experiment += ["train.compile=false", "train.steps=1", "eval=none"]
+    assert "add train.micro_batch_size=256" in lmexp(*experiment, "train.micro_batch_size=512", status=1).stderr
+    lmexp(*experiment, "run.dir=run")
+    (peak,) = read_metrics(lmexp.folder / "run", "perf/peak_memory_bytes")
+    assert peak == pytest.approx(lmexp("plan", *experiment, "--json").json["bytes_per_device"], rel=0.2)
+
+
+@needs_gpus(1)
+@pytest.mark.parametrize("layout", ["single", "fsdp"])
+def test_the_main_job_with_a_gpus_defaults(lmexp, real_data, layout):
+    text = real_data / "text" / "tinyshakespeare.txt"
+    lmexp("experiment=shakespeare", f"data.path={text}", *ONE_GPU, f"parallel={layout}", "checkpoint.every=10")
+    (run,) = (lmexp.folder / "runs").iterdir()
+    assert read_metrics(run, "val/loss")[-1] < 1.92
 
 
 @needs_gpus(1)

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from lmexp.errors import UserError
 from lmexp.models import Decoder, materialise, meta_parameters, starting_weights
 from lmexp.models.attention import Context, attend, dense_mask, first_keys
-from lmexp.models.flex import FLEX_TILE, block_mask
+from lmexp.models.flex import FLEX_TILE, block_mask, flex_builds
 from tests.models.helpers import SHAPES, assert_documents_are_isolated, decoder, meta_decoder, token_ids
 
 every_shape = pytest.mark.parametrize("options", SHAPES.values(), ids=SHAPES)
@@ -171,6 +171,12 @@ def test_flex_attention_equals_dense_attention(device):
     if device != "cpu":
         gradients = (torch.autograd.grad(output.square().sum(), inputs) for output in (flex, dense))
         torch.testing.assert_close(*gradients, atol=2e-2, rtol=2e-2)
+
+
+def test_where_flex_attention_does_not_build_it_is_passed_over(capsys):
+    """It has no backward kernel for a CPU, which thus serves as such a device."""
+    assert not flex_builds(torch.device("cpu"), torch.float32, 2, 1, 16)
+    assert "dense mask" in capsys.readouterr().err
 
 
 @every_shape

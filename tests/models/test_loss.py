@@ -48,11 +48,12 @@ def test_loss_and_gradients_equal_plain_torch(head, targets):
     torch.testing.assert_close(model(IDS, None, targets, per_row=True), rows)
 
 
-def test_masking_as_accelerators_do_equals_plain_torch():
+@pytest.mark.parametrize("kernel", [loss.cross_entropy_, loss.fusable_cross_entropy_])
+def test_masking_as_accelerators_do_equals_plain_torch(kernel):
     logits = torch.randn(48, VOCABULARY, requires_grad=True)
     expected = functional.cross_entropy(logits, TARGETS.flatten(), reduction="none")
     gradient = logits.detach().clone()
-    torch.testing.assert_close(loss.cross_entropy_(gradient, TARGETS.flatten(), 3.0), expected)
+    torch.testing.assert_close(kernel(gradient, TARGETS.flatten(), 3.0), expected)
     torch.testing.assert_close(gradient, torch.autograd.grad(3 * expected.sum(), logits)[0])
 
 
