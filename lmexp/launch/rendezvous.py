@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 import pickle
 import socket
@@ -48,7 +49,7 @@ class Solo:
         return [step()]
 
     def on_leader(self, step: Callable[[], T]) -> T:
-        return self.on_each(step if self.leads else lambda: None)[0]  # type: ignore[arg-type, return-value]
+        return self.on_each(step if self.leads else lambda: None)[0]  # type: ignore[return-value]
 
     def new_job_store(self) -> JobStore | None:
         return None
@@ -98,7 +99,8 @@ class Rendezvous(Solo):
             self.store.add("left", 1)
             # The store goes with its host, and torchrun ends all its ranks when one fails.
             lingers = reason is not None if uses_agent_store() else self.leads
-            if lingers and (self.all_met or not isinstance(reason, SystemExit)):
+            awaited = self.all_met or not (self.broken or isinstance(reason, SystemExit))
+            if lingers and awaited:
                 for _ in _polls(PARTING_SECONDS):
                     self._admit()
                     if self.store.add("left", 0) >= self.place.processes:
@@ -161,7 +163,7 @@ class Rendezvous(Solo):
         values, arrivals = f"values_{self.round}", f"arrivals_{self.round}"
         entry = pickle.dumps((self.place.rank, zlib.compress(pickle.dumps(own))))  # the store limits a value's size
         try:
-            self.store.append(values, entry)  # type: ignore[arg-type]
+            self.store.append(values, entry)  # type: ignore[attr-defined]
             self.store.add(arrivals, 1)
             self.broken = self._wait_for_all(arrivals)
             entries = io.BytesIO(self.store.get(values))
@@ -175,17 +177,18 @@ class Rendezvous(Solo):
 
     def _wait_for_all(self, arrivals: str) -> BaseException | None:
         """Why they will not all arrive, if so."""
-        beats = None
-        while beats != (beats := self.store.add("beats", 0)):
-            for _ in _polls(60 * self.timeout_minutes):
-                self._admit()
-                has_left = self.store.check(["reason"])  # asked first, since one may arrive and then leave
-                if (arrived := self.store.add(arrivals, 0)) == self.place.processes:
-                    return None
-                if has_left:
-                    return pickle.loads(self.store.get("reason"))
-                if self.store.add("beats", 0) != beats:
-                    break
+        beats, heard_at = 0, time.monotonic()
+        for _ in _polls(math.inf):
+            self._admit()
+            has_left = self.store.check(["reason"])  # asked first, since one may arrive and then leave
+            if (arrived := self.store.add(arrivals, 0)) == self.place.processes:
+                return None
+            if has_left:
+                return pickle.loads(self.store.get("reason"))
+            if beats != (beats := self.store.add("beats", 0)):
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > 60 * self.timeout_minutes:
+                break
         return RunError(
             f"Only {arrived} of the {self.place.processes} processes that run this command came within "
             f"hw.timeout_minutes={self.timeout_minutes:g}: check that each was started, and see its output."

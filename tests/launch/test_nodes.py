@@ -98,6 +98,12 @@ def test_the_timeout_does_not_run_while_the_first_task_prepares(lmexp, small):
         task.wait()
 
 
+@pytest.mark.parametrize(("rank", "message"), [(0, "Only 1 of the 2"), (1, "did not answer")])
+def test_a_node_that_nobody_joins_says_so(lmexp, small, rank, message):
+    done = lmexp.start(*small, *nodes()[rank], "hw.timeout_minutes=0.01")
+    assert message in done.wait(1).stderr
+
+
 def test_under_an_outside_launcher_a_sweep_outlives_a_failed_job(lmexp, small):
     experiment = [*faults.overrides(small), "parallel=ddp"]
     fault = {"FAULT": "step5:1:SIGKILL"}
