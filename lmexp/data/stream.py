@@ -7,6 +7,7 @@ used, so resuming reads one buffer again and nothing before it.
 
 import itertools
 import math
+import sys
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -70,7 +71,8 @@ class TextStream:
         try:
             yield from self._steps(shards, period, cursor, batch_size, share)
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            if not sys.is_finalizing():  # by when the threads, and the modules that this needs, are gone
+                pool.shutdown(wait=False, cancel_futures=True)
 
     def _steps(
         self, shards: dict[int, "Shard"], period: int, cursor: Cursor, batch_size: int, share: Share
