@@ -15,6 +15,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import NamedTuple
 
@@ -145,6 +146,8 @@ def _torchrun(orders: Orders) -> Exit:
         importlib.import_module("torch.distributed.checkpoint")
         importlib.import_module("lmexp.run.training")
         gc.freeze()  # a worker's collector would copy every page that it visits
+    else:
+        _start_resource_tracker()
     try:
         elastic_launch(config, work)(orders)
     except ChildFailedError as error:
@@ -153,6 +156,15 @@ def _torchrun(orders: Orders) -> Exit:
             raise _share(RunError(failure.message["extraInfo"]["py_callstack"]), orders.job_store) from None
         return Exit(failure.exitcode, worker)
     return Exit()
+
+
+def _start_resource_tracker() -> None:
+    """Spawning would start it unprotected from the signals that a terminal or Slurm sends to every process."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2})
+    try:
+        resource_tracker.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _deepspeed(orders: Orders) -> Exit:

@@ -1,8 +1,12 @@
 """The main job in fresh interpreters, as a GPU runs it. Forked ranks have imported everything, and hide its races."""
 
+import os
+import signal
+import sys
+
 import pytest
 
-from tests.experiments import assert_close
+from tests.experiments import assert_close, wait_for_step
 from tests.harness import Command, read_metrics
 from tests.launch import faults
 
@@ -36,3 +40,12 @@ def test_one_process_learns_and_saves_as_it_goes(one_process):
 def test_spawned_workers_train_the_same_model(lmexp, experiment, one_process, layout):
     lmexp.spawn(*experiment, f"parallel={layout}").wait()
     assert_close(lmexp.folder / "run", one_process, 1e-3)
+
+
+def test_a_hang_up_of_the_whole_process_group_saves_quietly(lmexp, experiment):
+    leader = [sys.executable, "-c", "import os, sys; os.setsid(); os.execv(sys.argv[1], sys.argv[1:])", sys.executable]
+    started = lmexp.spawn(*experiment, "parallel=ddp", "train.steps=1e6", through=leader)
+    wait_for_step(lmexp.folder / "run", 1)
+    os.killpg(started.pid, signal.SIGHUP)
+    output = started.wait(143).output
+    assert "Saved step" in output and "Traceback" not in output
