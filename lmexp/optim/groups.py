@@ -2,6 +2,7 @@
 
 import inspect
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from lmexp.optim.matrices import Storage, storage_of
 from lmexp.shards import is_distributed, local
 
 Factory = partial[Optimizer]
+Group = dict[str, Any]
 
 ELEMENTWISE = tuple(
     getattr(torch.optim, name)
@@ -21,39 +23,45 @@ ELEMENTWISE = tuple(
 )
 
 
-def parameter_groups(model: nn.Module, decay_norms_and_biases: bool = False) -> list[dict[str, Any]]:
-    """The trainable parameters, a tied one once. `matrices` marks the groups that Muon takes."""
+def named_groups(model: nn.Module, decay_norms_and_biases: bool = False) -> list[Group]:
+    """`parameter_groups` with names for `params`. Taken from the whole model, they are the same under any layout."""
     in_blocks = {module for block in model.block_modules() for module in block.modules()}  # type: ignore[operator]
-    groups: dict[tuple[Storage | None, bool, Any], list[Tensor]] = defaultdict(list)
+    groups: dict[tuple[Storage | None, bool], list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
             continue
         path = name.rpartition(".")[0]
         owner = model.get_submodule(path)
-        dimensions = len(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO 3 empties its parameters
-        norm_or_bias = dimensions < 2 or "norm" in type(owner).__name__.lower()
-        is_matrix = owner in in_blocks and dimensions == 2 and not (norm_or_bias or isinstance(owner, nn.Embedding))
-        # One fused or foreach kernel cannot span meshes.
-        mesh = parameter.device_mesh if is_distributed(parameter) else None  # type: ignore[attr-defined]
-        decays = decay_norms_and_biases or not norm_or_bias
-        groups[storage_of(model, path) if is_matrix else None, decays, mesh].append(parameter)
+        norm_or_bias = parameter.ndim < 2 or "norm" in type(owner).__name__.lower()
+        is_matrix = owner in in_blocks and parameter.ndim == 2 and not (norm_or_bias or isinstance(owner, nn.Embedding))
+        groups[storage_of(model, path) if is_matrix else None, decay_norms_and_biases or not norm_or_bias].append(name)
     return [
-        {"params": parameters, "matrices": matrices} | ({} if decays else {"weight_decay": 0.0})
-        for (matrices, decays, _), parameters in groups.items()
+        {"params": names, "matrices": matrices} | ({} if decays else {"weight_decay": 0.0})
+        for (matrices, decays), names in groups.items()
     ]
 
 
+def parameter_groups(model: nn.Module, decay_norms_and_biases: bool = False) -> list[Group]:
+    """The trainable parameters, a tied one once. `matrices` marks the groups that Muon takes."""
+    return _split_by_mesh(_bind(named_groups(model, decay_norms_and_biases), dict(model.named_parameters())))
+
+
 def build_optimizer(model: nn.Module, factory: Factory, decay_norms_and_biases: bool = False) -> Optimizer:
-    groups = parameter_groups(model, decay_norms_and_biases)
-    if not groups:  # a wholly frozen pipeline stage; torch refuses an empty list but not an empty group
-        return factory([{"params": []}])
+    return optimizer_for(dict(model.named_parameters()), named_groups(model, decay_norms_and_biases), factory)
+
+
+def optimizer_for(weights: Mapping[str, Tensor], named: list[Group], factory: Factory) -> Optimizer:
+    """Over the part of a model that a rank updates. A group keeps its place even if none of it is here."""
+    groups = _bind(named, weights) or [{"params": []}]  # torch refuses an empty list but not an empty group
     fuse = (
         _is_one_of(factory, torch.optim.Adam)
         and "fused" in inspect.signature(factory.func).parameters
         and all(factory.keywords.get(choice) is None for choice in ("fused", "foreach"))
-        and has_fused_kernels(groups[0]["params"][0])
+        and all(map(has_fused_kernels, weights.values()))
     )
-    return factory(groups, fused=True) if fuse else factory(groups)
+    optimizer = factory(groups, fused=True) if fuse else factory(groups)
+    optimizer.param_groups[:] = _split_by_mesh(optimizer.param_groups)
+    return optimizer
 
 
 def has_fused_kernels(tensor: Tensor) -> bool:
@@ -89,6 +97,21 @@ def state_bytes(factory: Factory, model: nn.Module, dtype: torch.dtype) -> int:
         share = sum(parameter.numel() for parameter in group["params"]) / probe.numel()
         total += share * sum(local(value).nbytes for value in state)
     return round(total)
+
+
+def _bind(named: list[Group], weights: Mapping[str, Tensor]) -> list[Group]:
+    return [group | {"params": [weights[name] for name in group["params"] if name in weights]} for group in named]
+
+
+def _split_by_mesh(groups: list[Group]) -> list[Group]:
+    """One fused or foreach kernel cannot span meshes."""
+    split = []
+    for group in groups:
+        by_mesh = defaultdict(list)
+        for parameter in group["params"]:
+            by_mesh[parameter.device_mesh if is_distributed(parameter) else None].append(parameter)
+        split += [group | {"params": part} for part in by_mesh.values()] if len(by_mesh) > 1 else [group]
+    return split
 
 
 def _is_one_of(factory: Factory, classes: type | tuple[type, ...]) -> bool:

@@ -31,7 +31,7 @@ def storage_of(model: nn.Module, path: str) -> Storage:
         return Storage(transposed)
     heads = config.num_attention_heads
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    outputs = getattr(layer.weight, "ds_shape", layer.weight.shape)[transposed]
+    outputs = layer.weight.shape[transposed]
     kv_heads = (outputs // head_width - heads) // 2
     if kv_heads < 1 or heads % kv_heads or outputs != (heads + 2 * kv_heads) * head_width:
         return Storage(transposed)

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lmexp.parallel.unused import zero_gradient
 from lmexp.shards import local
 
 BUCKET_BYTES = 25 * 2**20
@@ -60,7 +61,7 @@ class GradientSum:
         bucket = self.buckets[len(self.sent)]
         for parameter in bucket:
             if parameter.grad is None:  # unused by this rank's rows, though perhaps not by the others'
-                parameter.grad = torch.zeros_like(parameter)
+                parameter.grad = zero_gradient(parameter)
         gradients = [local(parameter.grad).flatten() for parameter in bucket]
         # A large one, which has a bucket to itself, is summed where it lies, and copying it back does nothing.
         flat = (torch.cat(gradients) if len(gradients) > 1 else gradients[0]).to(self.dtype)

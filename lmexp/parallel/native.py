@@ -10,7 +10,9 @@ from torch import Tensor
 
 from lmexp.contracts import Batch, SavedState, StepResult
 from lmexp.models import StagedModel
-from lmexp.optim import Muon, build_optimizer, set_lr_factor
+from lmexp.optim import Muon, set_lr_factor
+from lmexp.optim.groups import Group, named_groups, optimizer_for
+from lmexp.parallel.block_order import BlockOrder
 from lmexp.parallel.blocks import tune_blocks
 from lmexp.parallel.gradients import GradientSum, clip_factor, squared_norm
 from lmexp.parallel.layout import Grid, Workload
@@ -21,6 +23,7 @@ from lmexp.parallel.optimizer_state import NamedOptimizerState
 from lmexp.parallel.passes import Accumulation, Pipeline
 from lmexp.parallel.ranks import Ranks
 from lmexp.parallel.traffic import bytes_per_step, stage_parameters
+from lmexp.parallel.unused import GatheredGradients, UsedParameters
 from lmexp.shards import local, shard_count
 
 
@@ -37,10 +40,18 @@ class NativeStrategy:
 
         tied = self._tied_across_stages()
         canonical = self.model.canonical_names()
+        groups = named_groups(self.model, workload.decay_norms_and_biases)
+        self.used = UsedParameters(self.model)
         shared_by_heads = self._distribute()
         self.parameters = {canonical[name]: weight for name, weight in self.model.named_parameters()}
+        if grid.zero_stage:
+            GatheredGradients(self.model, canonical, self.used)
+        else:
+            self.used.watch(self.parameters)
+        if grid.zero_stage and self.data_group:
+            BlockOrder(self.model, self.data_group)
         self._plan_gradient_sums(tied, shared_by_heads)
-        self._start_optimizer(saved)
+        self._start_optimizer(groups, saved)
 
         self.passes: Accumulation | Pipeline
         if len(grid.stages) == 1:
@@ -66,9 +77,12 @@ class NativeStrategy:
         copies = torch.tensor([self.copies[weight] for weight in with_gradient], dtype=torch.float32)
         squared = squared_norm(gradients, copies.to(self.home, non_blocking=True))
         totals = torch.stack([loss / self.grid.tensor, squared.to(self.device, non_blocking=True)])
+        totals = torch.cat([totals, self.used.take_flags().to(self.device, non_blocking=True)])
         if self.replica_group:
             dist.all_reduce(totals, group=self.replica_group)
-        loss_sum, squared_total = totals.tolist()  # the step's one wait for the device
+        loss_sum, squared_total, *flags = totals.tolist()  # the step's one wait for the device
+        for name in self.used.unused(flags) & self.parameters.keys():
+            self.parameters[name].grad = None
         norm = math.sqrt(squared_total) / loss_scale
 
         if math.isfinite(norm):
@@ -143,13 +157,13 @@ class NativeStrategy:
             for name, weight in self.parameters.items()
         }
 
-    def _start_optimizer(self, saved: SavedState | None) -> None:
+    def _start_optimizer(self, groups: list[Group], saved: SavedState | None) -> None:
         workload = self.workload
         if saved is None:
             fill(self.parameters, workload.initial_weight)
         else:
             restore(self.parameters, saved.under("model/"))
-        self.optimizer = build_optimizer(self.model, workload.optimizer, workload.decay_norms_and_biases)
+        self.optimizer = optimizer_for(self.parameters, groups, workload.optimizer)
         if self.grid.offload and isinstance(self.optimizer, Muon):
             self.optimizer.orthogonalise_on(self.device)
         if hasattr(self.optimizer, "share_work") and (group := self.ranks.group("replicate", "shard", "tensor")):

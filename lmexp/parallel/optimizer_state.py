@@ -1,6 +1,6 @@
 """Any optimizer's state, by parameter name. torch's own helper takes a step to make the state exist."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from lmexp.contracts import SavedState
 from lmexp.shards import is_distributed, local
 
 GROUP = "group."  # marks a value that the optimizer keeps in a parameter's group, such as a step count
+
+Read = Callable[[SavedState, Tensor], dict[str, Any]]  # this rank's part of one parameter's entries
 
 
 class NamedOptimizerState:
@@ -34,17 +36,20 @@ class NamedOptimizerState:
                     entries[f"{self.names[parameter]}/{key}"] = value
         return entries
 
-    def load(self, saved: SavedState) -> None:
+    def load(self, saved: SavedState, read: Read | None = None) -> None:
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
-                self._load_one(saved.under(f"{self.names[parameter]}/"), parameter, group)
+                own = saved.under(f"{self.names[parameter]}/")
+                self._adopt((read or self._read)(own, parameter), parameter, group)
 
-    def _load_one(self, saved: SavedState, parameter: Tensor, group: dict[str, Any]) -> None:
+    def _read(self, saved: SavedState, parameter: Tensor) -> dict[str, Any]:
         # Quantized state is not shaped like its weight, so such an optimizer offers templates.
         offered: Any = getattr(self.optimizer, "new_state", lambda _: {})(parameter) if saved.shapes else {}
-        templates = {key: offered.get(key, parameter) for key in saved.shapes}
+        return saved.read_like({key: offered.get(key, parameter) for key in saved.shapes})
+
+    def _adopt(self, entries: dict[str, Any], parameter: Tensor, group: dict[str, Any]) -> None:
         scalars_on_device = group.get("fused") or group.get("capturable")
-        for key, value in saved.read_like(templates).items():
+        for key, value in entries.items():
             if isinstance(value, Tensor) and not is_distributed(value) and (value.ndim or scalars_on_device):
                 value = value.to(local(parameter).device)
             if key.startswith(GROUP):

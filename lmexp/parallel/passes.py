@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lmexp.contracts import Batch
+from lmexp.errors import UserError
 from lmexp.models import LanguageModel, StagedModel
 from lmexp.parallel.layout import Workload
 from lmexp.parallel.micro_batches import split
@@ -84,7 +85,12 @@ class Pipeline:
         self.scale, self.loss_sum = scale, torch.zeros((), device=batch.targets.device)
         inputs = [batch.input_ids] if self.first else []
         positions: dict[str, Any] = {} if batch.positions is None else {"positions": batch.positions}
-        self.schedule.step(*inputs, target=batch.targets, return_outputs=False, targets=batch.targets, **positions)
+        try:
+            self.schedule.step(*inputs, target=batch.targets, return_outputs=False, targets=batch.targets, **positions)
+        except RuntimeError as error:  # a stage wraps what its forward pass raises
+            if isinstance(error.__cause__, UserError):
+                raise error.__cause__ from None
+            raise
         self.hardware.mark_step()
         return self.loss_sum
 

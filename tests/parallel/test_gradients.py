@@ -20,13 +20,14 @@ def bytes_reduced_in_a_step(overrides):
     with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         strategy.train_step(batch, 1, 1.0)
     sent = sum(call.args[0].nbytes for call in all_reduce.call_args_list)
-    return sent, sum(weight.nbytes for weight in strategy.weights().values()), strategy.bytes_per_step
+    weights = strategy.weights().values()
+    return sent, sum(weight.nbytes for weight in weights), len(weights), strategy.bytes_per_step
 
 
 def test_ddp_sends_gradients_once_however_many_micro_batches(small):
     overrides = [*small, "parallel=ddp", "optimizer=sgd", "train.micro_batch_size=1"]
-    for sent, weight_bytes, reported in on_ranks(2, bytes_reduced_in_a_step, overrides):
-        assert weight_bytes <= sent < weight_bytes + 100  # the rest is counts and the norm
+    for sent, weight_bytes, weights, reported in on_ranks(2, bytes_reduced_in_a_step, overrides):
+        assert weight_bytes <= sent < weight_bytes + 100 + 4 * weights  # counts, the norm, and which were used
         assert reported == weight_bytes
 
 

@@ -1,5 +1,6 @@
 """Write DeepSpeed's config from ours, and hold a user's file against it."""
 
+import sys
 from typing import Any
 
 import torch
@@ -52,6 +53,7 @@ def engine_config(workload: Workload, grid: Grid, file: ConfigFile, offloaded: l
         "zero_force_ds_cpu_optimizer": False,
         "timers.throughput.enabled": False,  # it waits for the device
         ZERO + "stage": grid.zero_stage,
+        ZERO + "sub_group_size": sys.maxsize,  # or ZeRO 3 would step the optimizer once for each part
     }
     settings |= dict.fromkeys(offloaded, "cpu")
     # Mixed precision is autocast over fp32 weights, as under every layout, so DeepSpeed sees an fp32 model.

@@ -26,7 +26,6 @@ TUNING = {
     ZERO + "reduce_bucket_size",
     ZERO + "reduce_scatter",
     ZERO + "round_robin_gradients",
-    ZERO + "sub_group_size",
     ZERO + "use_multi_rank_bucket_allreduce",
     ZERO + "zero_hpz_partition_size",
     *(f"{ZERO}stage3_{key}" for key in ZERO_3_TUNING),
@@ -65,5 +64,6 @@ MOOT_PREFIXES = (
     ZERO + "offload_param.nvme_path",
     ZERO + "stage3_gather_",
     ZERO + "stage3_module_granularity_threshold",
+    ZERO + "sub_group_size",
 )
-"""About what is not in use: DeepSpeed's checkpoints, optimizers, fp16, NVMe and units of gathering."""
+"""About what is not in use: DeepSpeed's checkpoints, optimizers, fp16, NVMe and units of gathering and updating."""

@@ -63,9 +63,15 @@ class PipelineStrategy(EngineStrategy):
         layers = [self.stage if each == index else nn.Identity() for each in range(last + 1)]
         with redirect_stdout(io.StringIO()):  # it prints its layers, whatever the log level
             module = deepspeed.PipelineModule(layers, num_stages=len(layers), partition_method="uniform")
-        # The engine adds up these gradients before it reduces and clips.
-        module.get_tied_weights_and_groups = lambda: [(weight, self.ends) for weight in self.tied]
+        module.get_tied_weights_and_groups = self._tied_weights_and_groups
         return module
+
+    def _tied_weights_and_groups(self) -> list[tuple[Tensor, dist.ProcessGroup | None]]:
+        """The engine adds up their gradients before it reduces and clips, and would leave out a missing one."""
+        for weight in self.tied:
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        return [(weight, self.ends) for weight in self.tied]
 
     def _run(self, micro_batches: list[Batch], factor: float) -> Tensor:
         self.stage.start_step(micro_batches, factor)

@@ -3,7 +3,7 @@
 import torch
 
 from lmexp.errors import UserError
-from lmexp.optim import is_elementwise, parameter_groups
+from lmexp.optim import is_elementwise
 from lmexp.parallel.layout import Grid, Workload
 from lmexp.parallel.traffic import stage_parameters
 
@@ -26,19 +26,12 @@ def check_workload(workload: Workload, zero_stage: int, offloads: bool) -> None:
 
 
 def check_stages(workload: Workload, grid: Grid) -> None:
-    """Under ZeRO 1 the stages meet once per rate of weight decay, and would hang if one lacked a rate."""
-    groups = parameter_groups(workload.model, workload.decay_norms_and_biases)
-    decays = {weight: group.get("weight_decay") for group in groups for weight in group["params"]}
-    rates = [
-        {decays.pop(weight) for weight in stage_parameters(workload.model, grid, stage) if weight in decays}
-        for stage in range(len(grid.stages))
-    ]
-    if not all(rates):
-        raise UserError("DeepSpeed's pipeline needs weights to train on every stage: use parallel=pipeline.")
-    if grid.zero_stage and any(each != rates[0] for each in rates):
-        raise UserError(
-            "ZeRO 1 needs norms or biases to train on every pipeline stage, or on none: set parallel.zero_stage=0."
-        )
+    earlier: set[torch.Tensor] = set()  # a tied weight is trained by the first stage that holds it
+    for stage in range(len(grid.stages)):
+        trained = {weight for weight in stage_parameters(workload.model, grid, stage) if weight.requires_grad}
+        if trained <= earlier:
+            raise UserError("DeepSpeed's pipeline needs weights to train on every stage: use parallel=pipeline.")
+        earlier |= trained
 
 
 def optimizer_name(workload: Workload) -> str:

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lmexp.contracts import Batch, SavedState, StepResult
-from lmexp.optim import build_optimizer
+from lmexp.optim.groups import Group, named_groups, optimizer_for
+from lmexp.parallel.block_order import BlockOrder
 from lmexp.parallel.blocks import tune_blocks
 from lmexp.parallel.deepspeed.library import on_device
 from lmexp.parallel.deepspeed.updates import ShardedUpdate, WholeUpdate
@@ -21,6 +22,7 @@ from lmexp.parallel.loss_scale import LossScale
 from lmexp.parallel.micro_batches import count_targets_and_tokens, seed_forward, split
 from lmexp.parallel.ranks import Ranks
 from lmexp.parallel.traffic import bytes_per_step
+from lmexp.parallel.unused import UsedParameters
 
 ReadWeight = Callable[[str], Tensor]
 
@@ -38,14 +40,19 @@ class EngineStrategy(ABC):
         self.data_group = self.ranks.group("replicate", "shard")
         self.loss_scale = LossScale() if workload.precision.compute == torch.float16 else None
         self.parameters = dict(self.model.named_parameters())  # a subclass keeps those that this rank updates
+        groups, used = named_groups(self.model, workload.decay_norms_and_biases), UsedParameters(self.model)
+        canonical = self.model.canonical_names()
 
         # DeepSpeed would make its own copy of each group, and first use some of them in mid-step.
         with on_device(workload.hardware), patch.object(deepspeed.comm, "new_group", self.ranks.new_group):
             deepspeed.init_distributed()
             module = self._build(workload.initial_weight if saved is None else saved.under("model/").read)
             self._tune_model()
-            self.update = self._start_engine(module)
+            self.update = self._start_engine(module, groups, used)
         self.engine = self.update.engine
+        used.watch({canonical[name]: weight for name, weight in self.model.named_parameters()})
+        if grid.zero_stage == 3 and self.data_group:
+            BlockOrder(self.model, self.data_group)
         if saved is not None:
             self.update.load(saved.under("optimizer/"))
             if self.loss_scale:
@@ -109,17 +116,14 @@ class EngineStrategy(ABC):
         model.forward = autocast(model.forward)  # type: ignore[method-assign]
         model.train()
 
-    def _start_engine(self, module: nn.Module) -> WholeUpdate | ShardedUpdate:
-        workload, own = self.workload, set(self.parameters.values())
-        copies = [each for each in self.model.parameters() if each.requires_grad and each not in own]
-        for copy in copies:  # hidden from the optimizer, since another stage updates it
-            copy.requires_grad_(False)
-        optimizer = build_optimizer(self.model, workload.optimizer, workload.decay_norms_and_biases)
-        for copy in copies:
-            copy.requires_grad_(True)
+    def _start_engine(
+        self, module: nn.Module, groups: list[Group], used: UsedParameters
+    ) -> WholeUpdate | ShardedUpdate:
+        workload, config, parameters = self.workload, self.config, self.parameters
         if self.grid.zero_stage:
-            return ShardedUpdate(module, optimizer, self.config, self.parameters)
+            return ShardedUpdate(module, groups, config, parameters, workload, used)
+        optimizer = optimizer_for(parameters, groups, workload.optimizer)
         if hasattr(optimizer, "share_work") and self.data_group:
             optimizer.share_work(self.data_group)
         self.bytes_per_step += getattr(optimizer, "bytes_per_step", 0)
-        return WholeUpdate(module, optimizer, self.config, self.parameters, workload, self.ranks.group("pipeline"))
+        return WholeUpdate(module, optimizer, config, parameters, workload, used, self.ranks.group("pipeline"))

@@ -1,6 +1,7 @@
 """The optimizer's side of an engine: whole parameters under ZeRO 0, flat partitions under ZeRO 1 to 3."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import deepspeed
@@ -9,13 +10,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lmexp.contracts import SavedState
 from lmexp.optim import set_lr_factor
+from lmexp.optim.groups import Group
+from lmexp.parallel.deepspeed.fragment_optimizer import FragmentOptimizer
 from lmexp.parallel.deepspeed.partitions import Partitions
+from lmexp.parallel.deepspeed.reductions import OrderedReductions
 from lmexp.parallel.gradients import clip_factor, squared_norm
 from lmexp.parallel.layout import Workload
 from lmexp.parallel.micro_batches import seed_update
 from lmexp.parallel.optimizer_state import NamedOptimizerState
+from lmexp.parallel.unused import UsedParameters
 
 
 class WholeUpdate:
@@ -28,10 +32,11 @@ class WholeUpdate:
         config: dict[str, Any],
         parameters: dict[str, nn.Parameter],
         workload: Workload,
+        used: UsedParameters,
         stages: dist.ProcessGroup | None,
     ) -> None:
         self.optimizer, self.parameters, self.workload, self.stages = optimizer, parameters, workload, stages
-        self.param_groups = optimizer.param_groups
+        self.param_groups, self.used = optimizer.param_groups, used
         self.engine = deepspeed.initialize(model=module, optimizer=lambda _: self, config=config)[0]
         state = NamedOptimizerState(optimizer, parameters)
         self.entries, self.load = state.entries, state.load
@@ -44,6 +49,8 @@ class WholeUpdate:
 
     def step(self) -> None:
         """The engine calls this once the gradients are reduced."""
+        for name in _unused_on_all_ranks(self.used) & self.parameters.keys():
+            self.parameters[name].grad = None
         gradients = [each.grad for each in self.parameters.values() if each.grad is not None]
         squared = squared_norm(gradients, torch.ones((), device=self.engine.device))
         if self.stages:
@@ -60,17 +67,32 @@ class WholeUpdate:
 
 
 class ShardedUpdate:
-    """DeepSpeed's ZeRO optimizer, which scales the loss, clips, and skips a bad step by itself."""
+    """DeepSpeed's ZeRO optimizer, which scales the loss, clips, and skips a bad step by itself.
+
+    It sees one group, so that all pipeline stages make the same collectives. The real groups lie behind it.
+    """
 
     def __init__(
-        self, module: nn.Module, optimizer: Optimizer, config: dict[str, Any], parameters: dict[str, nn.Parameter]
+        self,
+        module: nn.Module,
+        groups: list[Group],
+        config: dict[str, Any],
+        parameters: dict[str, nn.Parameter],
+        workload: Workload,
+        used: UsedParameters,
     ) -> None:
-        _merge_groups(optimizer)
-        self.engine, self.zero, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
+        trained = [parameter for parameter in parameters.values() if parameter.requires_grad]
+        delegate = _Delegate(trained, lambda: self.fragments.step(self.unused))
+        self.engine, self.zero, *_ = deepspeed.initialize(model=module, optimizer=delegate, config=config)
+        OrderedReductions(self.zero, workload.model, trained, self.engine.zero_optimization_stage())
         self.partitions = Partitions(self.zero, parameters)
+        self.fragments = FragmentOptimizer(self.partitions, groups, workload.optimizer)
+        self.entries, self.load = self.fragments.entries, self.fragments.load
+        self.used, self.unused = used, set[str]()
+        self.zero_step, self.zero.step = self.zero.step, self._step
 
     def prepare(self, step: int, lr_factor: float, loss_scale: float) -> float:
-        set_lr_factor(self.zero.optimizer, lr_factor)
+        set_lr_factor(self.fragments.optimizer, lr_factor)
         self.zero.override_loss_scale(loss_scale)
         return 1.0
 
@@ -81,18 +103,22 @@ class ShardedUpdate:
     def weights(self) -> dict[str, Tensor]:
         return self.partitions.weights()
 
-    def entries(self) -> dict[str, Any]:
-        return self.partitions.entries()
-
-    def load(self, saved: SavedState) -> None:
-        self.partitions.load(saved)
+    def _step(self) -> None:
+        self.unused = _unused_on_all_ranks(self.used)
+        self.zero_step()
 
 
-def _merge_groups(optimizer: Optimizer) -> None:
-    """One per rate of weight decay: each group costs collectives, and all stages need equally many."""
-    merged: dict[float | None, dict[str, Any]] = {}
-    for group in optimizer.param_groups:
-        first = merged.setdefault(group.get("weight_decay"), group)
-        if first is not group:
-            first["params"] += group["params"]
-    optimizer.param_groups = list(merged.values())
+class _Delegate(Optimizer):
+    def __init__(self, parameters: list[nn.Parameter], update: Callable[[], None]) -> None:
+        super().__init__(parameters, {"lr": 0.0})
+        self.update = update
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        self.update()
+
+
+def _unused_on_all_ranks(used: UsedParameters) -> set[str]:
+    """Between the hosts, and before the norm is read, while the devices are still busy."""
+    flags = used.take_flags()
+    dist.all_reduce(flags)
+    return used.unused(flags.tolist())

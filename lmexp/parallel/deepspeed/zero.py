@@ -1,16 +1,25 @@
 """Data parallelism on DeepSpeed's engine, under ZeRO 0 to 3."""
 
+from typing import Any
+
 import deepspeed
 import torch
 from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
-from lmexp.contracts import Batch
+from lmexp.contracts import Batch, SavedState
 from lmexp.errors import UserError
 from lmexp.parallel.deepspeed.strategy import EngineStrategy, ReadWeight
+from lmexp.parallel.layout import Grid, Workload
 
 
 class ZeroStrategy(EngineStrategy):
+    def __init__(self, workload: Workload, grid: Grid, config: dict[str, Any], saved: SavedState | None) -> None:
+        super().__init__(workload, grid, config, saved)
+        if grid.zero_stage == 3:
+            units = {self.model, *self.model.block_modules()}
+            _unhook(set(self.model.modules()) - units, self.engine.optimizer.parameter_offload)
+
     def _build(self, read: ReadWeight) -> nn.Module:
         for name, parameter in self.parameters.items():
             self._fill(parameter, read(name))
@@ -55,6 +64,14 @@ class ZeroStrategy(EngineStrategy):
         for parameter in self.parameters.values():
             if parameter not in in_blocks:
                 deepspeed.zero.register_external_parameter(self.model, parameter)
+
+
+def _unhook(modules: set[nn.Module], offload: Any) -> None:
+    """ZeRO 3 prefetches by the order of all modules' calls, which differs between ranks if some are conditional."""
+    hooks = {key for module in modules for key in (*module._forward_pre_hooks, *module._forward_hooks)}
+    for handle in (*offload.forward_hooks, *offload.backward_hooks):
+        if handle.id in hooks:
+            handle.remove()
 
 
 def _track_input(block: nn.Module, inputs: tuple) -> tuple:

@@ -6,9 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 
-from lmexp.errors import UserError
 from lmexp.optim import AdamW, Muon, NAdamW
 from lmexp.parallel import Mesh
 from lmexp.parallel.deepspeed import DeepSpeed, DeepSpeedPipeline
@@ -247,20 +245,6 @@ def hand_over(layouts, experiment, folder):
     for step, layout in enumerate(layouts, 1):
         trained = train(layout, experiment, [step], folder / str(step), folder / str(step - 1))
     return trained
-
-
-def resume_uneven_steps(experiment, folder):
-    """As after a fork that thaws a frozen weight."""
-    state = train(DeepSpeed(0), experiment, [1, 2], folder / "even").state
-    state["optimizer/blocks.0.mlp.up.weight/step"] = torch.tensor(1.0)
-    dcp.save(state, checkpoint_id=folder / "uneven")
-    with pytest.raises(UserError, match=r"different numbers of updates.*parallel.zero_stage=0"):
-        train(DeepSpeed(2), experiment, [], folder / "refused", folder / "uneven")
-
-
-@pytest.mark.full
-def test_a_flat_partition_refuses_unequal_step_counts(tmp_path):
-    on_ranks(1, resume_uneven_steps, Experiment(ADAMW), tmp_path)
 
 
 def test_state_passes_between_engines(tmp_path):
