@@ -1,18 +1,19 @@
 """What the layouts need from a model."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from lmexp.contracts import Weights
 from lmexp.errors import UserError
+from lmexp.models.meta import constructor_constant
+from lmexp.models.meta import meta_parameters as meta_parameters
 
 INIT_STD = 0.02
-LARGEST_BUFFER = 2**28  # elements; anything larger that a constructor leaves empty is a weight
+NORMS = (nn.LayerNorm, nn.RMSNorm)  # those of torch's norms whose gain may have several dimensions
+PRODUCTS = (nn.Linear, nn.Bilinear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class LanguageModel(nn.Module):
@@ -44,11 +45,30 @@ class LanguageModel(nn.Module):
         shape = self.get_parameter(name).shape
         if leaf == "bias":
             return torch.zeros(shape)
-        if "norm" in type(self.get_submodule(owner)).__name__.lower():
-            return torch.ones(shape)
-        if len(shape) < 2:
-            raise UserError(f"No rule draws {name}: override initial_weight in {type(self).__name__}.")
-        return torch.empty(shape).normal_(std=INIT_STD, generator=generator)
+        if not self.is_norm_or_bias(name):
+            return torch.empty(shape).normal_(std=INIT_STD, generator=generator)
+        if (constant := constructor_constant(self.get_submodule(owner), leaf)) is not None:
+            return torch.full(shape, float(constant))
+        if leaf != "weight":
+            raise UserError(
+                f"No rule draws {name}: build it from a constant, as with torch.ones, "
+                f"or override initial_weight in {type(self).__name__}."
+            )
+        return torch.ones(shape)
+
+    def is_norm_or_bias(self, name: str) -> bool:
+        """Whether a parameter scales or shifts features one by one. Weight decay and Muon leave those out.
+
+        Vectors do. So does a gain for each head, which is known by being built as ones, and the shift beside it.
+        """
+        path, _, leaf = name.rpartition(".")
+        owner, shape = self.get_submodule(path), self.get_parameter(name).shape
+        if len(shape) < 2 or isinstance(owner, NORMS):
+            return True
+        if isinstance(owner, PRODUCTS) or constructor_constant(owner, leaf) is None:
+            return False
+        siblings = owner.named_parameters(recurse=False)
+        return any(each.shape == shape and constructor_constant(owner, key) == 1 for key, each in siblings)
 
     def vocabulary_names(self) -> set[str]:
         """The parameters that have a row per token, and so may grow when tokens are added."""
@@ -133,29 +153,3 @@ def compute_dtype(hidden: Tensor) -> torch.dtype:
     """The dtype in which a matrix product would take `hidden`."""
     device_type = hidden.device.type
     return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else hidden.dtype
-
-
-class SkipMetaInit(TorchFunctionMode):
-    """Drawing into a meta tensor does nothing, but takes seconds of imports the first time."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        target = kwargs.get("tensor")
-        if getattr(func, "__module__", None) == nn.init.__name__ and target is not None and target.is_meta:
-            return target
-        if func is torch.empty:  # a layer reserves its weight before registering it, which a capped process may not
-            shaped = func(*args, **kwargs | {"device": "meta"})
-            if shaped.numel() > LARGEST_BUFFER:
-                return shaped
-        return func(*args, **kwargs)
-
-
-@contextmanager
-def meta_parameters() -> Iterator[None]:
-    """Build modules whose parameters take no memory. Buffers stay real, so nothing has to refill them."""
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta), SkipMetaInit():
-        yield

@@ -32,7 +32,7 @@ def named_groups(model: nn.Module, decay_norms_and_biases: bool = False) -> list
             continue
         path = name.rpartition(".")[0]
         owner = model.get_submodule(path)
-        norm_or_bias = parameter.ndim < 2 or "norm" in type(owner).__name__.lower()
+        norm_or_bias = model.is_norm_or_bias(name)  # type: ignore[operator]
         is_matrix = owner in in_blocks and parameter.ndim == 2 and not (norm_or_bias or isinstance(owner, nn.Embedding))
         groups[storage_of(model, path) if is_matrix else None, decay_norms_and_biases or not norm_or_bias].append(name)
     return [

@@ -22,7 +22,7 @@ class Storage(NamedTuple):
 def storage_of(model: nn.Module, path: str) -> Storage:
     """The storage of the layer at `path`. transformers marks fused layers by their names alone."""
     layer: Any = model.get_submodule(path)
-    transposed = type(layer).__name__.endswith("Conv1D")
+    transposed = hasattr(layer, "nf")  # the outputs of transformers' Conv1D, and of its copies in remote code
     name = path.rpartition(".")[2]
     if name == "gate_up_proj":
         return Storage(transposed, (1, 1))

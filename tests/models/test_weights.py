@@ -1,8 +1,11 @@
 import pytest
 import torch
+from torch import nn
 
 from lmexp.errors import UserError
-from lmexp.models import materialise, starting_weights
+from lmexp.models import StagedModel, materialise, meta_parameters, starting_weights
+from lmexp.optim import parameter_groups
+from lmexp.optim.matrices import Storage
 from tests.models.helpers import GPT2, VOCABULARY, Tensors, decoder, meta_decoder
 
 TOKENS, QUERY, HEAD = "embedding.tokens.weight", "blocks.0.attention.q.weight", "head.output.weight"
@@ -25,6 +28,59 @@ def test_drawn_weights_have_their_documented_spread():
     assert weight("blocks.0.mlp.down.weight").std().item() == pytest.approx(0.01, rel=0.05)
     assert weight("head.norm.weight").eq(1).all() and not weight("blocks.0.mlp.up.bias").any()
     assert not starting_weights(meta_decoder(zero_init_outputs=True), 0)("blocks.1.attention.out.weight").any()
+
+
+class NormalisedLinear(nn.Linear):
+    pass
+
+
+class NormalisedConv1D(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.ones(64, 64)  # freed at once, for `empty` to find
+        self.weight, self.gain = nn.Parameter(torch.empty(64, 64)), nn.Parameter(torch.ones(64))
+        self.redrawn = nn.Parameter(torch.ones(32, 64))
+        nn.init.normal_(self.redrawn)
+
+
+class PerHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.shift = nn.Parameter(torch.empty(2, 16)), nn.Parameter(torch.zeros(2, 16))
+        nn.init.ones_(self.gain)
+
+
+class ZeroCentredNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.layer_scale = nn.Parameter(torch.zeros(32)), nn.Parameter(0.25 * torch.ones(32))
+
+
+def test_a_parameter_starts_and_is_grouped_by_what_it_is():
+    with meta_parameters():
+        layers = NormalisedLinear(64, 64), NormalisedConv1D(), PerHead(), ZeroCentredNorm(), nn.LayerNorm((2, 16))
+        own = nn.ModuleList(layers)
+        model = StagedModel(nn.Identity(), [own], nn.Identity(), width=64)
+    matrices = {"0.weight", "1.weight", "1.redrawn"}
+    constants = {"0.bias": 0, "1.gain": 1, "2.gain": 1, "2.shift": 0, "3.weight": 0, "3.layer_scale": 0.25}
+    constants |= {"4.weight": 1, "4.bias": 0}
+    groups = {parameter: group for group in parameter_groups(model) for parameter in group["params"]}
+    weight = starting_weights(model, 0)
+    for name, parameter in own.named_parameters():
+        value, group = weight(f"blocks.0.{name}"), groups[parameter]
+        if name in matrices:
+            assert value.std().item() == pytest.approx(0.02, rel=0.1), name
+            assert group["matrices"] == Storage(transposed=False) and "weight_decay" not in group, name
+        else:
+            assert value.eq(constants[name]).all() and group["matrices"] is None and group["weight_decay"] == 0, name
+
+
+def test_a_vector_that_no_rule_covers_is_refused():
+    model = meta_decoder()
+    with meta_parameters():
+        model.head.norm.offsets = nn.Parameter(torch.randn(32))
+    with pytest.raises(UserError, match=r"No rule draws head\.norm\.offsets"):
+        starting_weights(model, 0)("head.norm.offsets")
 
 
 def test_materialising_keeps_ties_and_frozen_weights():

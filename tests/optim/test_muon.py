@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from lmexp.models import LanguageModel
 from lmexp.optim import Muon, build_optimizer, owners
 from tests.harness import on_ranks
 
@@ -151,6 +152,7 @@ def test_fused_projections_are_taken_apart():
     ]:
         model = transformers.AutoModel.from_config(getattr(transformers, f"{family}Config")(**sizes, **own))
         model.block_modules = partial(list, getattr(model, blocks))
+        model.is_norm_or_bias = partial(LanguageModel.is_norm_or_bias, model)
         weight = model.get_parameter(f"{blocks}.0.{layer}.weight").data.zero_()
         gradient = model.get_parameter(f"{blocks}.0.{layer}.weight").grad = draw(0, [weight.shape])[0]
         build_optimizer(model, partial(Muon, lr=1.0)).step()
