@@ -145,6 +145,7 @@ def fake_job(rank, ranks, sharded=False):
             # The meta device has no autocast, and these two would copy unseen by a dispatch mode.
             patch.object(torch.autocast, "__init__", autocast),
             patch.object(torch, "is_autocast_enabled", lambda device_type=None: False),
+            patch.object(torch, "get_autocast_dtype", lambda device_type: torch.bfloat16),
             patch.object(torch.Tensor, "tolist", tolist),
             patch.object(torch, "tensor", tensor),
         ):

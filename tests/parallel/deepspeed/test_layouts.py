@@ -47,11 +47,6 @@ def test_ranks_left_over_from_the_stages_are_data_parallel():
             Experiment(frozen=("embedding.tokens.weight", *FIRST_BLOCK)),
             "weights to train on every stage",
         ),
-        (
-            partial(DeepSpeedPipeline, [1, 2]),
-            Experiment(frozen=tuple(name for name in FIRST_BLOCK if "norm" in name)),
-            "parallel.zero_stage=0",
-        ),
     ],
 )
 def test_what_cannot_work_is_refused_with_the_fix(layout, experiment, message):

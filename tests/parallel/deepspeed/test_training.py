@@ -51,6 +51,7 @@ def check_against_plain_torch(layouts, experiments, folder, ranks=2, tolerance=1
 
 def test_every_layout_takes_plain_torchs_steps(tmp_path):
     frozen = ("embedding.tokens.weight", "blocks.1.mlp.up.weight")
+    frozen += ("blocks.0.attention_norm.weight", "blocks.0.mlp_norm.weight")  # a stage then lacks a group
     experiments = [
         Experiment(shape=TIED),
         Experiment(shape=TIED | {"init_std": 0.2}, frozen=frozen, clip_norm=None, activation_checkpointing=True),
