@@ -20,7 +20,7 @@ def split_by_versions(trials: list[Trial], settings: list[Settings]) -> list[Set
     split = []
     for trial, its_settings in zip(trials, settings, strict=True):
         peers = groups[identity(its_settings)]
-        versions = {
+        versions: dict[str, list[Any]] = {
             CODE: [trial.code[name] for name in differing([each.code for each in peers])],
             DATA: [trial.data[name] for name in differing([each.data for each in peers])],
         }

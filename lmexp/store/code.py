@@ -41,7 +41,7 @@ def import_roots(config: dict[str, Any]) -> list[Path]:
     for package in {target.partition(".")[0] for target in targets_in(config)} - {"lmexp", "auto"}:
         with suppress(ImportError, ValueError):  # building it will say what is wrong
             if spec := importlib.util.find_spec(package):
-                roots += [Path(each).parent for each in spec.submodule_search_locations or [spec.origin] if each]
+                roots += [Path(each).parent for each in spec.submodule_search_locations or [spec.origin or ""]]
     own = [root for root in sorted(roots) if root.is_absolute() and not any(map(root.is_relative_to, installed))]
     given = [Path(folder) for folder in config["run"]["import_paths"]]
     return list(dict.fromkeys([*filter(is_copy, given), *own, *given]))
