@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lmexp.console import warn
 from lmexp.errors import RunError, UserError
+from lmexp.store.lock import check_lock
 
 FORMAT_VERSION = 1
 PARTIAL = "partial_"  # starts the name of whatever is still being written
@@ -60,6 +61,7 @@ def read_yaml(path: Path, resolve: bool = True) -> dict[str, Any]:
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     try:
+        check_lock(path)
         yield
     except OSError as error:
         raise RunError(f"Cannot write {path}: {error.strerror}. Fix that, then repeat the command.") from None

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from lmexp.errors import RunError
 from lmexp.store.checkpoint import MANIFEST, Checkpoint, checksum, list_checkpoints, seal
 from lmexp.store.files import FORMAT_VERSION, PARTIAL, flush, write_atomically
+from lmexp.store.lock import check_lock
 from lmexp.store.ranks import from_all_ranks, own_rank
 
 
@@ -72,11 +73,13 @@ class Saver:
         final = self.folder / f"step_{step}"
         partial = final.with_name(PARTIAL + final.name)
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        check_lock(final)
         try:
             planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
             writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)  # or it would open device 0
             dcp.save(state, storage_writer=writer, planner=planner, process_group=self.group, no_dist=not self.group)
         except dcp.CheckpointException as failure:  # raised on every rank
+            check_lock(final)
             shutil.rmtree(partial, ignore_errors=True)
             rank, (error, _) = min(failure.failures.items())
             while error.__context__ and not isinstance(error, OSError):
@@ -86,6 +89,7 @@ class Saver:
                 "free some space or fix the disk, then repeat the command."
             ) from None
         state.clear()
+        check_lock(final)
         files = self._checksums(partial)
         if self.rank == 0:
             details["permanent"] = bool(self.keep_every and step % self.keep_every == 0)

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shutil
 import signal
 import sys
 import time
@@ -144,3 +145,21 @@ def test_it_trains_on_when_its_reader_has_gone(lmexp, small, connect, layout):
     os.close(writer)
     started.wait()
     assert read_result(lmexp.folder / "run")["status"] == "finished"
+
+
+@pytest.mark.parametrize("layout", ["single", "fsdp"])
+def test_a_run_whose_folder_was_deleted_and_reused_writes_nothing_more(lmexp, small, layout):
+    command, run = [*small, "run.dir=run"], lmexp.folder / "run"
+    first = lmexp.start(*command, f"parallel={layout}", "train.steps=1e6", "checkpoint.every=null")
+    wait_for_step(run, 1)
+    processes = [psutil.Process(first.pid), *psutil.Process(first.pid).children()]
+    for process in processes:
+        process.suspend()
+    wait_until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in processes))
+    shutil.rmtree(run)
+    lmexp(*command, "train.steps=2")
+    files = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    for process in processes:
+        process.resume()
+    assert "no longer this run's folder" in first.wait(1).stderr
+    assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == files
