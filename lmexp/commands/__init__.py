@@ -5,7 +5,8 @@ import gc
 import importlib
 import os
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 from lmexp import signals
 from lmexp.console import open_standard_streams, outlive_the_reader
@@ -39,12 +40,17 @@ def main() -> None:
         sys.exit(explain(error)[0])
 
 
-def _session(arguments: list[str]) -> AbstractContextManager[None]:
+@contextmanager
+def _session(arguments: list[str]) -> Iterator[None]:
     """With the overrides of `hw`, so that the other nodes hear even of a config that does not compose."""
-    from lmexp.launch.session import session
+    from lmexp.launch.session import is_leader, session
+    from lmexp.store.checkpoint import verified_elsewhere
 
     overrides = (each.lstrip("+").partition("=") for each in arguments)
-    return session({key.removeprefix("hw."): value for key, _, value in overrides if key.startswith("hw.")})
+    hw = {key.removeprefix("hw."): value for key, _, value in overrides if key.startswith("hw.")}
+    leads = is_leader() and hw.get("node_rank", "0") == "0"
+    with session(hw), nullcontext() if leads else verified_elsewhere():
+        yield
 
 
 def _run(name: str, arguments: list[str]) -> None:

@@ -4,8 +4,8 @@ import os
 import pickle
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,6 @@ from lmexp.launch.watchdog import Watchdog
 from lmexp.run import Run
 from lmexp.store import RunFolder
 from lmexp.store.lock import writing_as
-
-MEMORY_ADVICE = (
-    "Lower train.micro_batch_size, or try train.activation_checkpointing=true, precision=bf16_mixed, "
-    "parallel=fsdp with more devices, or parallel.offload=true. None of these but precision changes the "
-    "experiment, and `lmexp plan` estimates each."
-)
 
 Outcome = dict[str, Any]
 """`result.json`'s contents and the run's `folder`; and `announced`, if the user has heard how it ended."""
@@ -40,9 +34,11 @@ class Job:
     writer: str = ""  # that holds the folder's lock
 
     def do(self) -> Outcome:
+        from lmexp.run.memory import out_of_memory_explained
+
         writing = writing_as(self.writer, self.folder.path) if self.folder else nullcontext()
         try:
-            with writing, out_of_memory_explained():
+            with writing, out_of_memory_explained(self.run):
                 return self.task()
         except SystemExit as exit:  # signals are only noted here, so this is a component's doing
             raise RunError(f"Rank {os.environ.get('RANK', 0)} called sys.exit({exit.code!r}) in mid-run.") from None
@@ -58,18 +54,6 @@ class Orders:
     workers: int
     job_store: JobStore | None  # None if there is no other launcher
     scratch: Path
-
-
-@contextmanager
-def out_of_memory_explained() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        causes = [error, error.__cause__]  # a pipeline stage wraps what it catches
-        signs = ("out of memory", "can't allocate memory", "bad_alloc", "memoryerror")
-        if any(sign in repr(cause).lower() for cause in causes for sign in signs):
-            raise RunError(f"Out of memory. {MEMORY_ADVICE}") from None
-        raise
 
 
 def needs_group(run: Run) -> bool:

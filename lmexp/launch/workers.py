@@ -26,7 +26,7 @@ from lmexp.errors import RunError
 from lmexp.launch.job_store import Failure, JobStore, first_failure
 from lmexp.launch.network import LOOPBACK, is_listening
 from lmexp.launch.place import Place, outside_place
-from lmexp.launch.rank import MEMORY_ADVICE, Job, Orders, Outcome, work
+from lmexp.launch.rank import Job, Orders, Outcome, work
 from lmexp.launch.watchdog import POLL_SECONDS, StopTimer, stopped_failure
 
 devices_asked_for: set[str] = set()
@@ -63,7 +63,11 @@ def _unexplained(ended: Exit, orders: Orders) -> RunError:
     status, index = ended
     who = "A worker" if index is None else f"Rank {orders.launcher.of_worker(index, orders.workers).rank}"
     if status == -signal.SIGKILL:
-        return RunError(f"{who} was killed by SIGKILL. If the system ran out of memory: {MEMORY_ADVICE}")
+        from lmexp.run.memory import memory_advice
+
+        return RunError(
+            f"{who} was killed by SIGKILL. If the system ran out of memory: {memory_advice(orders.job.run)}"
+        )
     return RunError(f"{who} ended with {signal.Signals(-status).name if status < 0 else f'status {status}'}.")
 
 

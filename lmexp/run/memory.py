@@ -57,10 +57,10 @@ def out_of_memory_explained(run: Run) -> Iterator[None]:
         causes = [error, error.__cause__]  # a pipeline stage wraps what it catches
         if not any(sign in repr(cause).lower() for cause in causes for sign in OUT_OF_MEMORY):
             raise
-        raise RunError(f"Out of memory. {_advice(run)} It leaves the experiment as it is.") from None
+        raise RunError(f"Out of memory. {memory_advice(run)} It leaves the experiment as it is.") from None
 
 
-def _advice(run: Run) -> str:
+def memory_advice(run: Run) -> str:
     """The cheapest change that is left to try."""
     grid = run.grid
     if smaller := _smaller_micro_batches(grid):

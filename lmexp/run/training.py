@@ -15,7 +15,6 @@ from lmexp.evals import scorer
 from lmexp.loggers.profiler import profiling
 from lmexp.loop import Intervals, Loop
 from lmexp.parallel.votes import Votes
-from lmexp.run.memory import out_of_memory_explained
 from lmexp.run.opening import Attempt
 from lmexp.run.parts import Run
 from lmexp.run.recorder import Recorder
@@ -33,11 +32,6 @@ EVAL_TOKENS_PER_BATCH = 4096  # at least; scoring keeps no activations
 
 def train(attempt: Attempt) -> dict[str, Any]:
     """The contents of `result.json` on rank 0, and the status on the others."""
-    with out_of_memory_explained(attempt.run):
-        return _train(attempt)
-
-
-def _train(attempt: Attempt) -> dict[str, Any]:
     run, folder, leader = attempt.run, attempt.folder, own_rank() == 0
     run.check()
     with verified_elsewhere():
@@ -72,9 +66,8 @@ def evaluate(run: Run) -> Metrics:
     evals = run.evals
     with verified_elsewhere():
         start = find_start(run, None)
-    with out_of_memory_explained(run):
-        score = _scorer(run, start_strategy(run, start), Votes(lagged=False).stop_if_asked)
-        return {name: value for each in evals.values() for name, value in each(score).items()}
+    score = _scorer(run, start_strategy(run, start), Votes(lagged=False).stop_if_asked)
+    return {name: value for each in evals.values() for name, value in each(score).items()}
 
 
 def start_strategy(run: Run, start: Start) -> Strategy:
