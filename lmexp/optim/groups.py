@@ -105,7 +105,7 @@ def _bind(named: list[Group], weights: Mapping[str, Tensor]) -> list[Group]:
 
 def _split_by_mesh(groups: list[Group]) -> list[Group]:
     """One fused or foreach kernel cannot span meshes."""
-    split = []
+    split: list[Group] = []
     for group in groups:
         by_mesh = defaultdict(list)
         for parameter in group["params"]:

@@ -44,7 +44,9 @@ class EngineStrategy(ABC):
         canonical = self.model.canonical_names()
 
         # DeepSpeed would make its own copy of each group, and first use some of them in mid-step.
-        with on_device(workload.hardware), patch.object(deepspeed.comm, "new_group", self.ranks.new_group):
+        # Its own way to list a group's ranks never ends for the default group.
+        ours = {"new_group": self.ranks.new_group, "get_all_ranks_from_group": dist.get_process_group_ranks}
+        with on_device(workload.hardware), patch.multiple(deepspeed.comm, **ours):
             deepspeed.init_distributed()
             module = self._build(workload.initial_weight if saved is None else saved.under("model/").read)
             self._tune_model()

@@ -40,7 +40,9 @@ def take_steps(layout):
     utilities.get_lst_from_rank0 = agree_with_rank_0
     utilities.assert_lst_len_same_as_other_ranks = lambda values: None
     os.environ.update(RANK=str(RANK), LOCAL_RANK=str(RANK), WORLD_SIZE=str(RANKS))
-    experiment = Experiment(partial(AdamW), rows=RANKS, micro_batch_size=1, shape={"layers": 4, "tie_embeddings": True})
+    experiment = Experiment(
+        partial(AdamW), rows=RANKS, micro_batch_size=1, shape={"layers": 4, "heads": 4, "tie_embeddings": True}
+    )
     workload = replace(experiment.workload(), hardware=Meta())
     workload.hardware.device_index = DEVICE_INDEX
     grid = layout.arrange(workload, RANKS)
