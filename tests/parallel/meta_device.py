@@ -62,6 +62,8 @@ class Watch(TorchDispatchMode):
         on_device = any(tensor.is_meta for tensor in tensors)
         if operator.namespace in ("c10d", "_c10d_functional") and packet.__name__ in KINDS:
             self.count_collective(KINDS[packet.__name__], args, on_device)
+        if operator.namespace == "c10d":  # torch 2.10 has no meta kernels for these
+            return operator(*_on_host(args), **kwargs)
         if packet in COPIES:
             return self.copy(operator, args, kwargs)
         if not on_device:
@@ -83,7 +85,7 @@ class Watch(TorchDispatchMode):
         if source.device.type != target.type and not non_blocking:
             self.waits.append(f"copy to {target.type}")
         if source.is_meta and target.type == "cpu":
-            args = tree_map_only(torch.Tensor, lambda t: torch.ones_like(t, device="cpu") if t.is_meta else t, args)
+            args = _on_host(args)
         return operator(*args, **kwargs)
 
     def count_collective(self, kind, args, on_device):
@@ -97,6 +99,10 @@ class Watch(TorchDispatchMode):
             self.collectives[key] += 1
             self.in_backward[key] += torch._C._current_graph_task_id() != -1
             self.groups.add((group.group_name, kind in ("send", "recv")))
+
+
+def _on_host(args):
+    return tree_map_only(torch.Tensor, lambda each: torch.ones_like(each, device="cpu") if each.is_meta else each, args)
 
 
 def apart(function, *arguments):

@@ -59,7 +59,7 @@ JOBS = {
     "tp_ddp": Job(8, 5, Mesh(tp=2), shape=TIED),
     "tp_fsdp": Job(64, 7, Mesh(zero_stage=3, tp=4), Muon, packed=False),
     "first_stage_ddp": Job(8, 1, Mesh(stages=2), shape=TIED),
-    "middle_stage_ddp": Job(64, 20, Mesh(stages=4, schedule="gpipe"), Muon, shape=TIED),
+    "middle_stage_ddp": Job(64, 20, Mesh(stages=4, schedule="gpipe"), Muon, micro_batches=4, shape=TIED),
     "last_stage_tp_hsdp": Job(64, 45, Mesh(zero_stage=3, replicate=2, stages=2, tp=2), Muon, shape=TIED),
     "sync_ddp": Job(8, 6, Mesh(), Muon, replicas=4),
     "sync_tp_fsdp": Job(64, 37, Mesh(zero_stage=3, tp=2), replicas=4),

@@ -157,13 +157,14 @@ def train_whole_and_resumed(layouts, experiment, folder):
 @pytest.mark.parametrize(
     ("ranks", "optimizer", "names"),
     [
-        (2, partial(OwnGroups), list(LAYOUTS)),
-        (2, ADAMW, ["ddp", "fsdp", "zero1", "zero3"]),
+        (2, partial(OwnGroups), ["ddp", "fsdp", "pipeline", "zero0", "zero2", "deepspeed_pipeline"]),
+        (2, ADAMW, ["zero1", "zero3"]),
+        pytest.param(2, partial(OwnGroups), ["tp", "zero1", "zero2_offload", "zero3"], marks=pytest.mark.full),
         pytest.param(2, partial(torch.optim.Adagrad, eps=1e-3), ["zero2", "zero3"], marks=pytest.mark.full),
         pytest.param(2, partial(Muon, weight_decay=0.1), ["ddp", "fsdp", "zero0"], marks=pytest.mark.full),
         pytest.param(4, partial(OwnGroups), list(ON_FOUR_RANKS), marks=pytest.mark.full),
     ],
-    ids=["sgd", "adamw", "adagrad", "muon", "four_ranks"],
+    ids=["sgd", "adamw", "sgd_others", "adagrad", "muon", "four_ranks"],
 )
 def test_layouts_equal_one_process_and_resume_bit_for_bit(tmp_path, ranks, optimizer, names):
     experiment = Routing(optimizer, activation_checkpointing=optimizer is ADAMW)

@@ -10,12 +10,18 @@ from torch import Tensor, nn
 from lmexp.contracts import Batch, SavedState
 from lmexp.errors import UserError
 from lmexp.parallel.deepspeed.strategy import EngineStrategy, ReadWeight
+from lmexp.parallel.gradients import GradientSum
 from lmexp.parallel.layout import Grid, Workload
 
 
 class ZeroStrategy(EngineStrategy):
     def __init__(self, workload: Workload, grid: Grid, config: dict[str, Any], saved: SavedState | None) -> None:
         super().__init__(workload, grid, config, saved)
+        self.gradient_sum = None
+        if grid.zero_stage == 0 and self.data_group:  # the engine would start only after the backward pass
+            self.engine.enable_backward_allreduce = False
+            dtype = self.engine.communication_data_type
+            self.gradient_sum = GradientSum(self.parameters.values(), self.data_group, dtype)
         if grid.zero_stage == 3:
             units = {self.model, *self.model.block_modules()}
             _unhook(set(self.model.modules()) - units, self.engine.optimizer.parameter_offload)
@@ -33,10 +39,20 @@ class ZeroStrategy(EngineStrategy):
         losses = []
         for batch in micro_batches:
             loss = self.engine(batch.input_ids, batch.positions, batch.targets)
-            self.engine.backward(loss * factor)
+            self._backward(loss, factor, last=batch is micro_batches[-1])
             self.engine.step()  # it counts the calls, and updates in the last
             losses.append(loss.detach())
         return torch.stack(losses).sum()
+
+    def _backward(self, loss: Tensor, factor: float, last: bool) -> None:
+        if self.gradient_sum is None:
+            self.engine.backward(loss * factor)
+            return
+        if last:
+            self.gradient_sum.overlap_next_backward()
+        self.engine.backward(loss * (factor / self.grid.data_ranks))  # `factor` expects a mean over the ranks
+        if last:
+            self.gradient_sum.finish()
 
     def _score(self, batch: Batch) -> Tensor:
         return self.engine(batch.input_ids, batch.positions, batch.targets, per_row=True)

@@ -63,5 +63,5 @@ def test_a_step_keeps_to_its_device_and_the_groups_of_the_start(name):
     assert devices == {DEVICE_INDEX}
     assert len({*made, tuple(range(RANKS))}) == len(made) + 1, "equal groups were made twice"
     assert steps.groups <= start.groups, "a communicator would be made in mid-step"
-    if name in ("zero1", "zero2", "zero3"):
+    if name != "pipeline":
         assert any(count for (kind, _), count in steps.in_backward.items() if kind != "all_gather")
