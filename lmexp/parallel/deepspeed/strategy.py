@@ -45,7 +45,7 @@ class EngineStrategy(ABC):
 
         # DeepSpeed would make its own copy of each group, and first use some of them in mid-step.
         # Its own way to list a group's ranks never ends for the default group.
-        ours = {"new_group": self.ranks.new_group, "get_all_ranks_from_group": dist.get_process_group_ranks}
+        ours: Any = {"new_group": self.ranks.new_group, "get_all_ranks_from_group": dist.get_process_group_ranks}
         with on_device(workload.hardware), patch.multiple(deepspeed.comm, **ours):
             deepspeed.init_distributed()
             module = self._build(workload.initial_weight if saved is None else saved.under("model/").read)
