@@ -2,11 +2,10 @@
 
 import itertools
 import mmap
-import os
 import struct
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from typing import IO, Any
 
@@ -14,6 +13,7 @@ from lmexp.data.arrow_headers import has_footer, headers
 from lmexp.data.files import brief, compression_of, format_of, open_bytes, size_of
 from lmexp.data.limits import MAX_BATCH_BYTES, MAX_EXPANSION, MAX_RECORD_CHARS, MAX_UNPACKED_BYTES
 from lmexp.data.record import Record, same_name, too_large
+from lmexp.data.watch import stamp_of
 from lmexp.errors import UserError
 
 BATCH_ROWS, BATCH_BYTES = 256, 2**22  # turned into Python objects at a time
@@ -23,10 +23,23 @@ VALUE_BYTES = 8  # what a value counts for at least, though a run of equal ones 
 Group = tuple[int, Iterable[Any]]  # a count of rows, and the batches that hold them
 
 
+class _Touched(Exception):
+    """A mapped file may have been written to. Its old offsets could then crash the process."""
+
+
 def table_records(
     file: str, begin: Fraction | int = 0, end: Fraction | int = 1, skip: int = 0, column: str | None = None
 ) -> Iterator[Record]:
     """The rows between two fractions of the file, less the first `skip`. Given a `column`, others may be left out."""
+    while True:
+        with suppress(_Touched):  # open it afresh. Whether its contents are the same is for its `Watch` to say
+            for record in _records(file, begin, end, skip, column):
+                yield record
+                skip += 1
+            return
+
+
+def _records(file: str, begin: Fraction | int, end: Fraction | int, skip: int, column: str | None) -> Iterator[Record]:
     import pyarrow
 
     with _opened(file) as stream:
@@ -108,7 +121,8 @@ def _parquet_groups(file: str, stream: IO[bytes], column: str | None) -> list[Gr
 def _arrow_groups(file: str, stream: IO[bytes], column: str | None) -> list[Group]:
     import pyarrow.ipc
 
-    contents = pyarrow.py_buffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if _size(stream) else b"")
+    stamp = stamp_of(stream.fileno())
+    contents = pyarrow.py_buffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if stamp[0] else b"")
     reader = (pyarrow.ipc.open_file if has_footer(contents) else pyarrow.ipc.open_stream)(contents)
     found = list(headers(contents))
     sizes = [each.expanded_bytes for each in found]
@@ -119,8 +133,8 @@ def _arrow_groups(file: str, stream: IO[bytes], column: str | None) -> list[Grou
     columns = [index for index, name in enumerate(reader.schema.names) if name in names]
 
     def check_mapped() -> None:
-        if _size(stream) < len(contents):  # to touch what is gone would end the process with SIGBUS
-            raise UserError(f"{file} has become shorter since the run started.")
+        if stamp_of(stream.fileno()) != stamp:
+            raise _Touched
 
     def batches(index: int) -> Iterator[Any]:
         check_mapped()
@@ -136,7 +150,3 @@ def _arrow_groups(file: str, stream: IO[bytes], column: str | None) -> list[Grou
 
     counts = [each.rows for each in found if each.rows is not None]
     return [(rows, batches(index)) for index, rows in enumerate(counts)]
-
-
-def _size(stream: IO[bytes]) -> int:
-    return os.fstat(stream.fileno()).st_size

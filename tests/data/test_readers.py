@@ -193,3 +193,16 @@ def test_credentials_in_a_url_are_not_repeated():
             read(url)
         assert "hunter2" not in str(refusal.value)
     assert "hunter2" not in brief(OSError(f"403 for {url} today"))
+
+
+def test_an_arrow_file_that_is_rewritten_in_place_is_not_read_through_its_old_offsets(tmp_path):
+    def write(texts):
+        table = pyarrow.table({"text": texts})
+        with pyarrow.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
+            writer.write_table(table, max_chunksize=1)
+
+    write(["a", "b", "c"])
+    records = read_records(tmp_path / "a.arrow")
+    assert next(records).fields == {"text": "a"}
+    write(["x" * 999, "y" * 999, "z" * 999])
+    assert [record.fields["text"] for record in records] == ["y" * 999, "z" * 999]
