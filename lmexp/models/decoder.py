@@ -56,7 +56,7 @@ class Decoder(Shape, StagedModel):
 
     def initial_weight(self, name: str, generator: torch.Generator) -> Tensor:
         shape = self.get_parameter(name).shape
-        if len(shape) < 2:
+        if self.is_norm_or_bias(name):
             return super().initial_weight(name, generator)
         std = self.init_std
         if name.endswith(("attention.out.weight", "mlp.down.weight")):

@@ -80,7 +80,8 @@ class _TernaryWeights:
 
 
 def _move_norms_into_projections(block: nn.Module) -> None:
-    norms = {name for name, child in block.named_children() if "norm" in type(child).__name__.lower()}
+    dimensions = {name: {weight.ndim for weight in child.parameters()} for name, child in block.named_children()}
+    norms = {name for name in dimensions if dimensions[name] == {1}}
     if norms not in PRE_NORMS or getattr(block, "post_norm", False):
         raise UserError(
             "This model's blocks do not have just a norm before attention and one before the MLP, "

@@ -89,11 +89,11 @@ def _is_linear(layer: nn.Module) -> bool:
     return type(layer).forward is nn.Linear.forward or type(layer).__name__ in TRANSFORMERS_LINEARS
 
 
-def _linear_layers(model: nn.Module, block: nn.Module) -> list[Any]:
-    for layer in block.modules():
-        holds_matrices = any(parameter.ndim > 1 for parameter in layer.parameters(recurse=False))
-        if holds_matrices and not _is_linear(layer) and "norm" not in type(layer).__name__.lower():
-            name = next(name for name, module in model.named_modules() if module is layer)
+def _linear_layers(model: LanguageModel, block: nn.Module) -> list[Any]:
+    prefix = next(name for name, module in model.named_modules() if module is block)
+    for name, layer in block.named_modules(prefix=prefix):
+        holds_matrices = not all(model.is_norm_or_bias(key) for key, _ in layer.named_parameters(name, recurse=False))
+        if holds_matrices and not _is_linear(layer):
             raise UserError(
                 f"{name} is a {type(layer).__name__}, and only plain linear layers can be quantized: use quantize=none."
             )
