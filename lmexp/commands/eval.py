@@ -5,12 +5,13 @@ import copy
 from lmexp.commands.common import add_json, add_overrides, parser, print_json, stdout_reserved
 from lmexp.config import Config
 from lmexp.config.composition import parse
-from lmexp.console import say
+from lmexp.console import say, warn
 from lmexp.errors import UserError
 from lmexp.launch import evaluate
 from lmexp.launch.jobs import is_leader
 from lmexp.run.evaluation import Evaluation
 from lmexp.run.loading import model_config
+from lmexp.store import find_checkpoint
 
 LONGEST_DEFAULT_WINDOW = 2048  # rotary models claim lengths that few devices could score
 
@@ -29,6 +30,11 @@ def main(argv: list[str]) -> None:
         _keep_named_evals(config, given.get("eval", "loss"))
         if config["init_from"] is None and "loss" not in config["eval"] and "data.seq_len" not in given:
             config["data"]["seq_len"] = _own_length(config)
+        if "loss" in config["eval"] and "data" not in given and not find_checkpoint(args.model, args.step):
+            warn(
+                f"{args.model} is not a run, so val/loss is that of the default data, in rows of "
+                f"{config['data']['seq_len']} tokens. Choose your own with data=... and data.seq_len."
+            )
         metrics = evaluate(config)
     if not metrics:
         raise UserError("The data has no validation split: set data.val_path, or name another eval.")

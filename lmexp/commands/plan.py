@@ -40,9 +40,14 @@ def main(argv: list[str]) -> None:
     args = command.parse_args(argv)
     config = compose(args.overrides, args.config_dirs)
     run = Run(config) if args.download else run_without_downloads(config)
+    from lmexp.run.memory import memory_advice
     from lmexp.run.sizing import size
 
     report = size(run, check(run, args.download))
+    if report["fits"] is False:
+        warn(
+            f"It is not likely to fit in a device's {(run.device_memory_bytes or 0) / 1e9:.3g} GB. {memory_advice(run)}"
+        )
     if args.json:
         print_json(report)
     else:
@@ -106,6 +111,7 @@ def describe(run: Run, report: dict[str, Any]) -> str:
         "length": f"{counted(report['steps'], 'step')}, {abbreviate(report['tokens'])} tokens{passes}",
         "layout": f"{describe_grid(run.grid, run.hardware.device_type)}; {run.config['precision']}"
         + "; compiled" * report["compile"],
+        "micro-batch": counted(report["micro_batch_size"], "row"),
         "memory per device": decimal(report["bytes_per_device"]),
         **{f"  {name}": decimal(value) for name, value in report["memory"].items() if value},
         "checkpoint": decimal(report["checkpoint_bytes"]),

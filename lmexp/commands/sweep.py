@@ -15,7 +15,7 @@ from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from omegaconf import DictConfig
 
 from lmexp import signals
-from lmexp.config.composition import Composer, hand_to_hydra, parse, quote
+from lmexp.config.composition import Composer, parse, quote
 from lmexp.config.keys import key_of
 from lmexp.console import say
 from lmexp.errors import RunError, UserError
@@ -73,7 +73,7 @@ def sweep(args: argparse.Namespace, composer: Composer, composed: DictConfig) ->
         if not launchers.leads:  # what Hydra writes would take the place of the leader's
             jobs.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lmexp-")))
         stack.callback((jobs.folder / "multirun.yaml").unlink, missing_ok=True)
-        hand_to_hydra(args, [*composer.admitted(args.overrides), f"hydra.sweep.dir={quote(jobs.folder)}"], jobs)
+        composer.hand_to_hydra(args, jobs, f"hydra.sweep.dir={quote(jobs.folder)}")
     if launchers.leads:
         folders = folders if is_grid else sorted(filter(is_run, jobs.folder.iterdir()))
         _conclude(jobs.folder, folders, composed.run.metric)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from lmexp.compare.groups import Group
 from lmexp.compare.settings import Settings, label, show
 from lmexp.compare.trials import Trial, is_number
-from lmexp.compare.versions import DATA, differing
+from lmexp.compare.versions import CODE, DATA, differing
 
 # Rows of chat data vary in length, so seeds alone move the token count a little.
 TOKEN_TOLERANCE = 0.01
@@ -62,6 +62,8 @@ def _within(group: Group) -> Iterator[str]:
         yield f"{name}: {diverged} of {len(group.trials)} runs diverged, so the mean of the rest flatters it."
     if len(counted) > group.n:
         yield f"{name}: runs that repeat a seed are averaged and count as one."
+    if CODE in group.settings:
+        yield f"{name} is the code of {show(group.trials[0].name)}."
     for trial in counted:
         if edited := sorted(name for name, checksums in trial.code.items() if len(checksums) > 1):
             yield f"{show(trial.name)} was resumed after its code had changed: {', '.join(map(show, edited))}."

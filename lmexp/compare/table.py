@@ -7,6 +7,7 @@ from lmexp.compare.comparison import Comparison
 from lmexp.compare.groups import CONFIDENCE, Gap, Group
 from lmexp.compare.settings import label, show
 from lmexp.compare.trials import Trial
+from lmexp.compare.versions import CODE, DATA
 
 KEYS_NAMED = 8
 
@@ -27,7 +28,8 @@ def ranking(comparison: Comparison) -> Cells:
         gap = group.gap_from(comparison.groups[0])
         interval = "" if gap is None or gap.low is None else f"{gap.low:+#.3g} to {gap.high:+#.3g}"
         verdict = ", ".join(filter(None, [_verdict(group, gap, comparison), *_left_out(group)]))
-        summary = [label(group.settings), str(group.n), _number(group.mean), _number(group.std, digits=2)]
+        name = label(group.settings) if group.settings or len(comparison.groups) == 1 else "without these keys"
+        summary = [name, str(group.n), _number(group.mean), _number(group.std, digits=2)]
         rows.append([*summary, f"{gap.difference:+#.3g}" if gap else "", interval, verdict])
     return Cells(header, rows)
 
@@ -46,7 +48,10 @@ def notes(comparison: Comparison) -> list[str]:
         more = f" and {len(keys) - KEYS_NAMED} more" if len(keys) > KEYS_NAMED else ""
         lines.append(f"Changing along with these settings: {', '.join(map(show, keys[:KEYS_NAMED]))}{more}.")
     if len(comparison.groups) > 1 and any(group.n == len(group.trials) == 1 for group in comparison.groups):
-        lines.append("One seed cannot tell a gap from noise: sweep seed=0,1,2 as well.")
+        split = {CODE, DATA}.intersection(comparison.keys)
+        lines.append(
+            f"One seed cannot tell a gap from noise: sweep seed=0,1,2 {'in a new run.dir' if split else 'as well'}."
+        )
     return lines
 
 

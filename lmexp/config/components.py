@@ -106,7 +106,8 @@ def check_type(key: str, value: Any, annotation: Any) -> Any:
         if problems[0]["type"] == "extra_forbidden":
             raise UserError(f"{where} is not a setting: check its spelling.") from None
         reasons = " or ".join(dict.fromkeys(each["msg"].removeprefix("Input should be ") for each in problems))
-        raise UserError(f"{where}={problems[0]['input']!r} is not valid. Expected {reasons}.") from None
+        verdict = f"Expected {reasons}" if problems[0]["msg"].startswith("Input should be ") else reasons
+        raise UserError(f"{where}={problems[0]['input']!r} is not valid. {verdict}.") from None
     if isinstance(value, bool) and not isinstance(checked, bool):
         raise UserError(f"{key}={value} is not valid: it is not a switch.")
     return checked

@@ -83,6 +83,15 @@ class Composer:
     def resolve(self, composed: DictConfig) -> Config:
         return finish(self.job_of(composed), composed.hydra.overrides.task, self.config_dirs)
 
+    def hand_to_hydra(self, args: argparse.Namespace, task: Callable[[DictConfig], Any], *more: str) -> None:
+        """Let Hydra's own application serve its flags, or run a sweep of `task`."""
+        os.environ["HYDRA_FULL_ERROR"] = "1"  # or it would print our errors as tracebacks
+        args.config_dir, *others = self.config_dirs or [None]
+        search_path = [f"hydra.searchpath=[{','.join(quote(f'file://{each}') for each in others)}]"] if others else []
+        args.overrides = [*self.admitted(args.overrides), *search_path, *more]
+        with explained():
+            _run_hydra(args, get_args_parser(), task, SEARCH_PATH, "config")
+
 
 def compose(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Config:
     composer = Composer(config_dirs)
@@ -133,14 +142,6 @@ def finish(job: DictConfig, overrides: Sequence[str], config_dirs: Sequence[str]
     if config_dirs:
         config["run"]["import_paths"] = list(dict.fromkeys([*config_dirs, *config["run"]["import_paths"]]))
     return config
-
-
-def hand_to_hydra(args: argparse.Namespace, overrides: list[str], task: Callable[[DictConfig], Any]) -> None:
-    """Let Hydra's own application serve its flags, or run a sweep of `task`."""
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # or it would print our errors as tracebacks
-    args.overrides = overrides
-    with explained():
-        _run_hydra(args, get_args_parser(), task, SEARCH_PATH, "config")
 
 
 def choices_of(composed_hydra: Any) -> dict[str, Any]:

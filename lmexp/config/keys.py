@@ -27,7 +27,12 @@ def is_path(key: str) -> bool:
 
 def is_layout(key: str) -> bool:
     """Whether the key only says how a run is carried out or watched."""
-    return key.replace("/", ".").partition(".")[0] in LAYOUT_NODES or key in LAYOUT_KEYS
+    return key.replace("/", ".").partition(".")[0] in LAYOUT_NODES or key in LAYOUT_KEYS or _is_patience(key)
+
+
+def _is_patience(key: str) -> bool:
+    """It says when to give up, and never changes which rows a run trains on."""
+    return key.startswith("data.") and key.endswith(".max_bad_rows")
 
 
 def experiment_of(config: dict[str, Any]) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def checked_config(folder: RunFolder, to_continue: bool = False) -> Config:
             raise UserError(
                 f"{file} has been edited since the run trained:\n"
                 + "".join(f"  {edit}\n" for edit in edits)
-                + f"Undo that, or delete the file to get the original back. To go on with the change: {fork}."
+                + f"Undo that, or delete the file to get the original back. Then make the change with: {fork}."
             )
     # The first release kept only a hash of the original.
     elif provenance.get("experiment") not in (
@@ -54,6 +54,6 @@ def checked_config(folder: RunFolder, to_continue: bool = False) -> Config:
     ):
         text = f"{file} has been edited since the run began, so it may not describe what was trained."
         if to_continue:
-            raise UserError(f"{text} Undo that, or go on with the change: {fork}.")
+            raise UserError(f"{text} Undo that, or make the change with: {fork}.")
         warn_once(text)
     return config

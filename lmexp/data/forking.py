@@ -22,7 +22,6 @@ def cursor_of_fork(
     `changed_keys` are the dotted keys by which the two experiments differ.
     """
     own = [each for each in changed_keys if each == "seed" or each.startswith(f"{key}.")]
-    own = [each for each in own if not each.endswith(".max_bad_rows")]  # which only says when to give up
     if is_mix := isinstance(rows, MixedRows) and "sources" in parent.data:
         own = [each for each in own if not each.startswith((f"{key}.weights.", f"{key}.sources."))]
     if own:

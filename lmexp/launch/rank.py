@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from lmexp.launch.watchdog import Watchdog
 from lmexp.run import Run
 from lmexp.store import RunFolder
 from lmexp.store.lock import writing_as
+
+LOST_PEER = re.compile(r"gloo.*Connection (reset|closed) by peer")
 
 Outcome = dict[str, Any]
 """`result.json`'s contents and the run's `folder`; and `announced`, if the user has heard how it ended."""
@@ -76,7 +79,12 @@ def carry_out(job: Job, place: Place, meeting: JobStore | str, watchdog: Watchdo
     except (UserError, RunError) as error:
         watchdog.fail(error, place.local_rank)
     except BaseException as error:
-        watchdog.fail(RunError(f"Rank {place.rank} failed:\n{explain(error)[1]}"), place.local_rank)
+        text = f"Rank {place.rank} failed:\n{explain(error)[1]}"
+        if LOST_PEER.search(str(error)):
+            text = (
+                f"Rank {place.rank} has lost touch with another rank, which may have been killed: see the other nodes."
+            )
+        watchdog.fail(RunError(text), place.local_rank)
     watchdog.close()
     return outcome[0]
 

@@ -37,8 +37,7 @@ def model_config(
         if own := own_model_of(Path(model).expanduser(), config_dirs):
             config = compose(options, config_dirs)
             config |= {"model": own["model"], "quantize": own["quantize"], "init_from": model}
-            config["data"]["seq_len"] = own["seq_len"]
-            return apply_overrides(config, overrides, config_dirs)
+            return apply_overrides(config, [f"data.seq_len={own['seq_len']}", *overrides], config_dirs)
         return compose(["model=hf", f"model.name={quote(model)}", *options, *overrides], config_dirs)
     config = runnable_config(RunFolder(checkpoint.run_path), config_dirs, checkpoint.step)
     config |= {"init_from": str(checkpoint.path), "fork_from": None, "logger": {}}

@@ -26,6 +26,11 @@ def estimate_memory(run: Run, grid: Grid) -> dict[str, int]:
     return max(stages, key=lambda memory: sum(memory.values()))
 
 
+def fits(run: Run, memory: dict[str, int]) -> bool | None:
+    """None where the device's memory is not known."""
+    return sum(memory.values()) <= USABLE_SHARE * run.device_memory_bytes if run.device_memory_bytes else None
+
+
 def weight_bytes(run: Run, grid: Grid, stage: int) -> float:
     """Of one rank's shards, wherever they rest."""
     size = run.workload.precision.weights.itemsize
@@ -40,7 +45,7 @@ def arrange_to_fit(run: Run) -> Grid:
     if run.workload.micro_batch_size or not run.device_memory_bytes or not run.trains:
         return grid
     for size in _smaller_micro_batches(grid):
-        if sum(estimate_memory(run, grid).values()) <= USABLE_SHARE * run.device_memory_bytes:
+        if fits(run, estimate_memory(run, grid)):
             break
         try:
             grid = run.layout.arrange(replace(run.workload, micro_batch_size=size), run.processes)

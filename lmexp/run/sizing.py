@@ -4,7 +4,7 @@ from typing import Any
 
 from lmexp.optim import state_bytes
 from lmexp.parallel.traffic import bytes_per_step, stage_parameters
-from lmexp.run.memory import estimate_memory
+from lmexp.run.memory import estimate_memory, fits
 from lmexp.run.parts import Run
 from lmexp.run.start import Start
 from lmexp.run.summary import count_passes
@@ -28,6 +28,7 @@ def size(run: Run, start: Start | None) -> dict[str, Any]:
         "micro_batch_size": grid.micro_batch_size,
         "compile": workload.compile,
         "bytes_per_device": sum(memory.values()),
+        "fits": fits(run, memory),
         "memory": memory,
         "checkpoint_bytes": state * grid.replicas + (grid.replicas > 1) * parameters * weight_size,
         "bytes_sent_per_step": max(_traffic(run, stage) for stage in stages),

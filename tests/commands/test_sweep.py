@@ -124,3 +124,11 @@ def test_jobs_side_by_side_never_share_a_device(tmp_path):
             with pytest.raises(TimeoutError):
                 waiting.result(timeout=0.3)
         assert waiting.result() == [4, 5]
+
+
+def test_every_config_dir_counts(lmexp, small):
+    for folder, group, text in (("a", "optimizer", "sgd"), ("b's", "schedule", "constant")):
+        (lmexp.folder / folder / group).mkdir(parents=True)
+        (lmexp.folder / folder / group / "mine.yaml").write_text(f"defaults: [{text}, _self_]")
+    own = ["--config-dir", "a", "optimizer=mine", "schedule=mine", "--config-dir", "b's"]
+    assert "SGD" in lmexp("-m", *small, *own, "train.steps=1").stdout

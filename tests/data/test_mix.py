@@ -1,3 +1,4 @@
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -131,7 +132,7 @@ def test_only_what_has_changed_starts_again_and_says_so(sources):
     weights = {"cached": 1, "streamed": 1}
     unbroken = by_source(fork(sources, None, weights, steps=80)[0])
     _, _, parent = fork(sources, None, weights)
-    rows, notes, _ = fork(sources, parent, weights, ["data.sources.streamed.max_bad_rows", "optimizer.lr"])
+    rows, notes, _ = fork(sources, parent, weights, ["optimizer.lr"])
     assert (by_source(rows)["streamed"], notes) == (unbroken["streamed"][20:], [])
 
     write_documents(Path(sources["streamed"].path), [f"bbbb{number}!" for number in range(99)])
@@ -151,5 +152,7 @@ def test_a_fork_skips_a_bad_row_in_place_or_says_that_mended_data_starts_again(l
     assert "from its start" not in lmexp("fork", "parent", "data.max_bad_rows=1", "run.dir=skipping").output
     lmexp(*small, *stream, "data.max_bad_rows=1", "run.dir=whole")
     assert_identical(lmexp.folder / "skipping", lmexp.folder / "whole")
+    lmexp("resume", shutil.copytree(lmexp.folder / "parent", lmexp.folder / "resumed"), "data.max_bad_rows=1")
+    assert_identical(lmexp.folder / "resumed", lmexp.folder / "whole")
     write_documents(lmexp.folder / "a.jsonl", texts)
     assert lmexp("fork", "parent", "run.dir=mended").output.count("reads data from its start again") == 1

@@ -13,7 +13,13 @@ def test_the_micro_batch_is_the_largest_that_fits(lmexp):
     command = [*LLAMA, "hw=cuda", "hw.devices=2", "hw.memory_gb=40", "--json"]
     chosen = lmexp(*command).json
     larger = min(size for size in range(chosen["micro_batch_size"] + 1, 49) if 48 % size == 0)
-    asked = lmexp(*command, f"train.micro_batch_size={larger}").json
+    done = lmexp(*command, f"train.micro_batch_size={larger}")
+    asked = done.json
+    assert (
+        chosen["fits"]
+        and not asked["fits"]
+        and f"add train.micro_batch_size={chosen['micro_batch_size']}" in done.stderr
+    )
     assert chosen["bytes_per_device"] <= USABLE_SHARE * 40e9 < asked["bytes_per_device"]
     assert asked["micro_batch_size"] == larger
 

@@ -83,6 +83,11 @@ def test_a_sweep_widened_after_an_edit_is_not_pooled(lmexp, command):
     assert sorted([run["seed"] for run in group["runs"]] for group in report["groups"]) == [[0, 1], [2]]
     assert any("research/layers/scale.py" in warning for warning in report["warnings"])
 
+    (copy,) = (lmexp.folder / "sweep" / "seed=0" / "code").iterdir()
+    lmexp("-m", *command, "seed=0,3", "run.dir=sweep", "--config-dir", copy)
+    groups = lmexp("compare", "sweep", "--json").json["groups"]
+    assert sorted([run["seed"] for run in group["runs"]] for group in groups) == [[0, 1, 3], [2]]
+
 
 def test_an_export_of_ones_own_class_generates_once_its_code_is_named(lmexp, command):
     lmexp(*command, "run.dir=run")
@@ -90,6 +95,7 @@ def test_an_export_of_ones_own_class_generates_once_its_code_is_named(lmexp, com
     expected = lmexp("generate", "run", "--max-tokens", 8).stdout
     assert "--config-dir out/code" in lmexp("generate", "out", status=2).stderr
     assert lmexp("generate", "out", "--config-dir", "own", "--max-tokens", 8).stdout == expected
+    assert "that of the default data" in lmexp("eval", "out", "--config-dir", "own", "eval.loss.limit=1").stderr
     shutil.rmtree(lmexp.folder / "own")
     assert lmexp(*printed, "--max-tokens", 8).stdout == expected
 
