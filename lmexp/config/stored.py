@@ -5,7 +5,7 @@ from typing import Any
 
 import xxhash
 
-from lmexp.config.components import defaults_of, is_component
+from lmexp.config.components import accepts, defaults_of, is_component
 from lmexp.config.composition import Config
 from lmexp.config.keys import differences, experiment_of
 from lmexp.errors import UserError
@@ -26,10 +26,16 @@ def with_gained_arguments(stored: Any, current: Any) -> Any:
     if not (isinstance(stored, dict) and isinstance(current, dict)):
         return stored
     completed = {key: with_gained_arguments(value, current.get(key)) for key, value in stored.items()}
+    if not is_component(current) or stored.get("_target_") != current["_target_"]:
+        return completed
     gained = current.keys() - stored.keys()
-    if gained and is_component(current) and stored.get("_target_") == current["_target_"]:
-        completed |= {name: value for name, value in defaults_of(current).items() if name in gained}
-    return completed
+    return without_stray_sizes(completed) | {key: value for key, value in defaults_of(current).items() if key in gained}
+
+
+def without_stray_sizes(node: Config) -> Config:
+    """The first release froze these for any model built on the decoder, even one that does not take them."""
+    stray = [key for key in ("kv_heads", "mlp_width", "context_length") if key in node and not accepts(node, key)]
+    return {key: value for key, value in node.items() if key not in stray}
 
 
 def experiment_hash(config: Config, fingerprints: dict[str, str]) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lmexp.config import Config
-from lmexp.config.stored import checked_config
+from lmexp.config.schema import check_plain_keys
+from lmexp.config.stored import checked_config, without_stray_sizes
 from lmexp.store import RunFolder
 from lmexp.store.code import checksums_of, copy_path, import_roots, locate_sources
 from lmexp.store.files import warn_once
@@ -23,6 +24,9 @@ def runnable_config(folder: RunFolder, config_dirs: Sequence[str], step: int | N
         warn_once(f"Using the run's copy of your code in {copy}, since these files are gone: {gone}.")
         config["run"]["import_paths"].insert(0, str(copy))
     warn_of_changed_code(config, folder, step)
+    if not folder.config_backup and not config["model"]["_target_"].startswith("lmexp."):  # of the first release
+        check_plain_keys(config)  # which makes the model importable
+        config["model"] = without_stray_sizes(config["model"])
     return config
 
 

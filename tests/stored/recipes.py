@@ -18,6 +18,7 @@ RECIPES = {
     "chat": f"{DECODER} data=chat data.path=chats.jsonl data.seq_len=96 optimizer=adamw",
     "wrapped": f"model=hf model.name={HUB_MODEL} tokenizer=bytes {TEXT} optimizer=adamw",
 }
+OWN_FUNCTION = f"{COMMON} {TEXT} tokenizer=chars optimizer=sgd --config-dir own model=mine".split()
 SWEEP = ["-m", *f"{COMMON} {RECIPES['native']} optimizer=sgd seed=0,1 run.dir=sweep".split()]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.experiments import read_result
 from tests.harness import Command, read_metrics
-from tests.stored.recipes import PAUSE, RECIPES, SWEEP, command, digest_of_export, environment
+from tests.stored.recipes import OWN_FUNCTION, PAUSE, RECIPES, SWEEP, command, digest_of_export, environment
 
 VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]*"))
 each_run = pytest.mark.parametrize("name", RECIPES)
@@ -67,6 +67,16 @@ def test_its_config_alone_reproduces_it(lmexp):
     assert_same_curve(lmexp, "again", "native")
 
 
+@pytest.mark.parametrize("again", ["resume own/run data.path=tides.jsonl --config-dir own", "run.dir=own/run"])
+def test_a_model_that_a_function_made_goes_on(lmexp, again):
+    lmexp("export", "own/run", "out", "--config-dir", "own")
+    done = lmexp(*([] if again.startswith("resume") else OWN_FUNCTION), *again.split())
+    assert f"continuing after step {PAUSE}" in done.stdout and "changed" not in done.stderr
+    lmexp(*OWN_FUNCTION, "run.dir=whole")
+    losses = (read_metrics(lmexp.folder / run, "train/loss") for run in ("own/run", "whole"))
+    assert next(losses) == pytest.approx(next(losses), rel=2e-5)
+
+
 def test_a_sweep_knows_its_finished_jobs(lmexp):
     assert lmexp(*SWEEP).stdout.count("has already finished") == 2
 
@@ -75,4 +85,4 @@ def test_they_compare(lmexp):
     best, *paused = lmexp("compare", ".", "--json").json["groups"]
     losses = [read_result(lmexp.folder / "sweep" / f"seed={seed}")["metrics"]["val/loss"] for seed in (0, 1)]
     assert (best["n"], best["mean"]) == (2, pytest.approx(sum(losses) / 2))
-    assert sorted(Path(run["folder"]).name for group in paused for run in group["runs"]) == sorted(RECIPES)
+    assert sorted(Path(run["folder"]).name for group in paused for run in group["runs"]) == sorted([*RECIPES, "run"])

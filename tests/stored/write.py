@@ -15,11 +15,17 @@ from pathlib import Path
 
 import torch
 from interface import interface
-from recipes import HUB_MODEL, PAUSE, RECIPES, SWEEP, command, digest_of_export, environment
+from recipes import HUB_MODEL, OWN_FUNCTION, PAUSE, RECIPES, SWEEP, command, digest_of_export, environment
 from transformers import AutoConfig, AutoModelForCausalLM
 
 PLACES = ["harbour", "river", "marsh", "bay", "island"]
 TIDES = ["rises at dawn", "falls by noon", "turns at dusk", "is still"]
+OWN_CODE = """from lmexp.models import Decoder
+
+
+def model(vocab_size: int, width: int):
+    return Decoder(vocab_size=vocab_size, width=width, layers=1, heads=2, mlp_width=width)
+"""
 
 
 def write_inputs(folder):
@@ -28,6 +34,9 @@ def write_inputs(folder):
     chats = [{"prompt": f"The {place}?", "completion": f"It {tide}."} for place, tide in pairs]
     for name, records in (("tides", documents), ("chats", chats)):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    (folder / "own" / "model").mkdir(parents=True)
+    (folder / "own" / "model" / "mine.yaml").write_text("_target_: parts.model\nwidth: 8\n")
+    (folder / "own" / "parts.py").write_text(OWN_CODE)
     sizes = {"hidden_size": 8, "word_embed_proj_dim": 8, "ffn_dim": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = AutoConfig.for_model("opt", vocab_size=257, max_position_embeddings=16, dropout=0.0, **sizes)
     repository, commit = folder / "hub" / f"models--{HUB_MODEL.replace('/', '--')}", "1" * 40
@@ -55,6 +64,7 @@ def main(folder):
         }
         shutil.rmtree(folder / "scratch")
     lmexp(*SWEEP)
+    lmexp(*OWN_FUNCTION, "run.dir=own/run", f"train.stop_at={PAUSE}")
     for name, contents in (("expected", expected), ("interface", interface())):
         (folder / f"{name}.json").write_text(json.dumps(contents, indent=1) + "\n")
 

@@ -1,0 +1,2 @@
+_target_: parts.model
+width: 8
