@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,9 @@ from tests.harness import Command
 
 # Test processes share the cores, and threads that wait for each other then only spin.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Under nohup every command would inherit an ignored SIGHUP. A handler, unlike that, is not passed on.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(autouse=True, scope="session")
