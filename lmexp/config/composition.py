@@ -86,7 +86,7 @@ class Composer:
     def hand_to_hydra(self, args: argparse.Namespace, task: Callable[[DictConfig], Any], *more: str) -> None:
         """Let Hydra's own application serve its flags, or run a sweep of `task`."""
         os.environ["HYDRA_FULL_ERROR"] = "1"  # or it would print our errors as tracebacks
-        args.config_dir, *others = self.config_dirs or [None]
+        args.config_dir, others = next(iter(self.config_dirs), None), self.config_dirs[1:]
         search_path = [f"hydra.searchpath=[{','.join(quote(f'file://{each}') for each in others)}]"] if others else []
         args.overrides = [*self.admitted(args.overrides), *search_path, *more]
         with explained():
