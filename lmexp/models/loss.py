@@ -138,17 +138,10 @@ def sweep(
         if hidden_gradient is not None:
             hidden_gradient[chunk] = logits @ weight
         if weight_gradient is not None:
-            _add_product_(weight_gradient, logits.T, hidden[chunk])
+            weight_gradient += logits.T @ hidden[chunk]
         del logits  # or two chunks would overlap
     weight_gradient = None if weight_gradient is None else weight_gradient[:vocab_size]
     return losses, None if scale is None else (hidden_gradient, weight_gradient)
-
-
-def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.is_cuda and left.dtype != total.dtype:  # cuBLAS adds a 16-bit product to fp32 as it goes
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        total += left @ right
 
 
 def chunked_loss(
