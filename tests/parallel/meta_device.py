@@ -62,6 +62,9 @@ class Watch(TorchDispatchMode):
         on_device = any(tensor.is_meta for tensor in tensors)
         if operator.namespace in ("c10d", "_c10d_functional") and packet.__name__ in KINDS:
             self.count_collective(KINDS[packet.__name__], args, on_device)
+        if packet.__name__ == "alltoall_base_":  # the fake group fills the output from the input, which may be empty
+            received, _, group, received_sizes, _, *rest = args
+            args = received, received, group, received_sizes, received_sizes, *rest
         if operator.namespace == "c10d":  # torch 2.10 has no meta kernels for these
             return operator(*_on_host(args), **kwargs)
         if packet in COPIES:
