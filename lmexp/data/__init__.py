@@ -1,8 +1,8 @@
 """Tokenizers, data sources and the loader. Importing this does not load torch."""
 
-from lmexp.data.chat import Chat
+from lmexp.data.chat.masking import chat_prompt
+from lmexp.data.chat.source import Chat
 from lmexp.data.loader import batches, collate
-from lmexp.data.masking import chat_prompt
 from lmexp.data.mix import Mix
 from lmexp.data.readers import read_records, read_text
 from lmexp.data.record import Record

@@ -10,7 +10,7 @@ from pydantic import PositiveFloat
 from lmexp.contracts import Dataset, Row, Tokenizer
 from lmexp.data.alphabet import needs_alphabet
 from lmexp.data.cache import digest
-from lmexp.data.chat import Chat
+from lmexp.data.chat.source import Chat
 from lmexp.data.limits import SeqLen
 from lmexp.data.mixed_rows import MixedRows, Proportions
 from lmexp.data.rows import Rows

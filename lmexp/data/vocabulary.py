@@ -12,7 +12,7 @@ import numpy as np
 import tokenizers
 import xxhash
 
-from lmexp.data.template import Template
+from lmexp.data.chat.template import Template
 
 FORMAT_VERSION = 1
 MARKER_FILE = "lmexp_tokenizer.json"

@@ -15,8 +15,8 @@ import numpy as np
 import tokenizers
 
 from lmexp.contracts import Tokenizer
-from lmexp.data.conversations import Conversation
-from lmexp.data.template import PROBE, Message, any_of
+from lmexp.data.chat.conversations import Conversation
+from lmexp.data.chat.template import PROBE, Message, any_of
 from lmexp.data.tokenizer import Chars
 from lmexp.data.vocabulary import Vocabulary
 from lmexp.errors import UserError

@@ -15,10 +15,10 @@ import numpy as np
 from lmexp.contracts import Dataset, Tokenizer
 from lmexp.data.alphabet import fitted
 from lmexp.data.cache import cached, files_digest
-from lmexp.data.conversations import conversation_of
+from lmexp.data.chat.conversations import conversation_of
+from lmexp.data.chat.masking import ChatEncoder, Marked
 from lmexp.data.encoding import in_parallel
 from lmexp.data.limits import SeqLen
-from lmexp.data.masking import ChatEncoder, Marked
 from lmexp.data.readers import file_records, read_text
 from lmexp.data.record import Record
 from lmexp.data.sequences import StoredSequences, sequence_dataset, write_sequences
@@ -26,7 +26,7 @@ from lmexp.data.source import FileSource, no_data
 from lmexp.data.vocabulary import Vocabulary
 from lmexp.errors import UserError
 
-SHIPPED_TEMPLATES = {path.stem: path for path in Path(__file__).with_name("chat_templates").glob("*.jinja")}
+SHIPPED_TEMPLATES = {path.stem: path for path in Path(__file__).with_name("templates").glob("*.jinja")}
 WARNINGS = {
     "dropped_too_long": "Conversations dropped for being over data.seq_len={seq_len}: {count:,}.",
     "truncated": "Conversations cut to data.seq_len={seq_len}: {count:,}.",
