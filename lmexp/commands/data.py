@@ -58,9 +58,9 @@ def marked(row: Row, tokenizer: Tokenizer) -> str:
     """On one line: what a terminal would obey, such as a line end, is shown as its escape."""
     inputs, targets = row.input_ids[: row.tokens].tolist(), row.targets[: row.tokens].tolist()
     ids = inputs + [last for last in targets[-1:] if last != IGNORED]
-    learnt = [False, *(target != IGNORED for target in targets)]
+    loss_mask = [False, *(target != IGNORED for target in targets)]
     text = ""
-    for is_target, run in itertools.groupby(zip(ids, learnt, strict=False), key=lambda pair: pair[1]):
+    for is_target, run in itertools.groupby(zip(ids, loss_mask, strict=False), key=lambda pair: pair[1]):
         part = tokenizer.decode([id_ for id_, _ in run])
         text += f"«{part}»" if is_target else part
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

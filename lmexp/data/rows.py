@@ -38,11 +38,11 @@ def text_row(ids: np.ndarray, seq_len: int, boundary_id: int | None) -> Row:
 
 
 def whole_row(sequences: Sequence[tuple[np.ndarray, np.ndarray]], seq_len: int) -> Row:
-    """A row of separate sequences, each given as its ids and which of them are to be learnt."""
+    """A row of separate sequences, each given as its ids and its loss mask."""
     inputs = np.concatenate([ids for ids, _ in sequences]).astype(np.int64)
-    learnt = np.concatenate([mask for _, mask in sequences])
+    loss_mask = np.concatenate([mask for _, mask in sequences])
     positions = np.concatenate([np.arange(len(ids)) for ids, _ in sequences])
-    targets = np.append(np.where(learnt & (positions > 0), inputs, IGNORED)[1:], IGNORED)
+    targets = np.append(np.where(loss_mask & (positions > 0), inputs, IGNORED)[1:], IGNORED)
     row = Row(inputs[:seq_len], targets[:seq_len], positions[:seq_len], min(len(inputs), seq_len))
     return padded(row, seq_len)
 

@@ -18,14 +18,14 @@ from lmexp.data.source import held_out
 
 
 def write_sequences(sequences: Iterable[tuple[np.ndarray, np.ndarray]], folder: Path) -> dict[str, Any]:
-    """Store each sequence's ids and which of them are to be learnt."""
+    """Store each sequence's ids and loss mask."""
     hasher, largest = xxhash.xxh3_128(), 0
     with ExitStack() as stack:
         files = [stack.enter_context((folder / name).open("wb")) for name in ("tokens", "learnt", "index")]
         progress = stack.enter_context(ProgressBar(" rows"))
-        for ids, learnt in sequences:
-            first_target = 1 + int(learnt[1:].argmax()) if learnt[1:].any() else len(ids)
-            arrays: list[np.ndarray] = [ids.astype(np.uint32), learnt, np.array([len(ids), first_target], np.int64)]
+        for ids, loss_mask in sequences:
+            first_target = 1 + int(loss_mask[1:].argmax()) if loss_mask[1:].any() else len(ids)
+            arrays: list[np.ndarray] = [ids.astype(np.uint32), loss_mask, np.array([len(ids), first_target], np.int64)]
             for file, array in zip(files, arrays, strict=True):
                 file.write(array.tobytes())
                 hasher.update(array.tobytes())
@@ -39,13 +39,13 @@ class StoredSequences:
 
     def __init__(self, entry: Entry) -> None:
         self.summary = entry.summary
-        self.tokens, self.learnt = entry.array("tokens", np.uint32), entry.array("learnt", bool)
+        self.tokens, self.loss_mask = entry.array("tokens", np.uint32), entry.array("learnt", bool)
         self.lengths, self.first_targets = entry.array("index", np.int64)[:].reshape(-1, 2).T
         self.starts = np.cumsum(self.lengths) - self.lengths
 
     def read(self, index: int, limit: int) -> tuple[np.ndarray, np.ndarray]:
         span = slice(self.starts[index], self.starts[index] + min(self.lengths[index], limit))
-        return self.tokens[span], self.learnt[span]
+        return self.tokens[span], self.loss_mask[span]
 
     def learnable(self, limit: int) -> np.ndarray:
         """Whether each sequence has a target among its first `limit` tokens."""
@@ -74,7 +74,7 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
     return rows
 
 
-class WholeRows(Rows):
+class PackedSequences(Rows):
     """The chosen sequences, each cut to `limit` tokens: packed, or one to a row."""
 
     def __init__(self, store: StoredSequences, chosen: np.ndarray, seq_len: int, limit: int, pack: bool) -> None:
@@ -112,7 +112,7 @@ def sequence_dataset(
         [(store, indices)] = chosen
         cut = len(indices) - held_out(len(indices), val_fraction, least=1)
         chosen = [(store, indices[:cut]), (store, indices[cut:])]
-    train, validation = (WholeRows(store, indices, seq_len, limit, pack) for store, indices in chosen)
+    train, validation = (PackedSequences(store, indices, seq_len, limit, pack) for store, indices in chosen)
     return Dataset(
         train=train,
         validation=validation,

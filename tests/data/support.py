@@ -27,10 +27,10 @@ def plain(rows):
     return [(row.input_ids.tolist(), row.targets.tolist(), row.positions.tolist(), row.tokens) for row in rows]
 
 
-def learnt_text(tokenizer, row):
+def target_text(tokenizer, row):
     """Each unbroken run of targets, decoded."""
     runs = itertools.groupby(row.targets.tolist(), lambda id_: id_ != IGNORED)
-    return [tokenizer.decode(list(ids)) for learnt, ids in runs if learnt]
+    return [tokenizer.decode(list(ids)) for is_target, ids in runs if is_target]
 
 
 def read_on_ranks(train, steps, *, batch_size, ranks=1, cursor=None, seed=0):

@@ -11,7 +11,7 @@ from lmexp.data.chat.conversations import Conversation
 from lmexp.data.chat.masking import ChatEncoder
 from lmexp.data.sequences import best_fit
 from lmexp.errors import UserError
-from tests.data.support import learnt_text, plain, seeded, write_lines
+from tests.data.support import plain, seeded, target_text, write_lines
 
 END = "<|im_end|>"
 # In the manner of Llama 2: a start token, no header for replies, and the system text inside a user's turn.
@@ -81,7 +81,7 @@ def test_real_files_equal_the_template_in_transformers(name, smol, real_data):
             replies[-1] += f"<tool_call>\n{json.dumps(function, ensure_ascii=False)}\n</tool_call>"
         source = dataset.tokenizer.chat_template if template == "chatml" else None
         assert ids_of(row) == theirs.apply_chat_template(messages, raw.get("tools"), chat_template=source)["input_ids"]
-        assert learnt_text(ours, row) == [reply + END for reply in replies]
+        assert target_text(ours, row) == [reply + END for reply in replies]
     assert not dataset.warnings
 
 
@@ -104,7 +104,7 @@ def test_echoes_and_start_tokens(template, end, tokenizer_folder, load, tmp_path
     theirs = AutoTokenizer.from_pretrained(tmp_path / "saved")
     assert ids_of(row) == theirs.apply_chat_template(messages)["input_ids"]
     assert ids_of(row).count(theirs.bos_token_id) == (template == BRACKETS)
-    assert learnt_text(tokenizer, row) == ["same" + end, "assistant" + end]
+    assert target_text(tokenizer, row) == ["same" + end, "assistant" + end]
     assert tokenizer.stop_ids[0] == theirs.convert_tokens_to_ids(end)
     prompt = theirs.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
     assert chat_prompt(tokenizer, messages[:-1]) == prompt
@@ -124,8 +124,8 @@ def test_exactly_the_replies_are_learnt_whatever_they_spell(exchanges):
     for question, reply in exchanges:
         expected += [(id_, False) for id_ in [start, *f"user\n{question}".encode(), end, 10, start, *b"assistant\n"]]
         expected += [*((id_, True) for id_ in [*reply.encode(), end]), (10, False)]
-    marked = ChatEncoder(tokenizer).conversation(Conversation(talk(*(text for pair in exchanges for text in pair))))
-    assert list(zip(marked.ids.tolist(), marked.learnt.tolist(), strict=True)) == expected
+    chat = ChatEncoder(tokenizer).conversation(Conversation(talk(*(text for pair in exchanges for text in pair))))
+    assert list(zip(chat.ids.tolist(), chat.loss_mask.tolist(), strict=True)) == expected
 
 
 def test_the_formats_agree(load):
@@ -159,7 +159,7 @@ def test_replies_inside_a_prompt_or_of_weight_zero_are_not_learnt(load):
     messages = talk("a", "b", "c", "d")
     weighted = [messages[0], messages[1] | {"weight": 0}, *messages[2:]]
     dataset = load([{"prompt": messages[:3], "completion": "d"}, {"messages": weighted}])
-    assert [learnt_text(dataset.tokenizer, row) for row in dataset.train] == [["d" + END]] * 2
+    assert [target_text(dataset.tokenizer, row) for row in dataset.train] == [["d" + END]] * 2
 
 
 def test_tools_under_chatml(load):
@@ -171,7 +171,7 @@ def test_tools_under_chatml(load):
     ]
     dataset = load([{"messages": messages, "tools": [{"name": "add"}]}])
     assert text_of(dataset).startswith(f'<|im_start|>system\n<tools>\n{{"name": "add"}}\n</tools>{END}\n')
-    assert learnt_text(dataset.tokenizer, dataset.train[0]) == [
+    assert target_text(dataset.tokenizer, dataset.train[0]) == [
         'Sure.\n<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
         f'\n<tool_call>\n{{"name": "stop", "arguments": {{}}}}\n</tool_call>{END}'
     ]
@@ -187,7 +187,7 @@ def test_instructlab(load):
         text_of(dataset) == "<|system|>\nS\n<|user|>\na\n<|assistant|>\nb<|endoftext|>\n"
         "<|user|>\nc\n<|assistant|>\nd<|endoftext|>"
     )
-    assert learnt_text(dataset.tokenizer, dataset.train[1]) == ["ext<|endoftext|>"]
+    assert target_text(dataset.tokenizer, dataset.train[1]) == ["ext<|endoftext|>"]
     assert dataset.tokenizer.vocab_size == 257 + 4
     assert dataset.tokenizer.named_tokens["pad_token"] == "<|pad|>"
     with_tools = load([{"messages": rows[0], "tools": [{"name": "add"}]}], template="instructlab")
@@ -200,7 +200,7 @@ def test_the_last_reply_may_end_in_its_own_way(load):
         "{{ '<|done|>' if loop.last and m.role == 'assistant' else '<|end|>' }}{% endfor %}"
     )
     dataset = load([{"messages": talk("a", "b", "c", "d")}], template=template)
-    assert learnt_text(dataset.tokenizer, dataset.train[0]) == ["b<|end|>", "d<|done|>"]
+    assert target_text(dataset.tokenizer, dataset.train[0]) == ["b<|end|>", "d<|done|>"]
 
 
 def test_reasoning_is_learnt_where_the_template_shows_it(load):
@@ -212,7 +212,7 @@ def test_reasoning_is_learnt_where_the_template_shows_it(load):
     dataset = load(
         [{"messages": [*talk("a"), {"role": "assistant", "content": "b", "reasoning": "hm"}]}], template=template
     )
-    assert learnt_text(dataset.tokenizer, dataset.train[0]) == ["<think>hm</think>b<|end|>"]
+    assert target_text(dataset.tokenizer, dataset.train[0]) == ["<think>hm</think>b<|end|>"]
     assert dataset.tokenizer.vocab_size == 257 + 4
 
 
@@ -271,7 +271,7 @@ def test_long_conversations_are_dropped_or_cut_and_counted(load):
     assert [[dataset.statistics[name] for name in names] for dataset in (dropped, cut)] == [[2, 0, 1], [1, 1, 1]]
     assert (len(dropped.warnings), len(cut.warnings)) == (2, 3)
     assert dropped.statistics["length_quantiles"]["max"] == 72
-    assert [learnt_text(cut.tokenizer, row) for row in cut.train] == [["b" + END], ["b" * 10]]
+    assert [target_text(cut.tokenizer, row) for row in cut.train] == [["b" + END], ["b" * 10]]
     with pytest.raises(UserError, match=r"nothing to learn.*shortest has 23"):
         load(rows, seq_len=22)
     with pytest.raises(UserError, match=r"nothing to learn.*no conversation has a reply"):
@@ -313,7 +313,7 @@ def test_the_saved_tokenizer_gives_the_same_data(make, load, tmp_path):
     assert "given ChatML" in first.warnings[0]
     first.tokenizer.save(tmp_path / "saved")
     again = load(rows, load_tokenizer(tmp_path / "saved"), template="auto")
-    assert learnt_text(again.tokenizer, again.train[0]) == ["日本" + END]
+    assert target_text(again.tokenizer, again.train[0]) == ["日本" + END]
     assert (again.fingerprints, again.tokenizer.fingerprint) == (first.fingerprints, first.tokenizer.fingerprint)
 
 

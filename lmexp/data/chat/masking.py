@@ -26,9 +26,9 @@ from lmexp.errors import UserError
 BREAK, ALIAS = "\ufdd1", "\ufdd2"
 
 
-class Marked(NamedTuple):
+class TokenizedChat(NamedTuple):
     ids: np.ndarray
-    learnt: np.ndarray  # whether each token is a target
+    loss_mask: np.ndarray  # whether each token is a target
     complete: bool  # false if the template left out the tools or a message
 
 
@@ -53,7 +53,7 @@ class ChatEncoder:
         text = self.template.render(self._disguised(list(messages)), prompt=True)
         return self._tokenized(self._aliased(text))[0].tolist()
 
-    def conversation(self, conversation: Conversation) -> Marked:
+    def conversation(self, conversation: Conversation) -> TokenizedChat:
         messages, tools = conversation = Conversation(*self._disguised(list(conversation)))
         text = self.template.render(messages, tools)
         edges = [0, *(edge for index in conversation.replies for edge in self._reply(conversation, index, text))]
@@ -63,13 +63,13 @@ class ChatEncoder:
         aliased, ends = "".join(parts), list(itertools.accumulate(map(len, parts)))
         ids, offsets = self._tokenized(aliased)
 
-        learnt = np.zeros(len(ids), bool)
+        loss_mask = np.zeros(len(ids), bool)
         for start, stop in zip(ends[:-1:2], ends[1::2], strict=True):
             inside = (offsets[:, 1] > start) & (offsets[:, 0] < stop)
             if aliased[offsets[inside, 0].min(initial=start) : start].strip():
                 raise _unmaskable("one token holds both a role's header and the start of its reply")
-            learnt |= inside
-        return Marked(ids, learnt, _shows_everything(conversation, text))
+            loss_mask |= inside
+        return TokenizedChat(ids, loss_mask, _shows_everything(conversation, text))
 
     def _reply(self, conversation: Conversation, index: int, text: str) -> tuple[int, int]:
         """Where in `text` a reply starts, and where its end-of-turn token stops."""

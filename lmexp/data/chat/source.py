@@ -16,7 +16,7 @@ from lmexp.contracts import Dataset, Tokenizer
 from lmexp.data.alphabet import fitted
 from lmexp.data.cache import cached, files_digest
 from lmexp.data.chat.conversations import conversation_of
-from lmexp.data.chat.masking import ChatEncoder, Marked
+from lmexp.data.chat.masking import ChatEncoder, TokenizedChat
 from lmexp.data.encoding import in_parallel
 from lmexp.data.limits import SeqLen
 from lmexp.data.readers import file_records, read_text
@@ -143,7 +143,7 @@ def _tokenized(files: Sequence[str], tokenizer: Vocabulary) -> StoredSequences:
     def build(folder: Path) -> dict[str, Any]:
         encoder, counts = ChatEncoder(tokenizer), Counter[bool]()
 
-        def encode(record: Record) -> Marked:
+        def encode(record: Record) -> TokenizedChat:
             conversation = conversation_of(record)
             try:
                 return encoder.conversation(conversation)
@@ -151,9 +151,9 @@ def _tokenized(files: Sequence[str], tokenizer: Vocabulary) -> StoredSequences:
                 raise record.error(str(error)) from error
 
         def sequences() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            for _, marked in in_parallel(encode, _records(files)):
-                counts[marked.complete] += 1
-                yield marked.ids, marked.learnt
+            for _, chat in in_parallel(encode, _records(files)):
+                counts[chat.complete] += 1
+                yield chat.ids, chat.loss_mask
 
         summary = write_sequences(sequences(), folder)
         if not counts:
