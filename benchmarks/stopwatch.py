@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lmexp.commands import main
-from lmexp.parallel.native import NativeStrategy
+from lmexp.parallel.native.strategy import NativeStrategy
 
 train_step = NativeStrategy.train_step
 seconds: list[float] = []

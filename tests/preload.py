@@ -7,7 +7,7 @@ from lmexp.config import compose
 
 for name in (
     *("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.launcher", "torch.distributed.pipelining"),
-    *("torchdata.nodes", "lmexp.commands.train", "lmexp.parallel.sharding", "lmexp.run.training"),
+    *("torchdata.nodes", "lmexp.commands.train", "lmexp.parallel.native.fsdp", "lmexp.run.training"),
 ):
     importlib.import_module(name)
 compose(["model=tiny", "optimizer.lr=0.1", "run.dir=a/b"])  # Hydra's parsers are slow the first time

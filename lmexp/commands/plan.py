@@ -14,7 +14,7 @@ from lmexp.data import Bytes
 from lmexp.errors import UserError
 from lmexp.run import Run
 from lmexp.run.start import Start, find_start
-from lmexp.run.summary import describe_grid, describe_passes
+from lmexp.run.summary import describe_dims, describe_passes
 
 HUB_NAME = re.compile(r"[\w-]+/[\w-]+")
 
@@ -109,7 +109,7 @@ def describe(run: Run, report: dict[str, Any]) -> str:
         "parameters": f"{report['parameters']:,}",
         "tokens per step": f"{report['tokens_per_step']:,}",
         "length": f"{counted(report['steps'], 'step')}, {abbreviate(report['tokens'])} tokens{passes}",
-        "layout": f"{describe_grid(run.grid, run.hardware.device_type)}; {run.config['precision']}"
+        "layout": f"{describe_dims(run.dims, run.hardware.device_type)}; {run.config['precision']}"
         + "; compiled" * report["compile"],
         "micro-batch": counted(report["micro_batch_size"], "row"),
         "memory per device": decimal(report["bytes_per_device"]),

@@ -77,7 +77,7 @@ def evaluate(config: Config) -> Metrics:
 
     @contextmanager
     def prepare() -> Iterator[Job]:
-        _ = run.grid, run.evals, find_start(run, None)  # refuse before any worker starts
+        _ = run.dims, run.evals, find_start(run, None)  # refuse before any worker starts
         yield Job(run, partial(_evaluate, run))
 
     with session(config["hw"]):
@@ -179,7 +179,7 @@ def _prepare_on_leader(run: Run, launchers: Solo, prepare: Callable[[], Job | Ou
                 await_folder(job.folder.path, job.writer)
             if (ours := _ranks_of(run)) != theirs:
                 raise UserError(f"This node would make it {ours}, and the first {theirs}: give all the same hw.")
-            _ = job.run.grid, job.run.evals
+            _ = job.run.dims, job.run.evals
 
     prepared, theirs = launchers.on_leader(lambda: (lead(), _ranks_of(run)))
     launchers.on_each(follow)

@@ -8,21 +8,21 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from lmexp.models import LanguageModel
-from lmexp.parallel.layout import Workload
+from lmexp.parallel.spec import TrainSpec
 from lmexp.shards import is_distributed
 
 
-def tune_blocks(model: LanguageModel, workload: Workload) -> None:
+def tune_blocks(model: LanguageModel, spec: TrainSpec) -> None:
     """Replaces `forward` and wraps no module, so that names stay and sharding hooks run outside the graph."""
-    compiled = partial(torch.compile, backend=workload.hardware.compile_backend)
+    compiled = partial(torch.compile, backend=spec.hardware.compile_backend)
     wrappers: list[Callable] = []
-    if workload.activation_checkpointing:
+    if spec.activation_checkpointing:
         wrappers.append(lambda forward: partial(checkpoint, forward, use_reentrant=False))
-    if workload.compile:
+    if spec.compile:
         wrappers.append(partial(compiled, dynamic=False))
     if any(map(is_distributed, model.parameters())):  # torch cannot compile the recomputation of split layers
         wrappers.reverse()
     for block, wrap in itertools.product(model.block_modules(), wrappers):
         block.forward = wrap(block.forward)
-    if workload.compile:
+    if spec.compile:
         model.compile_loss(compiled)

@@ -5,50 +5,51 @@ from collections.abc import Mapping
 from torch import nn
 
 from lmexp.models import LanguageModel, StagedModel
-from lmexp.parallel.layout import Grid, Workload
+from lmexp.parallel.dims import ParallelDims
+from lmexp.parallel.spec import TrainSpec
 
 
-def stage_parameters(model: LanguageModel, grid: Grid, stage: int) -> dict[nn.Parameter, int]:
+def stage_parameters(model: LanguageModel, dims: ParallelDims, stage: int) -> dict[nn.Parameter, int]:
     """The parameters of a stage of the whole model, with the elements of each that one tensor rank holds."""
-    blocks = [model.block_modules()[index] for index in grid.stages[stage]]
+    blocks = [model.block_modules()[index] for index in dims.stages[stage]]
     pieces: list[nn.Module | None] = [model]
     if isinstance(model, StagedModel):
-        first, last = stage == 0, stage == len(grid.stages) - 1
+        first, last = stage == 0, stage == len(dims.stages) - 1
         pieces = [model.embedding if first else None, *blocks, model.head if last else None]
     split = {parameter for block in blocks for parameter in block.parameters() if parameter.ndim == 2}
     return {
-        parameter: parameter.numel() // (grid.tensor if parameter in split else 1)
+        parameter: parameter.numel() // (dims.tp if parameter in split else 1)
         for piece in pieces
         if piece is not None
         for parameter in piece.parameters()
     }
 
 
-def bytes_per_step(workload: Workload, grid: Grid, stage: int = 0) -> int:
+def bytes_per_step(spec: TrainSpec, dims: ParallelDims, stage: int = 0) -> int:
     """Sent by one rank of `stage` inside its replica. Call it while the model is still whole."""
-    model, precision = workload.model, workload.precision
-    held = stage_parameters(model, grid, stage)
+    model, precision = spec.model, spec.precision
+    held = stage_parameters(model, dims, stage)
     trained = {parameter: count for parameter, count in held.items() if parameter.requires_grad}
-    gradient_size = (grid.reduce_dtype or precision.weights).itemsize
+    gradient_size = (dims.reduce_dtype or precision.weights).itemsize
     gradient_bytes = sum(trained.values()) * gradient_size
-    weight_bytes = sum(held.values()) * (grid.gather_dtype or precision.compute).itemsize
-    pipelined = len(grid.stages) > 1
+    weight_bytes = sum(held.values()) * (dims.param_dtype or precision.compute).itemsize
+    pipelined = len(dims.stages) > 1
 
-    rounds = 1 if pipelined or grid.zero_stage < 2 else grid.micro_batches
-    gathers = 2 * rounds if grid.zero_stage == 3 and not pipelined else 1
-    sent = _ring(grid.shard) * (rounds * gradient_bytes + gathers * weight_bytes)
-    sent += 2 * _ring(grid.replicate) * gradient_bytes / grid.shard
+    rounds = 1 if pipelined or dims.zero_stage < 2 else dims.micro_batches
+    gathers = 2 * rounds if dims.zero_stage == 3 and not pipelined else 1
+    sent = _ring(dims.dp_shard) * (rounds * gradient_bytes + gathers * weight_bytes)
+    sent += 2 * _ring(dims.dp_replicate) * gradient_bytes / dims.dp_shard
 
     if isinstance(model, StagedModel):
-        hidden_elements = grid.micro_batches * grid.micro_batch_size * workload.seq_len * model.width
-        neighbours = (stage > 0) + (stage < len(grid.stages) - 1)
+        hidden_elements = dims.micro_batches * dims.micro_batch_size * spec.seq_len * model.width
+        neighbours = (stage > 0) + (stage < len(dims.stages) - 1)
         sent += neighbours * hidden_elements * precision.weights.itemsize
         if neighbours == 1:
-            other_end = stage_parameters(model, grid, len(grid.stages) - 1 - stage)
-            sent += sum(trained.get(parameter, 0) for parameter in other_end) * gradient_size / grid.shard
-        if grid.tensor > 1:
-            sums = _sums_per_block(model.tensor_parallel_plan(grid.tensor)) * len(grid.stages[stage])
-            sent += 2 * _ring(grid.tensor) * sums * hidden_elements * precision.compute.itemsize
+            other_end = stage_parameters(model, dims, len(dims.stages) - 1 - stage)
+            sent += sum(trained.get(parameter, 0) for parameter in other_end) * gradient_size / dims.dp_shard
+        if dims.tp > 1:
+            sums = _sums_per_block(model.tensor_parallel_plan(dims.tp)) * len(dims.stages[stage])
+            sent += 2 * _ring(dims.tp) * sums * hidden_elements * precision.compute.itemsize
     return round(sent)
 
 

@@ -17,7 +17,7 @@ from lmexp.quantize.mode import Mode, quantized_layers
 from lmexp.quantize.rows import Int8Rows, int8_product, quantize_rows
 
 if TYPE_CHECKING:
-    from lmexp.parallel.layout import Grid
+    from lmexp.parallel.dims import ParallelDims
 
 
 @dataclass
@@ -47,17 +47,17 @@ class Int8Weights(Mode):
                 Int8Tensor.zeros(weight.shape, weight.dtype, weight.device), weight.requires_grad
             )
 
-    def check(self, optimizer: partial | None, grid: Grid) -> None:
-        super().check(optimizer, grid)
+    def check(self, optimizer: partial | None, dims: ParallelDims) -> None:
+        super().check(optimizer, dims)
         if optimizer and not getattr(optimizer.func, "updates_int8_weights", False):
             raise UserError(
                 "quantize=int8_weights needs an optimizer that rounds stochastically: "
                 "use optimizer=adamw_bf16_sr, adamw_8bit or adamw_4bit."
             )
         for name, rows in self.row_counts.items():
-            if rows % grid.shard:
+            if rows % dims.dp_shard:
                 raise UserError(
-                    f"FSDP gathers int8 weights only from equal shards, and {grid.shard} ranks do not divide "
+                    f"FSDP gathers int8 weights only from equal shards, and {dims.dp_shard} ranks do not divide "
                     f"the {rows} rows of {name}: change hw.devices or the model's size, or use parallel=ddp."
                 )
 

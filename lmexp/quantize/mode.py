@@ -15,7 +15,7 @@ from lmexp.models.base import LanguageModel, compute_dtype
 from lmexp.models.loss import Output
 
 if TYPE_CHECKING:
-    from lmexp.parallel.layout import Grid
+    from lmexp.parallel.dims import ParallelDims
 
 TRANSFORMERS_LINEARS = ("Conv1D", "FalconLinear")  # Conv1D stores its weight transposed
 
@@ -68,9 +68,9 @@ class Mode(ABC):
             layer.mode, layer.transposed, layer.input_norm = self, plain.__name__ == "Conv1D", None
         model.quantized = True  # type: ignore[assignment]
 
-    def check(self, optimizer: partial | None, grid: Grid) -> None:
+    def check(self, optimizer: partial | None, dims: ParallelDims) -> None:
         """Refuse what cannot work. Called after `apply`, with no optimizer if nothing trains."""
-        if grid.tensor > 1:
+        if dims.tp > 1:
             raise UserError(
                 "Quantization scales whole rows, which tensor parallelism cuts: use parallel=fsdp or quantize=none."
             )

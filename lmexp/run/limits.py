@@ -12,8 +12,8 @@ def check_weights_fit(run: Run) -> None:
     """The weights alone, whose size is no estimate."""
     from lmexp.run.memory import weight_bytes
 
-    needed = max(weight_bytes(run, run.grid, stage) for stage in range(len(run.grid.stages)))
-    in_host_memory = run.hardware.device_type == "cpu" or run.grid.offload
+    needed = max(weight_bytes(run, run.dims, stage) for stage in range(len(run.dims.stages)))
+    in_host_memory = run.hardware.device_type == "cpu" or run.dims.offload
     available = _host_memory_bytes() if in_host_memory else run.device_memory_bytes
     if available and needed > available:
         raise UserError(

@@ -55,4 +55,4 @@ def load_model(
     from lmexp.models import materialise
 
     weight = find_start(run, None).initial_weight
-    return materialise(run.model, weight, run.hardware.device, run.workload.precision.compute).eval(), run.tokenizer
+    return materialise(run.model, weight, run.hardware.device, run.spec.precision.compute).eval(), run.tokenizer

@@ -30,7 +30,9 @@ if TYPE_CHECKING:  # torch must not load before the hardware has set its environ
     import torch
 
     from lmexp.models import LanguageModel
-    from lmexp.parallel.layout import Grid, Layout, Workload
+    from lmexp.parallel.dims import ParallelDims
+    from lmexp.parallel.layout import Layout
+    from lmexp.parallel.spec import TrainSpec
 
 MOST_TOKENS_PER_STEP = 2**29
 
@@ -67,7 +69,7 @@ class Run:
         """Build everything that can be built before launch. `config` is then frozen."""
         import torch
 
-        _ = self.grid, self.schedule, self.sync_methods, self.evals, self.loggers
+        _ = self.dims, self.schedule, self.sync_methods, self.evals, self.loggers
         try:
             self.optimizer([{"params": [torch.zeros(2, 2, requires_grad=True)]}])
         except ValueError as error:
@@ -141,7 +143,7 @@ class Run:
 
     @cached_property
     def optimizer(self) -> partial[torch.optim.Optimizer]:
-        from lmexp.parallel.layout import PRECISIONS
+        from lmexp.parallel.spec import PRECISIONS
 
         compute_dtype = PRECISIONS[self.config["precision"]].compute
         node = self.config["optimizer"] | {"_partial_": True}
@@ -169,9 +171,9 @@ class Run:
         return {name: self._build(f"logger.{name}") for name in self.config["logger"]}
 
     @cached_property
-    def workload(self) -> Workload:
+    def spec(self) -> TrainSpec:
         """Its initial weights are still the meta ones: the real ones depend on where the run starts from."""
-        from lmexp.parallel.layout import PRECISIONS, Workload
+        from lmexp.parallel.spec import PRECISIONS, TrainSpec
 
         train = self.config["train"]
         if train["batch_size"] * self.seq_len > MOST_TOKENS_PER_STEP:
@@ -179,7 +181,7 @@ class Run:
                 f"train.batch_size={train['batch_size']} rows of data.seq_len={self.seq_len} tokens are over the limit "
                 f"of {MOST_TOKENS_PER_STEP:,} tokens a step. The batch size counts rows, not tokens."
             )
-        return Workload(
+        return TrainSpec(
             model=self.model,
             initial_weight=self.model.get_parameter,
             optimizer=self.optimizer,
@@ -188,7 +190,7 @@ class Run:
             hardware=self.hardware,
             seed=self.config["seed"],
             replicas=self.config["sync"]["replicas"],
-            batch_size=train["batch_size"],
+            global_batch_size=train["batch_size"],
             micro_batch_size=train["micro_batch_size"],
             seq_len=self.seq_len,
             isolated=self.isolated,
@@ -202,7 +204,7 @@ class Run:
         return self.hardware.memory_bytes()
 
     @cached_property
-    def grid(self) -> Grid:
+    def dims(self) -> ParallelDims:
         syncs = len(self.config["sync"]) > 1
         if syncs and not self.layout.live_weights:
             raise UserError("DeepSpeed's weights cannot be synchronised: use sync=none, or a native layout.")
@@ -210,12 +212,12 @@ class Run:
             raise UserError("Replicas cannot average int8 weights: use quantize=int8_mixed, or sync=none.")
         from lmexp.run.memory import arrange_to_fit
 
-        grid = arrange_to_fit(self)
+        dims = arrange_to_fit(self)
         self._settle("parallel", self.layout)
         if self.quantize:
             self.hardware.require_feature("int8")
-            self.quantize.check(self.optimizer if self.trains else None, grid)
-        return grid
+            self.quantize.check(self.optimizer if self.trains else None, dims)
+        return dims
 
     def _build(self, key: str, **offered: Any) -> Any:
         """The component at `key`, such as "data" or "eval.loss"."""

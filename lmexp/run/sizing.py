@@ -11,32 +11,32 @@ from lmexp.run.summary import count_passes
 
 
 def size(run: Run, start: Start | None) -> dict[str, Any]:
-    grid, workload, model = run.grid, run.workload, run.model
+    dims, spec, model = run.dims, run.spec, run.model
     parameters = run.parameter_count
-    weight_size = workload.precision.weights.itemsize
-    optimizer_bytes = state_bytes(run.optimizer, model, workload.precision.weights)
-    stages = range(len(grid.stages))
-    memory = estimate_memory(run, grid)
+    weight_size = spec.precision.weights.itemsize
+    optimizer_bytes = state_bytes(run.optimizer, model, spec.precision.weights)
+    stages = range(len(dims.stages))
+    memory = estimate_memory(run, dims)
     state = parameters * weight_size + optimizer_bytes
     return {
         "parameters": parameters,
-        "tokens_per_step": workload.batch_size * run.seq_len,
+        "tokens_per_step": spec.global_batch_size * run.seq_len,
         "steps": run.steps,
-        "tokens": run.steps * workload.batch_size * run.seq_len,
+        "tokens": run.steps * spec.global_batch_size * run.seq_len,
         "passes": count_passes(run, start),
-        "processes": grid.processes,
-        "micro_batch_size": grid.micro_batch_size,
-        "compile": workload.compile,
+        "processes": dims.processes,
+        "micro_batch_size": dims.micro_batch_size,
+        "compile": spec.compile,
         "bytes_per_device": sum(memory.values()),
         "fits": fits(run, memory),
         "memory": memory,
-        "checkpoint_bytes": state * grid.replicas + (grid.replicas > 1) * parameters * weight_size,
+        "checkpoint_bytes": state * dims.replicas + (dims.replicas > 1) * parameters * weight_size,
         "bytes_sent_per_step": max(_traffic(run, stage) for stage in stages),
     }
 
 
 def _traffic(run: Run, stage: int) -> int:
-    grid = run.grid
-    held = sum(stage_parameters(run.model, grid, stage).values()) // grid.shard
-    between = sum(method.bytes_per_step(held, grid.replicas) for method in run.sync_methods.values())
-    return round(bytes_per_step(run.workload, grid, stage) + between)
+    dims = run.dims
+    held = sum(stage_parameters(run.model, dims, stage).values()) // dims.dp_shard
+    between = sum(method.bytes_per_step(held, dims.replicas) for method in run.sync_methods.values())
+    return round(bytes_per_step(run.spec, dims, stage) + between)

@@ -10,7 +10,7 @@ from lmexp.run.start import Start
 from lmexp.store import RunFolder
 
 if TYPE_CHECKING:
-    from lmexp.parallel.layout import Grid
+    from lmexp.parallel.dims import ParallelDims
 
 
 def describe(run: Run, folder: RunFolder, start: Start) -> str:
@@ -27,7 +27,7 @@ def describe(run: Run, folder: RunFolder, start: Start) -> str:
         f"vocabulary {run.model.vocab_size:,}",
         "data": f"{short_name(config['data'])}, {size}, {counted(len(dataset.validation), 'validation row')}",
         "train": f"{length}; {', '.join(methods)}",
-        "layout": describe_grid(run.grid, run.hardware.name()) + "; compiled" * run.workload.compile,
+        "layout": describe_dims(run.dims, run.hardware.name()) + "; compiled" * run.spec.compile,
     }
     return "\n".join(f"{name:<7} {text}" for name, text in lines.items())
 
@@ -44,17 +44,17 @@ def describe_passes(passes: float) -> str:
     return "1 pass" if number == "1" else f"{number} passes"
 
 
-def describe_grid(grid: Grid, device: str) -> str:
+def describe_dims(dims: ParallelDims, device: str) -> str:
     axes = {
-        "replicas": grid.replicas,
-        "stages": len(grid.stages),
-        "copies": grid.replicate,
-        "shards": grid.shard,
-        "tensor ranks": grid.tensor,
+        "replicas": dims.replicas,
+        "stages": len(dims.stages),
+        "copies": dims.dp_replicate,
+        "shards": dims.dp_shard,
+        "tensor ranks": dims.tp,
     }
     split = " x ".join(f"{size} {name}" for name, size in axes.items() if size > 1)
-    processes = f"{grid.processes} processes ({split})" if split else "1 process"
-    return f"{processes} on {device}; {grid.micro_batches} x {grid.micro_batch_size} rows per rank and step"
+    processes = f"{dims.processes} processes ({split})" if split else "1 process"
+    return f"{processes} on {device}; {dims.micro_batches} x {dims.micro_batch_size} rows per rank and step"
 
 
 def short_name(node: dict[str, str]) -> str:

@@ -35,7 +35,7 @@ def train(attempt: Attempt) -> dict[str, Any]:
     run, folder, leader = attempt.run, attempt.folder, own_rank() == 0
     run.check()
     with verified_elsewhere():
-        start = find_start(run, attempt.checkpoint, replica=own_rank() // (run.processes // run.grid.replicas))
+        start = find_start(run, attempt.checkpoint, replica=own_rank() // (run.processes // run.dims.replicas))
     if leader:
         say(describe(run, folder, start))
         for text in (*run.dataset.warnings, *run.layout.notes):
@@ -73,11 +73,11 @@ def evaluate(run: Run) -> Metrics:
 def start_strategy(run: Run, start: Start) -> Strategy:
     if run.config["train"]["deterministic"]:
         torch.use_deterministic_algorithms(True)
-    if run.workload.compile and run.config["train"]["compile"] is None:  # nobody asked, so it may not end the run
+    if run.spec.compile and run.config["train"]["compile"] is None:  # nobody asked, so it may not end the run
         importlib.import_module("torch._dynamo").config.suppress_errors = True
     run.hardware.tune_allocator(run.parameter_count)
     run.hardware.allow_fast_fp32(run.config["precision"] != "fp32")
-    return run.layout.start(replace(run.workload, initial_weight=start.initial_weight), run.grid, start.saved)
+    return run.layout.start(replace(run.spec, initial_weight=start.initial_weight), run.dims, start.saved)
 
 
 def _assemble_loop(attempt: Attempt, start: Start, log: Callable[[Metrics], None]) -> Loop:
@@ -88,14 +88,14 @@ def _assemble_loop(attempt: Attempt, start: Start, log: Callable[[Metrics], None
         start.progress,
         strategy,
         run.hardware,
-        replicas=run.grid.replicas,
+        replicas=run.dims.replicas,
         rows_per_epoch=run.dataset.rows_per_epoch,
         lr=config["optimizer"].get("lr", 1.0),
         peak_tokens_per_second=peak_tokens_per_second,
     )
     sync = Replicas(run.sync_methods, strategy.weights(), strategy.peers, start.saved and start.saved.under("sync/"))
     saver = Saver(attempt.folder.checkpoints_path, config["checkpoint"]["keep"], config["checkpoint"]["keep_every"])
-    votes = Votes(lagged=run.grid.replicas > 1)
+    votes = Votes(lagged=run.dims.replicas > 1)
     return Loop(
         progress=start.progress,
         cursor=start.cursor,
@@ -113,7 +113,7 @@ def _assemble_loop(attempt: Attempt, start: Start, log: Callable[[Metrics], None
 
 
 def _peak_tokens_per_second(run: Run) -> float | None:
-    peak = run.hardware.flops_per_second(run.workload.precision.compute)
+    peak = run.hardware.flops_per_second(run.spec.precision.compute)
     flops_per_token = run.model.flops_per_token(run.seq_len)
     return peak * run.processes / flops_per_token if peak and flops_per_token else None
 
@@ -127,7 +127,7 @@ def _scorer(run: Run, strategy: Strategy, between_batches: Callable[[], None]) -
         between_batches=between_batches,
     )
     # Rows of every length would each be compiled anew.
-    return torch.compiler.set_stance("force_eager")(score) if run.workload.compile else score
+    return torch.compiler.set_stance("force_eager")(score) if run.spec.compile else score
 
 
 def _intervals(run: Run) -> Intervals:

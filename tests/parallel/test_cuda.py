@@ -52,8 +52,8 @@ def weights_trained_on_the_gpu(layout, experiment):
     hardware = Cuda()
     hardware.activate()
     dist.init_process_group(hardware.process_group_backend, store=dist.HashStore(), rank=0, world_size=1)
-    workload = replace(experiment.workload(), hardware=hardware)
-    strategy = layout.start(workload, layout.arrange(workload, 1), None)
+    spec = replace(experiment.spec(), hardware=hardware)
+    strategy = layout.start(spec, layout.arrange(spec, 1), None)
     for step in STEPS:
         strategy.train_step(experiment.batch(step), step, lr_factor(step))
     weights = {name: local(weight).cpu() for name, weight in strategy.state().items() if name.startswith("model/")}

@@ -71,13 +71,13 @@ def take_steps(job, tamper=None):
     rows = job.micro_batches * job.ranks // job.layout.model_ranks
     shape = {"heads": 4, "mlp_width": 64, "layers": job.blocks_per_stage * job.layout.stages} | job.shape
     experiment = Experiment(partial(job.optimizer), rows=rows, micro_batch_size=1, shape=shape)
-    workload = replace(experiment.workload(), hardware=Meta(), replicas=job.replicas, isolated=job.packed)
+    spec = replace(experiment.spec(), hardware=Meta(), replicas=job.replicas, isolated=job.packed)
     methods = {"diloco": DiLoCo(every=1), "sparta": Sparta(total_steps=2, seed=0, p=0.5, delay=1)}
     if tamper:
-        workload.model.block_modules()[0].register_forward_hook(tamper)
+        spec.model.block_modules()[0].register_forward_hook(tamper)
     with fake_job(job.rank, job.ranks, sharded=len(job.line("shard", "tensor")) > 1) as made:
         with Watch() as start:
-            strategy = job.layout.start(workload, job.layout.arrange(workload, job.ranks), None)
+            strategy = job.layout.start(spec, job.layout.arrange(spec, job.ranks), None)
             sync = Replicas(methods if job.replicas > 1 else {}, strategy.weights(), strategy.peers)
         steps = [Watch(), Watch()]
         for step, watch in enumerate(steps, 1):

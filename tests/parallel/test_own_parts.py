@@ -170,7 +170,7 @@ def test_layouts_equal_one_process_and_resume_bit_for_bit(tmp_path, ranks, optim
     experiment = Routing(optimizer, activation_checkpointing=optimizer is ADAMW)
     expected = train_plainly(experiment, STEPS)
     never_used = "blocks.0.rare.branches.2.weight"
-    assert expected.state[f"model/{never_used}"].equal(experiment.workload().initial_weight(never_used))
+    assert expected.state[f"model/{never_used}"].equal(experiment.spec().initial_weight(never_used))
     layouts = {name: (LAYOUTS | ON_FOUR_RANKS)[name] for name in names}
     for name, (whole, resumed) in on_ranks(ranks, train_whole_and_resumed, layouts, experiment, tmp_path)[0].items():
         assert_same(whole, expected, name, tolerance=1e-3 if optimizer.func is Muon else 1e-5)

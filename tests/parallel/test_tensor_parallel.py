@@ -12,9 +12,9 @@ pytestmark = pytest.mark.slow
 
 
 def all_reduces_of_hidden_states(experiment):
-    workload, layout = experiment.workload(), Mesh(tp=2)
-    workload.hardware.compile_backend = "aot_eager"
-    strategy = layout.start(workload, layout.arrange(workload, 2), None)
+    spec, layout = experiment.spec(), Mesh(tp=2)
+    spec.hardware.compile_backend = "aot_eager"
+    strategy = layout.start(spec, layout.arrange(spec, 2), None)
     strategy.train_step(experiment.batch(1), 1, 1.0)
     with torch.profiler.profile(record_shapes=True) as profile:
         strategy.train_step(experiment.batch(1), 2, 1.0)

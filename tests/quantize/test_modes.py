@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lmexp.errors import UserError
 from lmexp.models import Decoder, materialise, meta_parameters, starting_weights
 from lmexp.optim import AdamW8bit, Muon
-from lmexp.parallel.layout import Grid
+from lmexp.parallel.dims import ParallelDims
 from lmexp.parallel.materialise import allocate, fill
 from lmexp.quantize import BitNet, Int8Mixed, Int8Weights
 from lmexp.quantize.rows import quantize_rows
@@ -209,7 +209,7 @@ def test_export_says_when_no_plain_model_is_equivalent(mode):
 def test_what_cannot_work_is_refused(mode, options, optimizer, shard, tensor, fix):
     with pytest.raises(UserError, match=fix):
         mode.apply(meta_decoder(**options))
-        mode.check(partial(optimizer), Grid(1, (range(2),), 1, shard, tensor, 1, 1))
+        mode.check(partial(optimizer), ParallelDims(1, (range(2),), 1, shard, tensor, 1, 1))
 
 
 def test_matrices_outside_linear_layers_are_not_silently_left_in_float():

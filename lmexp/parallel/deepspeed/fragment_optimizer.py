@@ -17,7 +17,7 @@ from lmexp.parallel.optimizer_state import GROUP, NamedOptimizerState
 
 
 class FragmentOptimizer:
-    def __init__(self, partitions: Partitions, groups: list[Group], factory: Factory) -> None:
+    def __init__(self, partitions: Partitions, param_groups: list[Group], factory: Factory) -> None:
         self.partitions, flat = partitions, partitions.flat
         # Its constructor may go by shapes, so it sees whole ones. They take no memory, and have no values.
         self.views = {
@@ -25,7 +25,7 @@ class FragmentOptimizer:
             for name, parameter in partitions.parameters.items()
             if parameter.requires_grad
         }
-        self.optimizer = optimizer_for(self.views, groups, factory)
+        self.optimizer = optimizer_for(self.views, param_groups, factory)
         for name, view in self.views.items():
             self._cut_initial_state(name, self.optimizer.state.get(view, {}))
             view.data = partitions.fragments[name].of(flat)

@@ -1,4 +1,4 @@
-"""The two DeepSpeed layouts: the ZeRO stage, the offloading and the grid that they choose for a workload."""
+"""The two DeepSpeed layouts: the ZeRO stage, the offloading and the parallel dimensions that they choose."""
 
 from dataclasses import replace
 from typing import Any, Literal
@@ -12,8 +12,10 @@ from lmexp.parallel.deepspeed.config_file import ConfigFile, Expected
 from lmexp.parallel.deepspeed.engine_config import engine_config, expected_values, validate
 from lmexp.parallel.deepspeed.file_keys import ZERO
 from lmexp.parallel.deepspeed.library import load_deepspeed, require_deepspeed
-from lmexp.parallel.deepspeed.refusals import check_stages, check_workload, optimizer_name
-from lmexp.parallel.layout import Grid, Layout, Workload, split_batch, split_blocks
+from lmexp.parallel.deepspeed.refusals import check_spec, check_stages, optimizer_name
+from lmexp.parallel.dims import ParallelDims, split_batch, split_blocks
+from lmexp.parallel.layout import Layout
+from lmexp.parallel.spec import TrainSpec
 
 OFFLOAD_KEYS = {ZERO + "offload_optimizer.device": 1, ZERO + "offload_param.device": 3}
 """Each with the first ZeRO stage that can do it."""
@@ -41,35 +43,35 @@ class _DeepSpeedLayout(Layout):
     def fewest_processes(self) -> int:
         return max(2, self.model_ranks)  # on one rank, ZeRO would have nothing to shard
 
-    def arrange(self, workload: Workload, processes: int) -> Grid:
-        workload.hardware.require_feature("deepspeed")
+    def arrange(self, spec: TrainSpec, processes: int) -> ParallelDims:
+        spec.hardware.require_feature("deepspeed")
         self.notes = [
             f"{self.file.name}: the {section} section is replaced by lmexp's own `{ours}`."
             for section, ours in self.file.replaced().items()
         ]
-        zero_stage = self._choose_zero_stage(workload)
+        zero_stage = self._choose_zero_stage(spec)
         if self.offload and not zero_stage:
             raise UserError("ZeRO 0 has no shards for parallel.offload=true to move: set parallel.zero_stage=1.")
-        check_workload(workload, zero_stage, offloads=bool(self._offloaded(zero_stage)))
-        grid = self._grid(workload, processes, zero_stage)
-        self.file.check(expected_values(workload, grid) | self._expected_offload())
-        if len(grid.stages) > 1:
-            check_stages(workload, grid)
-        validate(self._engine_config(workload, grid), self.file, workload.hardware.device_type)
-        return grid
+        check_spec(spec, zero_stage, offloads=bool(self._offloaded(zero_stage)))
+        dims = self._dims(spec, processes, zero_stage)
+        self.file.check(expected_values(spec, dims) | self._expected_offload())
+        if len(dims.stages) > 1:
+            check_stages(spec, dims)
+        validate(self._engine_config(spec, dims), self.file, spec.hardware.device_type)
+        return dims
 
-    def _engine_config(self, workload: Workload, grid: Grid) -> dict[str, Any]:
-        return engine_config(workload, grid, self.file, self._offloaded(grid.zero_stage))
+    def _engine_config(self, spec: TrainSpec, dims: ParallelDims) -> dict[str, Any]:
+        return engine_config(spec, dims, self.file, self._offloaded(dims.zero_stage))
 
-    def _choose_zero_stage(self, workload: Workload) -> int:
+    def _choose_zero_stage(self, spec: TrainSpec) -> int:
         if self.zero_stage is not None:
             return self.zero_stage
         if (stage := self.file.zero_stage()) is not None:
             return stage
-        if is_elementwise(workload.optimizer) or self.offload:
+        if is_elementwise(spec.optimizer) or self.offload:
             return self.usual_zero_stage
         note = (
-            f"ZeRO stage 0, since {optimizer_name(workload)} needs whole parameters: "
+            f"ZeRO stage 0, since {optimizer_name(spec)} needs whole parameters: "
             f"optimizer=adamw would run under stage {self.usual_zero_stage}."
         )
         self.notes = [*self.notes, note]
@@ -86,29 +88,29 @@ class _DeepSpeedLayout(Layout):
         ours = Expected("cpu" if self.offload else "none", f"parallel.offload={self.offload}".lower())
         return dict.fromkeys(OFFLOAD_KEYS, ours)
 
-    def _grid(self, workload: Workload, processes: int, zero_stage: int) -> Grid:
-        stages = split_blocks(workload.model, self.stages)
-        data_ranks, left_over = divmod(processes, len(stages))
+    def _dims(self, spec: TrainSpec, processes: int, zero_stage: int) -> ParallelDims:
+        stages = split_blocks(spec.model, self.stages)
+        dp_size, left_over = divmod(processes, len(stages))
         if left_over:
             raise UserError(
                 f"parallel.stages={self.stages} needs a multiple of {len(stages)} processes, and there are "
                 f"{processes}: set hw.devices={len(stages)}, or change the stages."
             )
-        size = workload.micro_batch_size or self.file.micro_batch_size(workload.batch_size // data_ranks)
-        size, count = split_batch(replace(workload, micro_batch_size=size), data_ranks, len(stages))
-        shard = data_ranks if zero_stage else 1
-        return Grid(
+        size = spec.micro_batch_size or self.file.micro_batch_size(spec.global_batch_size // dp_size)
+        size, count = split_batch(replace(spec, micro_batch_size=size), dp_size, len(stages))
+        shard = dp_size if zero_stage else 1
+        return ParallelDims(
             replicas=1,
             stages=stages,
-            replicate=data_ranks // shard,
-            shard=shard,
-            tensor=1,
+            dp_replicate=dp_size // shard,
+            dp_shard=shard,
+            tp=1,
             micro_batch_size=size,
             micro_batches=count,
             zero_stage=zero_stage,
             offload=bool(self._offloaded(zero_stage)),
             micro_batches_in_flight=min(count, len(stages)),
-            gather_dtype=workload.precision.weights,
+            param_dtype=spec.precision.weights,
         )
 
 
@@ -125,11 +127,11 @@ class DeepSpeed(_DeepSpeedLayout):
     ) -> None:
         super().__init__(1, zero_stage, offload, config)
 
-    def start(self, workload: Workload, grid: Grid, saved: SavedState | None) -> Strategy:
-        load_deepspeed(workload.hardware.device_type)
+    def start(self, spec: TrainSpec, dims: ParallelDims, saved: SavedState | None) -> Strategy:
+        load_deepspeed(spec.hardware.device_type)
         from lmexp.parallel.deepspeed.zero import ZeroStrategy
 
-        return ZeroStrategy(workload, grid, self._engine_config(workload, grid), saved)
+        return ZeroStrategy(spec, dims, self._engine_config(spec, dims), saved)
 
 
 class DeepSpeedPipeline(_DeepSpeedLayout):
@@ -148,14 +150,14 @@ class DeepSpeedPipeline(_DeepSpeedLayout):
         if self.model_ranks < 2:
             raise UserError(f"parallel.stages={stages} is no pipeline: give 2 or more, or use parallel=deepspeed.")
 
-    def start(self, workload: Workload, grid: Grid, saved: SavedState | None) -> Strategy:
-        load_deepspeed(workload.hardware.device_type)
+    def start(self, spec: TrainSpec, dims: ParallelDims, saved: SavedState | None) -> Strategy:
+        load_deepspeed(spec.hardware.device_type)
         from lmexp.parallel.deepspeed.pipeline import PipelineStrategy
 
-        return PipelineStrategy(workload, grid, self._engine_config(workload, grid), saved)
+        return PipelineStrategy(spec, dims, self._engine_config(spec, dims), saved)
 
-    def _choose_zero_stage(self, workload: Workload) -> int:
-        zero_stage = super()._choose_zero_stage(workload)
+    def _choose_zero_stage(self, spec: TrainSpec) -> int:
+        zero_stage = super()._choose_zero_stage(spec)
         if zero_stage > 1:
             chosen = f"parallel.zero_stage={zero_stage}" if self.zero_stage else self.file.quote(ZERO + "stage")
             raise UserError(

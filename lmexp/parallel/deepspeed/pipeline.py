@@ -44,14 +44,14 @@ class PipelineStrategy(EngineStrategy):
     """
 
     def _build(self, read: ReadWeight) -> nn.Module:
-        model, grid, index = cast(StagedModel, self.model), self.grid, self.ranks.stage
-        last = len(grid.stages) - 1
-        tied = stage_parameters(model, grid, 0).keys() & stage_parameters(model, grid, last).keys()
-        own = stage_parameters(model, grid, index)
+        model, dims, index = cast(StagedModel, self.model), self.dims, self.groups.stage
+        last = len(dims.stages) - 1
+        tied = stage_parameters(model, dims, 0).keys() & stage_parameters(model, dims, last).keys()
+        own = stage_parameters(model, dims, index)
         self.parameters = {name: weight for name, weight in self.parameters.items() if weight in own}
         self.tied = [each for each in self.parameters.values() if each in tied and each.requires_grad]
-        self.ends = self.ranks.pipeline_ends()
-        model.keep_stage(grid.stages[index], index == 0, index == last)
+        self.ends = self.groups.pipeline_ends()
+        model.keep_stage(dims.stages[index], index == 0, index == last)
         for name, parameter in list(self.parameters.items()):
             self._fill(parameter, read(name))
             if index == last and parameter in tied:
@@ -59,7 +59,7 @@ class PipelineStrategy(EngineStrategy):
         if index == 0:
             self.bytes_per_step += sum(weight.nbytes for weight in self.tied)
 
-        self.stage = Stage(model, self.workload.precision.weights)
+        self.stage = Stage(model, self.spec.precision.weights)
         layers = [self.stage if each == index else nn.Identity() for each in range(last + 1)]
         with redirect_stdout(io.StringIO()):  # it prints its layers, whatever the log level
             module = deepspeed.PipelineModule(layers, num_stages=len(layers), partition_method="uniform")
@@ -82,5 +82,5 @@ class PipelineStrategy(EngineStrategy):
         return self.stage.loss_sum
 
     def _score(self, batch: Batch) -> Tensor:
-        model, line = self.stage.model, self.ranks.line("pipeline")
+        model, line = self.stage.model, self.groups.ranks_along("pp")
         return score_through_stages(model, batch, line, model.width, self.stage.hidden_dtype)

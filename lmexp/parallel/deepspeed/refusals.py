@@ -1,38 +1,39 @@
-"""The workloads that DeepSpeed cannot train as the other layouts do."""
+"""The runs that DeepSpeed cannot train as the other layouts do."""
 
 import torch
 
 from lmexp.errors import UserError
 from lmexp.optim import is_elementwise
-from lmexp.parallel.layout import Grid, Workload
+from lmexp.parallel.dims import ParallelDims
+from lmexp.parallel.spec import TrainSpec
 from lmexp.parallel.traffic import stage_parameters
 
 
-def check_workload(workload: Workload, zero_stage: int, offloads: bool) -> None:
-    if workload.replicas > 1:
+def check_spec(spec: TrainSpec, zero_stage: int, offloads: bool) -> None:
+    if spec.replicas > 1:
         raise UserError(
             "DeepSpeed shares gradients among all its ranks, so it cannot hold "
-            f"sync.replicas={workload.replicas}: use sync=none, or parallel=ddp, fsdp or pipeline."
+            f"sync.replicas={spec.replicas}: use sync=none, or parallel=ddp, fsdp or pipeline."
         )
-    if getattr(workload.model, "quantized", False):
+    if getattr(spec.model, "quantized", False):
         raise UserError("A quantized model does not run on DeepSpeed: use quantize=none, or parallel=fsdp.")
-    if zero_stage and not is_elementwise(workload.optimizer):
+    if zero_stage and not is_elementwise(spec.optimizer):
         raise UserError(
-            f"ZeRO {zero_stage} flattens the parameters, and {optimizer_name(workload)} needs them "
+            f"ZeRO {zero_stage} flattens the parameters, and {optimizer_name(spec)} needs them "
             "whole: use optimizer=adamw. (ZeRO 0 and parallel=fsdp take any optimizer.)"
         )
-    if offloads and workload.precision.weights == torch.bfloat16:
+    if offloads and spec.precision.weights == torch.bfloat16:
         raise UserError("DeepSpeed's offload needs fp32 weights to update: use precision=bf16_mixed.")
 
 
-def check_stages(workload: Workload, grid: Grid) -> None:
+def check_stages(spec: TrainSpec, dims: ParallelDims) -> None:
     earlier: set[torch.Tensor] = set()  # a tied weight is trained by the first stage that holds it
-    for stage in range(len(grid.stages)):
-        trained = {weight for weight in stage_parameters(workload.model, grid, stage) if weight.requires_grad}
+    for stage in range(len(dims.stages)):
+        trained = {weight for weight in stage_parameters(spec.model, dims, stage) if weight.requires_grad}
         if trained <= earlier:
             raise UserError("DeepSpeed's pipeline needs weights to train on every stage: use parallel=pipeline.")
         earlier |= trained
 
 
-def optimizer_name(workload: Workload) -> str:
-    return getattr(workload.optimizer.func, "__name__", "this optimizer")
+def optimizer_name(spec: TrainSpec) -> str:
+    return getattr(spec.optimizer.func, "__name__", "this optimizer")

@@ -17,12 +17,13 @@ from lmexp.parallel.block_order import BlockOrder
 from lmexp.parallel.blocks import tune_blocks
 from lmexp.parallel.deepspeed.library import on_device
 from lmexp.parallel.deepspeed.updates import ShardedUpdate, WholeUpdate
-from lmexp.parallel.layout import Grid, Workload
-from lmexp.parallel.loss_scale import LossScale
-from lmexp.parallel.micro_batches import count_targets_and_tokens, seed_forward, split
-from lmexp.parallel.ranks import Ranks
+from lmexp.parallel.dims import ParallelDims
+from lmexp.parallel.gradients.loss_scale import LossScale
+from lmexp.parallel.gradients.unused import UsedParameters
+from lmexp.parallel.groups import ProcessGroups
+from lmexp.parallel.micro_step import count_targets_and_tokens, seed_forward, split
+from lmexp.parallel.spec import TrainSpec
 from lmexp.parallel.traffic import bytes_per_step
-from lmexp.parallel.unused import UsedParameters
 
 ReadWeight = Callable[[str], Tensor]
 
@@ -31,30 +32,30 @@ class EngineStrategy(ABC):
     replica = 0
     peers: dist.ProcessGroup | None = None
 
-    def __init__(self, workload: Workload, grid: Grid, config: dict[str, Any], saved: SavedState | None) -> None:
-        self.workload, self.grid, self.config, self.model = workload, grid, config, workload.model
-        self.device = workload.hardware.device
-        self.ranks = Ranks(grid, self.device)
-        self.share, self.micro_batch_size = self.ranks.share, grid.micro_batch_size
-        self.bytes_per_step = bytes_per_step(workload, grid, self.ranks.stage)
-        self.data_group = self.ranks.group("replicate", "shard")
-        self.loss_scale = LossScale() if workload.precision.compute == torch.float16 else None
+    def __init__(self, spec: TrainSpec, dims: ParallelDims, config: dict[str, Any], saved: SavedState | None) -> None:
+        self.spec, self.dims, self.config, self.model = spec, dims, config, spec.model
+        self.device = spec.hardware.device
+        self.groups = ProcessGroups(dims, self.device)
+        self.share, self.micro_batch_size = self.groups.share, dims.micro_batch_size
+        self.bytes_per_step = bytes_per_step(spec, dims, self.groups.stage)
+        self.dp_group = self.groups.group("dp_replicate", "dp_shard")
+        self.loss_scale = LossScale() if spec.precision.compute == torch.float16 else None
         self.parameters = dict(self.model.named_parameters())  # a subclass keeps those that this rank updates
-        groups, used = named_groups(self.model, workload.decay_norms_and_biases), UsedParameters(self.model)
+        param_groups, used = named_groups(self.model, spec.decay_norms_and_biases), UsedParameters(self.model)
         canonical = self.model.canonical_names()
 
         # DeepSpeed would make its own copy of each group, and first use some of them in mid-step.
         # Its own way to list a group's ranks never ends for the default group.
-        ours: Any = {"new_group": self.ranks.new_group, "get_all_ranks_from_group": dist.get_process_group_ranks}
-        with on_device(workload.hardware), patch.multiple(deepspeed.comm, **ours):
+        ours: Any = {"new_group": self.groups.new_group, "get_all_ranks_from_group": dist.get_process_group_ranks}
+        with on_device(spec.hardware), patch.multiple(deepspeed.comm, **ours):
             deepspeed.init_distributed()
-            module = self._build(workload.initial_weight if saved is None else saved.under("model/").read)
+            module = self._build(spec.initial_weight if saved is None else saved.under("model/").read)
             self._tune_model()
-            self.update = self._start_engine(module, groups, used)
+            self.update = self._start_engine(module, param_groups, used)
         self.engine = self.update.engine
         used.watch({canonical[name]: weight for name, weight in self.model.named_parameters()})
-        if grid.zero_stage == 3 and self.data_group:
-            BlockOrder(self.model, self.data_group)
+        if dims.zero_stage == 3 and self.dp_group:
+            BlockOrder(self.model, self.dp_group)
         if saved is not None:
             self.update.load(saved.under("optimizer/"))
             if self.loss_scale:
@@ -72,11 +73,11 @@ class EngineStrategy(ABC):
     def _score(self, batch: Batch) -> Tensor: ...
 
     def train_step(self, batch: Batch, step: int, lr_factor: float) -> StepResult:
-        targets, tokens = count_targets_and_tokens(batch, self.data_group)
-        seed_forward(self.workload, step, self.share, self.ranks.stage)
+        targets, tokens = count_targets_and_tokens(batch, self.dp_group)
+        seed_forward(self.spec, step, self.share, self.groups.stage)
         factor = self.update.prepare(step, lr_factor, self.loss_scale.scale if self.loss_scale else 1.0)
-        factor *= self.grid.data_ranks * self.grid.micro_batches / max(targets, 1)  # DeepSpeed averages both
-        with on_device(self.workload.hardware):
+        factor *= self.dims.dp_size * self.dims.micro_batches / max(targets, 1)  # DeepSpeed averages both
+        with on_device(self.spec.hardware):
             loss = self._run(split(batch.to(self.device), self.micro_batch_size), factor)
         dist.all_reduce(loss)
         norm = self.update.grad_norm
@@ -86,7 +87,7 @@ class EngineStrategy(ABC):
     @torch.no_grad()
     def score(self, batch: Batch) -> Tensor:
         self.engine.eval()
-        with on_device(self.workload.hardware):
+        with on_device(self.spec.hardware):
             losses = self._score(batch.to(self.device))
         self.engine.train()
         return losses
@@ -103,15 +104,15 @@ class EngineStrategy(ABC):
 
     def _fill(self, parameter: nn.Parameter, whole: Tensor) -> None:
         """Swapped in place, which keeps tied weights tied."""
-        value = whole.to(self.device, self.workload.precision.weights, copy=True)
+        value = whole.to(self.device, self.spec.precision.weights, copy=True)
         torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
 
     def _tune_model(self) -> None:
-        model, precision = self.model, self.workload.precision
+        model, precision = self.model, self.spec.precision
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.device))
-        tune_blocks(model, self.workload)
+        tune_blocks(model, self.spec)
         mixed = precision.compute != precision.weights
         # Autocast's cache would end each forward pass holding a copy of all that ZeRO 3 had released.
         autocast = torch.autocast(self.device.type, precision.compute, mixed, cache_enabled=False)
@@ -119,13 +120,13 @@ class EngineStrategy(ABC):
         model.train()
 
     def _start_engine(
-        self, module: nn.Module, groups: list[Group], used: UsedParameters
+        self, module: nn.Module, param_groups: list[Group], used: UsedParameters
     ) -> WholeUpdate | ShardedUpdate:
-        workload, config, parameters = self.workload, self.config, self.parameters
-        if self.grid.zero_stage:
-            return ShardedUpdate(module, groups, config, parameters, workload, used)
-        optimizer = optimizer_for(parameters, groups, workload.optimizer)
-        if hasattr(optimizer, "share_work") and self.data_group:
-            optimizer.share_work(self.data_group)
+        spec, config, parameters = self.spec, self.config, self.parameters
+        if self.dims.zero_stage:
+            return ShardedUpdate(module, param_groups, config, parameters, spec, used)
+        optimizer = optimizer_for(parameters, param_groups, spec.optimizer)
+        if hasattr(optimizer, "share_work") and self.dp_group:
+            optimizer.share_work(self.dp_group)
         self.bytes_per_step += getattr(optimizer, "bytes_per_step", 0)
-        return WholeUpdate(module, optimizer, config, parameters, workload, used, self.ranks.group("pipeline"))
+        return WholeUpdate(module, optimizer, config, parameters, spec, used, self.groups.group("pp"))

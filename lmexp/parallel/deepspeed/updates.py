@@ -15,11 +15,11 @@ from lmexp.optim.groups import Group
 from lmexp.parallel.deepspeed.fragment_optimizer import FragmentOptimizer
 from lmexp.parallel.deepspeed.partitions import Partitions
 from lmexp.parallel.deepspeed.reductions import OrderedReductions
-from lmexp.parallel.gradients import clip_factor, squared_norm
-from lmexp.parallel.layout import Workload
-from lmexp.parallel.micro_batches import seed_update
+from lmexp.parallel.gradients.reducer import clip_factor, squared_norm
+from lmexp.parallel.gradients.unused import UsedParameters
+from lmexp.parallel.micro_step import seed_update
 from lmexp.parallel.optimizer_state import NamedOptimizerState
-from lmexp.parallel.unused import UsedParameters
+from lmexp.parallel.spec import TrainSpec
 
 
 class WholeUpdate:
@@ -31,11 +31,11 @@ class WholeUpdate:
         optimizer: Optimizer,
         config: dict[str, Any],
         parameters: dict[str, nn.Parameter],
-        workload: Workload,
+        spec: TrainSpec,
         used: UsedParameters,
         stages: dist.ProcessGroup | None,
     ) -> None:
-        self.optimizer, self.parameters, self.workload, self.stages = optimizer, parameters, workload, stages
+        self.optimizer, self.parameters, self.spec, self.stages = optimizer, parameters, spec, stages
         self.param_groups, self.used = optimizer.param_groups, used
         self.engine = deepspeed.initialize(model=module, optimizer=lambda _: self, config=config)[0]
         state = NamedOptimizerState(optimizer, parameters)
@@ -57,9 +57,9 @@ class WholeUpdate:
             dist.all_reduce(squared, group=self.stages)
         self.grad_norm = math.sqrt(squared.item()) / self.loss_scale
         if math.isfinite(self.grad_norm):
-            if (factor := clip_factor(self.grad_norm, self.workload.clip_norm) / self.loss_scale) != 1:
+            if (factor := clip_factor(self.grad_norm, self.spec.clip_norm) / self.loss_scale) != 1:
                 torch._foreach_mul_(gradients, factor)
-            seed_update(self.workload, self.step_number)
+            seed_update(self.spec, self.step_number)
             self.optimizer.step()
 
     def weights(self) -> dict[str, Tensor]:
@@ -75,18 +75,18 @@ class ShardedUpdate:
     def __init__(
         self,
         module: nn.Module,
-        groups: list[Group],
+        param_groups: list[Group],
         config: dict[str, Any],
         parameters: dict[str, nn.Parameter],
-        workload: Workload,
+        spec: TrainSpec,
         used: UsedParameters,
     ) -> None:
         trained = [parameter for parameter in parameters.values() if parameter.requires_grad]
         delegate = _Delegate(trained, lambda: self.fragments.step(self.unused))
         self.engine, self.zero, *_ = deepspeed.initialize(model=module, optimizer=delegate, config=config)
-        OrderedReductions(self.zero, workload.model, trained, self.engine.zero_optimization_stage())
+        OrderedReductions(self.zero, spec.model, trained, self.engine.zero_optimization_stage())
         self.partitions = Partitions(self.zero, parameters)
-        self.fragments = FragmentOptimizer(self.partitions, groups, workload.optimizer)
+        self.fragments = FragmentOptimizer(self.partitions, param_groups, spec.optimizer)
         self.entries, self.load = self.fragments.entries, self.fragments.load
         self.used, self.unused = used, set[str]()
         self.zero_step, self.zero.step = self.zero.step, self._step

@@ -10,28 +10,29 @@ from torch import Tensor, nn
 from lmexp.contracts import Batch, SavedState
 from lmexp.errors import UserError
 from lmexp.parallel.deepspeed.strategy import EngineStrategy, ReadWeight
-from lmexp.parallel.gradients import GradientSum
-from lmexp.parallel.layout import Grid, Workload
+from lmexp.parallel.dims import ParallelDims
+from lmexp.parallel.gradients.reducer import GradientReducer
+from lmexp.parallel.spec import TrainSpec
 
 
 class ZeroStrategy(EngineStrategy):
-    def __init__(self, workload: Workload, grid: Grid, config: dict[str, Any], saved: SavedState | None) -> None:
-        super().__init__(workload, grid, config, saved)
-        self.gradient_sum = None
-        if grid.zero_stage == 0 and self.data_group:  # the engine would start only after the backward pass
+    def __init__(self, spec: TrainSpec, dims: ParallelDims, config: dict[str, Any], saved: SavedState | None) -> None:
+        super().__init__(spec, dims, config, saved)
+        self.reducer = None
+        if dims.zero_stage == 0 and self.dp_group:  # the engine would start only after the backward pass
             self.engine.enable_backward_allreduce = False
             dtype = self.engine.communication_data_type
-            self.gradient_sum = GradientSum(self.parameters.values(), self.data_group, dtype)
-        if grid.zero_stage == 3:
+            self.reducer = GradientReducer(self.parameters.values(), self.dp_group, dtype)
+        if dims.zero_stage == 3:
             units = {self.model, *self.model.block_modules()}
             _unhook(set(self.model.modules()) - units, self.engine.optimizer.parameter_offload)
 
     def _build(self, read: ReadWeight) -> nn.Module:
         for name, parameter in self.parameters.items():
             self._fill(parameter, read(name))
-            if self.grid.zero_stage == 3:
+            if self.dims.zero_stage == 3:
                 self._partition(parameter)
-        if self.grid.zero_stage == 3:
+        if self.dims.zero_stage == 3:
             self._gather_by_block()
         return self.model
 
@@ -45,14 +46,14 @@ class ZeroStrategy(EngineStrategy):
         return torch.stack(losses).sum()
 
     def _backward(self, loss: Tensor, factor: float, last: bool) -> None:
-        if self.gradient_sum is None:
+        if self.reducer is None:
             self.engine.backward(loss * factor)
             return
         if last:
-            self.gradient_sum.overlap_next_backward()
-        self.engine.backward(loss * (factor / self.grid.data_ranks))  # `factor` expects a mean over the ranks
+            self.reducer.overlap_next_backward()
+        self.engine.backward(loss * (factor / self.dims.dp_size))  # `factor` expects a mean over the ranks
         if last:
-            self.gradient_sum.finish()
+            self.reducer.finish()
 
     def _score(self, batch: Batch) -> Tensor:
         return self.engine(batch.input_ids, batch.positions, batch.targets, per_row=True)

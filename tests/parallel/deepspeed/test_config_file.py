@@ -26,8 +26,8 @@ def write(tmp_path):
 
 
 def engine_config(layout, experiment=EXPERIMENT):
-    workload = experiment.workload()
-    return layout._engine_config(workload, layout.arrange(workload, 2))
+    spec = experiment.spec()
+    return layout._engine_config(spec, layout.arrange(spec, 2))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_a_missing_file(tmp_path):
 
 def test_our_layout_keys_must_agree_with_the_file(write):
     path = write({"zero_optimization": {"stage": 2, "cpu_offload": True}})
-    assert DeepSpeed(config=path).arrange(EXPERIMENT.workload(), 2).offload
+    assert DeepSpeed(config=path).arrange(EXPERIMENT.spec(), 2).offload
     with pytest.raises(UserError, match=r"stage = 2, but parallel.zero_stage=3"):
         engine_config(DeepSpeed(3, config=path))
     with pytest.raises(UserError, match=r'device = "cpu", but parallel.offload=false'):
@@ -107,5 +107,5 @@ def test_our_layout_keys_must_agree_with_the_file(write):
 
 @pytest.mark.parametrize("contents", [{"gradient_accumulation_steps": 4}, {"train_micro_batch_size_per_gpu": 1}])
 def test_the_file_chooses_the_micro_batch_if_we_do_not(write, contents):
-    grid = DeepSpeed(config=write(contents)).arrange(Experiment(micro_batch_size=None).workload(), 2)
-    assert (grid.micro_batch_size, grid.micro_batches, grid.zero_stage) == (1, 4, 0)
+    dims = DeepSpeed(config=write(contents)).arrange(Experiment(micro_batch_size=None).spec(), 2)
+    assert (dims.micro_batch_size, dims.micro_batches, dims.zero_stage) == (1, 4, 0)

@@ -19,16 +19,16 @@ FIRST_BLOCK = [name for name, _ in Experiment().model().named_parameters() if na
 @pytest.mark.parametrize(("layout", "usual"), [(DeepSpeed, 2), (DeepSpeedPipeline, 1)])
 def test_the_default_stage_suits_the_optimizer(layout, usual):
     with_sgd, with_muon = layout(), layout()
-    assert with_sgd.arrange(Experiment().workload(), 4).zero_stage == usual
+    assert with_sgd.arrange(Experiment().spec(), 4).zero_stage == usual
     assert with_sgd.notes == []
-    assert with_muon.arrange(MUON.workload(), 4).zero_stage == 0
+    assert with_muon.arrange(MUON.spec(), 4).zero_stage == 0
     assert "optimizer=adamw" in with_muon.notes[0]
 
 
 def test_ranks_left_over_from_the_stages_are_data_parallel():
-    grid = DeepSpeedPipeline([1, 2]).arrange(Experiment(micro_batch_size=None).workload(), 4)
-    assert grid.stages == (range(1), range(1, 3))
-    assert (grid.data_ranks, grid.micro_batch_size, grid.micro_batches) == (2, 2, 2)
+    dims = DeepSpeedPipeline([1, 2]).arrange(Experiment(micro_batch_size=None).spec(), 4)
+    assert dims.stages == (range(1), range(1, 3))
+    assert (dims.dp_size, dims.micro_batch_size, dims.micro_batches) == (2, 2, 2)
 
 
 @pytest.mark.parametrize(
@@ -51,16 +51,16 @@ def test_ranks_left_over_from_the_stages_are_data_parallel():
 )
 def test_what_cannot_work_is_refused_with_the_fix(layout, experiment, message):
     with pytest.raises(UserError, match=message):
-        layout().arrange(experiment.workload(), 2)
+        layout().arrange(experiment.spec(), 2)
 
 
 def test_replicas_and_quantized_models_are_refused():
-    workload = Experiment().workload()
+    spec = Experiment().spec()
     with pytest.raises(UserError, match="sync=none"):
-        DeepSpeed().arrange(replace(workload, replicas=2), 2)
-    workload.model.quantized = True
+        DeepSpeed().arrange(replace(spec, replicas=2), 2)
+    spec.model.quantized = True
     with pytest.raises(UserError, match="quantize=none"):
-        DeepSpeed().arrange(workload, 2)
+        DeepSpeed().arrange(spec, 2)
 
 
 def test_a_missing_library_names_the_extra(monkeypatch):

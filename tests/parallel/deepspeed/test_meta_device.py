@@ -43,13 +43,13 @@ def take_steps(layout):
     experiment = Experiment(
         partial(AdamW), rows=RANKS, micro_batch_size=1, shape={"layers": 4, "heads": 4, "tie_embeddings": True}
     )
-    workload = replace(experiment.workload(), hardware=Meta())
-    workload.hardware.device_index = DEVICE_INDEX
-    grid = layout.arrange(workload, RANKS)
+    spec = replace(experiment.spec(), hardware=Meta())
+    spec.hardware.device_index = DEVICE_INDEX
+    dims = layout.arrange(spec, RANKS)
     on_meta = {"device_name": device_name, "current_device_name": device_name, "current_device": device_name}
     with fake_job(RANK, RANKS) as made, patch.multiple(accelerator, **on_meta):
         with Watch() as start:
-            strategy = layout.start(workload, grid, None)
+            strategy = layout.start(spec, dims, None)
         with Watch() as steps:
             for step in (1, 2):
                 strategy.train_step(experiment.batch(step, slice(RANK, None, strategy.share.stride)), step, 1.0)

@@ -99,9 +99,9 @@ def test_users_files_train_our_experiment(tmp_path, real_data):
     settled = {}
     for name, make in layouts.items():
         layout = make()
-        grid = layout.arrange(experiment.workload(), 2)
+        dims = layout.arrange(experiment.spec(), 2)
         notes = " ".join(layout.notes)
-        settled[name] = (grid.zero_stage, grid.offload, "the optimizer section" in notes, "the scheduler" in notes)
+        settled[name] = (dims.zero_stage, dims.offload, "the optimizer section" in notes, "the scheduler" in notes)
     assert settled == {
         "hf_accelerate_zero2": (2, True, True, True),
         "hf_accelerate_zero3": (3, True, True, True),
@@ -145,15 +145,15 @@ def test_models_run_by_transformers_own_code(tmp_path):
 def shares_of_the_model_held(layout):
     """While the weights are read, and in the state that is saved."""
     experiment = Experiment(ADAMW, shape={"layers": 4})
-    workload = experiment.workload()
-    weights = list(workload.model.parameters())
+    spec = experiment.spec()
+    weights = list(spec.model.parameters())
     total, held = sum(weight.numel() for weight in weights), []
 
     def read(name):
         held.append(sum(getattr(each, "ds_tensor", each).numel() for each in weights if not each.is_meta))
-        return workload.initial_weight(name)
+        return spec.initial_weight(name)
 
-    strategy = layout.start(replace(workload, initial_weight=read), layout.arrange(workload, 2), None)
+    strategy = layout.start(replace(spec, initial_weight=read), layout.arrange(spec, 2), None)
     strategy.train_step(experiment.batch(1, slice(strategy.share.first, None, strategy.share.stride)), 1, 1.0)
     saved_bytes = sum(local(tensor).untyped_storage().nbytes() for tensor in strategy.state().values())
     return max(held) / total, saved_bytes / (3 * 4 * total)  # weights and two moments, in fp32
@@ -168,9 +168,9 @@ def test_each_of_two_ranks_holds_half(name):
 
 
 def most_blocks_gathered(experiment):
-    workload, layout = experiment.workload(), DeepSpeed(3)
-    strategy = layout.start(workload, layout.arrange(workload, 2), None)
-    blocks, counts = workload.model.block_modules(), []
+    spec, layout = experiment.spec(), DeepSpeed(3)
+    strategy = layout.start(spec, layout.arrange(spec, 2), None)
+    blocks, counts = spec.model.block_modules(), []
 
     def count(*_):
         counts.append(sum(any(each.ndim == 2 for each in block.parameters()) for block in blocks))

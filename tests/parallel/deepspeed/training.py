@@ -13,7 +13,7 @@ from lmexp.contracts import IGNORED, Batch
 from lmexp.hardware import Cpu
 from lmexp.models import Decoder, hugging_face, materialise, meta_parameters, starting_weights
 from lmexp.optim import SGD, build_optimizer
-from lmexp.parallel.layout import PRECISIONS, Workload
+from lmexp.parallel.spec import PRECISIONS, TrainSpec
 from lmexp.store.tensors import StoredTensors
 
 VOCABULARY, LENGTH = 37, 16  # an odd vocabulary leaves ranks with unequal rows of the embedding
@@ -39,11 +39,11 @@ class Experiment:
                 return hugging_face("unused", pretrained=False, config=self.transformers_config)
             return Decoder(**{"vocab_size": VOCABULARY, "width": 32, "layers": 3, "heads": 2} | self.shape)
 
-    def workload(self):
+    def spec(self):
         model = self.model()
         for name in self.frozen:
             model.get_parameter(name).requires_grad_(False)
-        return Workload(
+        return TrainSpec(
             model=model,
             initial_weight=starting_weights(model, seed=0),
             optimizer=self.optimizer,
@@ -52,7 +52,7 @@ class Experiment:
             hardware=Cpu(),
             seed=0,
             replicas=1,
-            batch_size=self.rows,
+            global_batch_size=self.rows,
             micro_batch_size=self.micro_batch_size,
             seq_len=LENGTH,
             isolated=True,
@@ -85,9 +85,9 @@ def lr_factor(step):
 
 def train(layout, experiment, steps, folder, start_from=None):
     """On every rank. The result's state is read back from the checkpoint that is left in `folder`."""
-    workload = experiment.workload()
+    spec = experiment.spec()
     saved = start_from and StoredTensors.open(start_from)
-    strategy = layout.start(workload, layout.arrange(workload, dist.get_world_size()), saved)
+    strategy = layout.start(spec, layout.arrange(spec, dist.get_world_size()), saved)
     share = slice(strategy.share.first, None, strategy.share.stride)
 
     def score():
@@ -100,7 +100,7 @@ def train(layout, experiment, steps, folder, start_from=None):
     for step in steps:
         hooks = []
         if step == experiment.poisoned_step and dist.get_rank() == 0:
-            hooks = [workload.model.block_modules()[0].register_forward_hook(poison_gradient)]
+            hooks = [spec.model.block_modules()[0].register_forward_hook(poison_gradient)]
         results.append(strategy.train_step(experiment.batch(step, share), step, lr_factor(step)))
         for hook in hooks:
             hook.remove()
@@ -119,13 +119,13 @@ def poison_gradient(module, inputs, output):
 
 def train_plainly(experiment, steps):
     """One process, one batch a step, and torch's own cross-entropy and clipping."""
-    workload = experiment.workload()
-    model = materialise(workload.model, workload.initial_weight, dtype=workload.precision.weights)
+    spec = experiment.spec()
+    model = materialise(spec.model, spec.initial_weight, dtype=spec.precision.weights)
     optimizer = build_optimizer(model, experiment.optimizer)
     rates = [group["lr"] for group in optimizer.param_groups]
 
     def token_losses(batch):
-        with workload.precision.autocast(torch.device("cpu")):
+        with spec.precision.autocast(torch.device("cpu")):
             logits = model(batch.input_ids, batch.positions)
         return torch.nn.functional.cross_entropy(logits.float().mT, batch.targets, reduction="none")
 

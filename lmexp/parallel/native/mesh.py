@@ -9,8 +9,10 @@ from pydantic import PositiveInt
 from lmexp.contracts import SavedState, Strategy
 from lmexp.errors import UserError
 from lmexp.models import StagedModel
-from lmexp.parallel.layout import Grid, Layout, Workload, split_batch, split_blocks
-from lmexp.parallel.native import NativeStrategy
+from lmexp.parallel.dims import ParallelDims, split_batch, split_blocks
+from lmexp.parallel.layout import Layout
+from lmexp.parallel.native.strategy import NativeStrategy
+from lmexp.parallel.spec import TrainSpec
 
 DTYPES = {None: None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -45,49 +47,49 @@ class Mesh(Layout):
     def fewest_processes(self) -> int:
         return self.model_ranks * self.replicate * (2 if self.data_parallel == "always" else 1)
 
-    def arrange(self, workload: Workload, processes: int) -> Grid:
-        stages = split_blocks(workload.model, self.stages)
-        self._check_model(workload)
-        data_ranks = self._data_ranks(workload.replicas, processes)
-        size, count = split_batch(workload, data_ranks, len(stages))
+    def arrange(self, spec: TrainSpec, processes: int) -> ParallelDims:
+        stages = split_blocks(spec.model, self.stages)
+        self._check_model(spec)
+        dp_size = self._dp_size(spec.replicas, processes)
+        size, count = split_batch(spec, dp_size, len(stages))
         if count < len(stages) and self.schedule == "1f1b":
             raise UserError(
                 f"The 1f1b schedule needs a micro-batch for each of its {len(stages)} stages, and a rank has "
                 f"{count}: lower train.micro_batch_size, raise train.batch_size, or set parallel.schedule=gpipe."
             )
-        replicate = self.replicate if self.zero_stage else data_ranks
-        return Grid(
-            workload.replicas,
+        replicate = self.replicate if self.zero_stage else dp_size
+        return ParallelDims(
+            spec.replicas,
             stages,
             replicate,
-            shard=data_ranks // replicate,
-            tensor=self.tp,
+            dp_shard=dp_size // replicate,
+            tp=self.tp,
             micro_batch_size=size,
             micro_batches=count,
             zero_stage=self.zero_stage,
             offload=self.offload,
             micro_batches_in_flight=count if self.schedule == "gpipe" and len(stages) > 1 else len(stages),
-            gather_dtype=DTYPES[self.param_dtype],
+            param_dtype=DTYPES[self.param_dtype],
             reduce_dtype=DTYPES[self.reduce_dtype],
         )
 
-    def start(self, workload: Workload, grid: Grid, saved: SavedState | None) -> Strategy:
-        return NativeStrategy(workload, grid, self.schedule, saved)
+    def start(self, spec: TrainSpec, dims: ParallelDims, saved: SavedState | None) -> Strategy:
+        return NativeStrategy(spec, dims, self.schedule, saved)
 
-    def _check_model(self, workload: Workload) -> None:
+    def _check_model(self, spec: TrainSpec) -> None:
         if self.zero_stage or self.tp > 1:
-            workload.hardware.require_feature("dtensor")
+            spec.hardware.require_feature("dtensor")
         if self.tp > 1:
-            if not isinstance(workload.model, StagedModel):
+            if not isinstance(spec.model, StagedModel):
                 raise UserError("This model's layers cannot be split: use parallel=ddp, fsdp or deepspeed.")
-            workload.model.tensor_parallel_plan(self.tp)
-        if DTYPES[self.param_dtype] not in (None, *workload.precision):
+            spec.model.tensor_parallel_plan(self.tp)
+        if DTYPES[self.param_dtype] not in (None, *spec.precision):
             raise UserError(
                 f"parallel.param_dtype={self.param_dtype} would change the run's arithmetic, which a layout "
                 "may not: choose it with precision=..., and leave parallel.param_dtype=null."
             )
 
-    def _data_ranks(self, replicas: int, processes: int) -> int:
+    def _dp_size(self, replicas: int, processes: int) -> int:
         factors = {"sync.replicas": replicas, "parallel.stages": self.stage_count, "parallel.tp": self.tp}
         factors["parallel.replicate"] = self.replicate
         unit = replicas * self.model_ranks * self.replicate

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from lmexp.contracts import IGNORED, Batch, Share, derive_seed
-from lmexp.parallel.layout import Workload
+from lmexp.parallel.spec import TrainSpec
 
 
 def split(batch: Batch, size: int) -> list[Batch]:
@@ -17,20 +17,20 @@ def split(batch: Batch, size: int) -> list[Batch]:
     ]
 
 
-def count_targets_and_tokens(batch: Batch, data_group: dist.ProcessGroup | None) -> tuple[int, int]:
+def count_targets_and_tokens(batch: Batch, dp_group: dist.ProcessGroup | None) -> tuple[int, int]:
     """Over the ranks that share gradients, on the host. Dividing by a rank's own count would weigh rows unevenly."""
     counts = torch.tensor([int((batch.targets != IGNORED).sum()), batch.tokens])
-    if data_group is not None:
-        dist.all_reduce(counts, group=data_group)
+    if dp_group is not None:
+        dist.all_reduce(counts, group=dp_group)
     targets, tokens = counts.tolist()
     return targets, tokens
 
 
-def seed_forward(workload: Workload, step: int, share: Share, stage: int) -> None:
+def seed_forward(spec: TrainSpec, step: int, share: Share, stage: int) -> None:
     """Dropout differs by step, rows and stage, and agrees between the ranks that split a layer."""
-    workload.hardware.seed(derive_seed(workload.seed, "forward", step, share.first, stage))
+    spec.hardware.seed(derive_seed(spec.seed, "forward", step, share.first, stage))
 
 
-def seed_update(workload: Workload, step: int, replica: int = 0, shard: int = 0) -> None:
+def seed_update(spec: TrainSpec, step: int, replica: int = 0, shard: int = 0) -> None:
     """Ranks that hold copies of a shard must round it alike, or the copies would drift apart."""
-    workload.hardware.seed(derive_seed(workload.seed, "update", step, replica, shard))
+    spec.hardware.seed(derive_seed(spec.seed, "update", step, replica, shard))

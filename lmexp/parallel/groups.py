@@ -1,4 +1,4 @@
-"""This process's place on the grid, and its process groups."""
+"""This process's coordinates along each dimension of parallelism, and its process groups."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -8,65 +8,65 @@ import torch
 import torch.distributed as dist
 
 from lmexp.contracts import Share
-from lmexp.parallel.layout import Grid
+from lmexp.parallel.dims import ParallelDims
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-AXES = ("replica", "pipeline", "replicate", "shard", "tensor")
+AXES = ("replica", "pp", "dp_replicate", "dp_shard", "tp")
 
 
-class Ranks:
+class ProcessGroups:
     """Making a group is a collective, so all ranks must ask for the same groups in the same order.
 
     NCCL makes a group's communicator at its first use, which stalls every member and takes device memory. So a
     set of ranks gets one group, and uses it at once, before activations have taken that memory.
     """
 
-    def __init__(self, grid: Grid, device: torch.device) -> None:
-        self.grid, self.device = grid, device
-        shape = (grid.replicas, len(grid.stages), grid.replicate, grid.shard, grid.tensor)
-        self.table = torch.arange(grid.processes).view(shape)
+    def __init__(self, dims: ParallelDims, device: torch.device) -> None:
+        self.dims, self.device = dims, device
+        shape = (dims.replicas, len(dims.stages), dims.dp_replicate, dims.dp_shard, dims.tp)
+        self.table = torch.arange(dims.processes).view(shape)
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         place = (self.table == self.rank).nonzero()[0].tolist()
-        self.replica, self.stage, self.replicate, self.shard, self.tensor = place
-        self._groups: dict[tuple[int, ...], Any] = {tuple(range(grid.processes)): dist.group.WORLD}
+        self.replica, self.stage, self.dp_replicate_rank, self.dp_shard_rank, self.tp_rank = place
+        self._groups: dict[tuple[int, ...], Any] = {tuple(range(dims.processes)): dist.group.WORLD}
 
     @property
     def share(self) -> Share:
         """Row i belongs to replica i % replicas, whatever the layout inside the replicas."""
-        data_rank = self.replicate * self.grid.shard + self.shard
-        return Share(self.replica + self.grid.replicas * data_rank, self.grid.replicas * self.grid.data_ranks)
+        data_rank = self.dp_replicate_rank * self.dims.dp_shard + self.dp_shard_rank
+        return Share(self.replica + self.dims.replicas * data_rank, self.dims.replicas * self.dims.dp_size)
 
     @cached_property
     def mesh(self) -> "DeviceMesh":
         """Of this rank's stage, along the axes that weights are cut on."""
         from torch.distributed.device_mesh import DeviceMesh
 
-        sharded = self.grid.zero_stage > 0
-        wanted = {"replicate": sharded and self.grid.replicate > 1, "shard": sharded, "tensor": self.grid.tensor > 1}
+        sharded = self.dims.zero_stage > 0
+        wanted = {"dp_replicate": sharded and self.dims.dp_replicate > 1, "dp_shard": sharded, "tp": self.dims.tp > 1}
         axes = tuple(axis for axis in wanted if wanted[axis])
-        groups = [self._own_group(self.lines(axis)) for axis in axes]
-        table = torch.tensor(self.line(*axes)).view([group.size() for group in groups])
+        groups = [self._own_group(self.all_ranks_along(axis)) for axis in axes]
+        table = torch.tensor(self.ranks_along(*axes)).view([group.size() for group in groups])
         return DeviceMesh.from_group(groups, self.device.type, table, mesh_dim_names=axes)
 
-    def lines(self, *axes: str) -> list[list[int]]:
+    def all_ranks_along(self, *axes: str) -> list[list[int]]:
         """The sets of ranks that differ only along `axes`."""
         dims = [AXES.index(axis) for axis in axes]
         moved = self.table.movedim(dims, list(range(len(dims)))).flatten(0, len(dims) - 1)
         return moved.flatten(1).T.tolist()
 
-    def line(self, *axes: str) -> list[int]:
-        return next(line for line in self.lines(*axes) if self.rank in line)
+    def ranks_along(self, *axes: str) -> list[int]:
+        return next(line for line in self.all_ranks_along(*axes) if self.rank in line)
 
     def group(self, *axes: str, host_only: bool = False) -> dist.ProcessGroup | None:
         """This rank's group along `axes`, or None if it would be alone in it."""
-        lines = self.lines(*axes)
+        lines = self.all_ranks_along(*axes)
         return self._own_group(lines, host_only) if len(lines[0]) > 1 else None
 
     def pipeline_ends(self) -> dist.ProcessGroup | None:
         """The first and last stage, which both hold a tied embedding. None on the stages between."""
-        return self._own_group([[line[0], line[-1]] for line in self.lines("pipeline")])
+        return self._own_group([[line[0], line[-1]] for line in self.all_ranks_along("pp")])
 
     def new_group(self, ranks: Iterable[int], host_only: bool = False) -> Any:
         """As torch's function of this name, but equal groups are one."""

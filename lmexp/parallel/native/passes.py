@@ -9,17 +9,15 @@ from torch import Tensor
 from lmexp.contracts import Batch
 from lmexp.errors import UserError
 from lmexp.models import LanguageModel, StagedModel
-from lmexp.parallel.layout import Workload
-from lmexp.parallel.micro_batches import split
-from lmexp.parallel.ranks import Ranks
+from lmexp.parallel.groups import ProcessGroups
+from lmexp.parallel.micro_step import split
+from lmexp.parallel.spec import TrainSpec
 from lmexp.parallel.stages import connect_stages, score_through_stages
 
 
 class Accumulation:
-    def __init__(
-        self, model: LanguageModel, workload: Workload, size: int, before_pass: Callable[[bool], None]
-    ) -> None:
-        self.model, self.hardware, self.size, self.before_pass = model, workload.hardware, size, before_pass
+    def __init__(self, model: LanguageModel, spec: TrainSpec, size: int, before_pass: Callable[[bool], None]) -> None:
+        self.model, self.hardware, self.size, self.before_pass = model, spec.hardware, size, before_pass
 
     def backward(self, batch: Batch, scale: float) -> Tensor:
         """The summed loss, after adding the gradients of `scale` times it."""
@@ -41,8 +39,8 @@ class Pipeline:
     def __init__(
         self,
         model: StagedModel,
-        workload: Workload,
-        ranks: Ranks,
+        spec: TrainSpec,
+        groups: ProcessGroups,
         schedule: str,
         hidden_dtype: torch.dtype,
         before_last_backward: Callable[[], None],
@@ -51,33 +49,33 @@ class Pipeline:
 
         class Stage(PipelineStage):
             def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-                if bwd_chunk_id == grid.micro_batches - 1:
+                if bwd_chunk_id == dims.micro_batches - 1:
                     before_last_backward()
                 return super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
 
-        grid = ranks.grid
-        self.model, self.hardware, self.hidden_dtype = model, workload.hardware, hidden_dtype
-        self.line, self.group = ranks.line("pipeline"), ranks.group("pipeline")
+        dims = groups.dims
+        self.model, self.hardware, self.hidden_dtype = model, spec.hardware, hidden_dtype
+        self.line, self.group = groups.ranks_along("pp"), groups.group("pp")
         if self.group:
-            connect_stages(self.group, ranks.device)
-        self.first, last = ranks.stage == 0, ranks.stage == len(grid.stages) - 1
+            connect_stages(self.group, groups.device)
+        self.first, last = groups.stage == 0, groups.stage == len(dims.stages) - 1
         if not last:
             model.register_forward_hook(lambda module, inputs, hidden: hidden.to(hidden_dtype), prepend=True)
         # Given up front: to infer them, torch would run a pass that uses up the first step's dropout draws.
-        ids = torch.empty(grid.micro_batch_size, workload.seq_len, dtype=torch.int64, device="meta")
+        ids = torch.empty(dims.micro_batch_size, spec.seq_len, dtype=torch.int64, device="meta")
         hidden = torch.empty(*ids.shape, model.width, dtype=hidden_dtype, device="meta", requires_grad=True)
         loss = torch.empty((), device="meta", requires_grad=True)
         stage = Stage(
             model,
-            ranks.stage,
-            len(grid.stages),
-            workload.hardware.device,
+            groups.stage,
+            len(dims.stages),
+            spec.hardware.device,
             input_args=ids if self.first else hidden,
             output_args=loss if last else hidden,
             group=self.group,
         )
         self.schedule = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}[schedule](
-            stage, grid.micro_batches, loss_fn=self._scaled, scale_grads=False
+            stage, dims.micro_batches, loss_fn=self._scaled, scale_grads=False
         )
 
     def backward(self, batch: Batch, scale: float) -> Tensor:

@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lmexp.parallel.unused import zero_gradient
+from lmexp.parallel.gradients.unused import zero_gradient
 from lmexp.shards import local
 
 BUCKET_BYTES = 25 * 2**20
 
 
-class GradientSum:
+class GradientReducer:
     """Adds up the gradients of parameters that several ranks hold, in buckets, during the last backward pass.
 
     torch's DistributedDataParallel fails inside a pipeline stage, and it regroups its buckets after the first

@@ -1,0 +1,73 @@
+"""How many ranks lie along each dimension of parallelism, and how blocks and rows are split among them."""
+
+from dataclasses import dataclass
+
+import torch
+
+from lmexp.errors import UserError
+from lmexp.models import LanguageModel, StagedModel
+from lmexp.parallel.spec import TrainSpec
+
+
+@dataclass(frozen=True)
+class ParallelDims:
+    """The ranks along each axis, outermost first, and what each of them holds."""
+
+    replicas: int
+    stages: tuple[range, ...]  # the blocks of each pipeline stage
+    dp_replicate: int
+    dp_shard: int
+    tp: int
+    micro_batch_size: int
+    micro_batches: int  # per rank and step
+    # What is cut along `dp_shard`, as ZeRO counts it: 1 the optimizer, 2 also gradients, 3 also weights.
+    zero_stage: int = 0
+    offload: bool = False  # shards rest in host memory
+    micro_batches_in_flight: int = 1  # whose activations the first stage holds at once
+    param_dtype: torch.dtype | None = None  # of weights on the wire; None is the compute dtype
+    reduce_dtype: torch.dtype | None = None  # of gradients on the wire; None is the weights' dtype
+
+    @property
+    def dp_size(self) -> int:
+        """The ranks that read different rows and share gradients."""
+        return self.dp_replicate * self.dp_shard
+
+    @property
+    def processes(self) -> int:
+        return self.replicas * len(self.stages) * self.dp_size * self.tp
+
+
+def split_blocks(model: LanguageModel, stages: int | list[int]) -> tuple[range, ...]:
+    """The blocks of each stage, from a count of stages or a list of their sizes."""
+    total = len(model.block_modules())
+    if isinstance(stages, int):
+        sizes = [total // stages + (stage < total % stages) for stage in range(stages)]
+    else:
+        sizes = stages
+    if len(sizes) > 1 and not isinstance(model, StagedModel):
+        raise UserError("This model cannot be cut into pipeline stages: use parallel=ddp, fsdp or deepspeed.")
+    if sum(sizes) != total or 0 in sizes:
+        raise UserError(
+            f"parallel.stages={stages} does not fit the model's {total} blocks: "
+            f"give at most {total} stages, or a list of sizes that adds up to {total}."
+        )
+    return tuple(range(sum(sizes[:stage]), sum(sizes[: stage + 1])) for stage in range(len(sizes)))
+
+
+def split_batch(spec: TrainSpec, dp_size: int, stages: int = 1) -> tuple[int, int]:
+    """The size and number of a rank's micro-batches. By default, the fewest that keep every stage busy."""
+    readers = dp_size * spec.replicas
+    rows, left_over = divmod(spec.global_batch_size, readers)
+    if left_over:
+        raise UserError(
+            f"train.batch_size={spec.global_batch_size} does not divide among {readers} data-parallel ranks: "
+            f"use a multiple of {readers}, such as train.batch_size={(rows + 1) * readers}."
+        )
+    sizes = [size for size in range(1, rows + 1) if rows % size == 0]
+    size = spec.micro_batch_size or max((size for size in sizes if rows // size >= stages), default=1)
+    if size not in sizes:
+        raise UserError(
+            f"train.micro_batch_size={size} does not divide the {rows} rows that a rank takes from "
+            f"train.batch_size={spec.global_batch_size}: use one of {sizes}."
+        )
+    return size, rows // size

@@ -1,0 +1,1 @@
+"""Reducing, scaling and clipping gradients that are spread over ranks."""
