@@ -58,9 +58,9 @@ def _run(name: str, arguments: list[str]) -> None:
     try:
         importlib.import_module(f"lmexp.commands.{name}").main(arguments)
     except (UserError, RunError) as error:
-        from lmexp.launch.place import outside_place
+        from lmexp.launch.rank_info import external_rank
         from lmexp.store.secrets import redact
 
-        if not (place := outside_place()) or place.local_rank == 0:  # the node's other ranks have the same to say
+        if not (info := external_rank()) or info.local_rank == 0:  # the node's other ranks have the same to say
             print(f"error: {redact(str(error))}", file=sys.stderr, flush=True)
         raise

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lmexp.config import Config, apply_overrides
 from lmexp.config.keys import key_of
-from lmexp.launch.place import outside_place
+from lmexp.launch.rank_info import external_rank
 from lmexp.run import Run
 from lmexp.store import RunFolder
 
@@ -23,7 +23,7 @@ def inherited_config(
     frozen["hw"] |= {"nodes": 1, "node_rank": 0, "master_addr": None, "device_ids": None}
     config = apply_overrides(frozen, overrides, config_dirs)
     keys = {key_of(each) for each in overrides}
-    if "hw.devices" not in keys and (outside_place() or ("parallel" in keys and not _fits(config))):
+    if "hw.devices" not in keys and (external_rank() or ("parallel" in keys and not _fits(config))):
         config["hw"]["devices"] = None
     return config
 

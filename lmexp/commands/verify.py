@@ -13,7 +13,7 @@ from lmexp.config import Config, compose
 from lmexp.console import counted, say
 from lmexp.errors import RunError, UserError
 from lmexp.launch.jobs import make_run
-from lmexp.launch.place import Place
+from lmexp.launch.rank_info import RankInfo
 from lmexp.launch.rendezvous import Solo
 from lmexp.launch.session import is_leader, meet, session
 from lmexp.launch.shared_folder import await_folder
@@ -48,7 +48,7 @@ def main(argv: list[str]) -> None:
         if args.on_device:
             real = make_run(config)
             launchers = meet(real.hardware)
-            plan = launchers.on_leader(lambda: _plan_on_device(config, real, launchers.place))
+            plan = launchers.on_leader(lambda: _plan_on_device(config, real, launchers.info))
         elif is_leader():
             launchers, (shrunk, notes) = Solo(), shrink(config)
             plan = Plan(shrunk, shrunk, layout_cases(), notes)
@@ -73,11 +73,11 @@ def main(argv: list[str]) -> None:
     show("Every case that applies trains the same model.")
 
 
-def _plan_on_device(config: Config, real: Run, place: Place) -> Plan:
+def _plan_on_device(config: Config, real: Run, info: RankInfo) -> Plan:
     shrunk, notes = shrink(config, real.processes)
     ranks = counted(real.processes, f"{real.hardware.device_type} rank")
     notes.append(f"Each case runs on {ranks}. The real run's precision is {real.config['precision']}.")
-    return Plan(shrunk, on_devices_of(real, place, shrunk), device_cases(real), notes)
+    return Plan(shrunk, on_devices_of(real, info, shrunk), device_cases(real), notes)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from lmexp.errors import RunError, UserError
 from lmexp.launch.network import LOOPBACK_INTERFACE, Address
-from lmexp.launch.place import Place
+from lmexp.launch.rank_info import RankInfo
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -59,25 +59,25 @@ def reported_failure(store: Store) -> Failure | None:
         return RunError(STORE_LOST)
 
 
-def join(place: Place, hardware: Hardware, meeting: JobStore | str) -> None:
+def join(info: RankInfo, hardware: Hardware, meeting: JobStore | str) -> None:
     """Take our device, and meet the other ranks through a store, or a file of this name, unless we already have."""
     import torch.distributed as dist
 
-    own = {"RANK": place.rank, "WORLD_SIZE": place.processes, "LOCAL_RANK": place.local_rank}
-    os.environ.update({name: str(value) for name, value in own.items()}, LOCAL_WORLD_SIZE=str(place.local_processes))
-    if place.one_node:
+    own = {"RANK": info.rank, "WORLD_SIZE": info.processes, "LOCAL_RANK": info.local_rank}
+    os.environ.update({name: str(value) for name, value in own.items()}, LOCAL_WORLD_SIZE=str(info.local_processes))
+    if info.one_node:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, LOOPBACK_INTERFACE)
     elif isinstance(meeting, JobStore) and meeting.interface:
         # gloo would advertise what the host's name resolves to. NCCL avoids loopback by itself.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", meeting.interface)
-    hardware.activate(place.local_rank, place.local_processes)
+    hardware.activate(info.local_rank, info.local_processes)
     if dist.is_initialized():
         return
     timeout = timedelta(minutes=hardware.timeout_minutes)
-    store = meeting.connect() if isinstance(meeting, JobStore) else dist.FileStore(meeting, place.processes)
+    store = meeting.connect() if isinstance(meeting, JobStore) else dist.FileStore(meeting, info.processes)
     dist.init_process_group(
-        hardware.process_group_backend, store=store, rank=place.rank, world_size=place.processes, timeout=timeout
+        hardware.process_group_backend, store=store, rank=info.rank, world_size=info.processes, timeout=timeout
     )
     dist.distributed_c10d.default_pg_timeout = timeout  # for later groups
     sys.excepthook = sys.__excepthook__  # torch's own prefixes every line with the rank

@@ -17,8 +17,8 @@ from lmexp.contracts import Metrics
 from lmexp.errors import RunError, UserError, explain
 from lmexp.launch.job_store import Failure, JobStore
 from lmexp.launch.network import meeting_point
-from lmexp.launch.place import Place, outside_place
-from lmexp.launch.rank import Job, Outcome, carry_out, needs_group
+from lmexp.launch.rank import Job, Outcome, needs_group, run_rank
+from lmexp.launch.rank_info import RankInfo, external_rank
 from lmexp.launch.rendezvous import Solo
 from lmexp.launch.restarts import default_folder
 from lmexp.launch.session import is_leader, meet, session
@@ -87,22 +87,22 @@ def evaluate(config: Config) -> Metrics:
 
 def make_run(config: Config, saved_tokenizer: Path | None = None, kind: type[Run] = Run, alone: bool = False) -> Run:
     """A run that this node can start."""
-    place = None if alone else outside_place()
-    run = kind(config, saved_tokenizer, place.processes if place else None)
+    info = None if alone else external_rank()
+    run = kind(config, saved_tokenizer, info.processes if info else None)
     hardware = run.hardware
     devices_asked_for.add(hardware.device_type)
-    if not place:
+    if not info:
         workers = run.processes // hardware.nodes
         if hardware.nodes > 1:
-            meeting_point(Place(), hardware)
+            meeting_point(RankInfo(), hardware)
         if hardware.launcher == "deepspeed" and not importlib.util.find_spec("deepspeed"):
             raise UserError("hw.launcher=deepspeed needs DeepSpeed: install lmexp's `deepspeed` extra.")
-    elif place.whole_node:
+    elif info.whole_node:
         workers = hardware.devices or hardware.device_count() or 1
-        run = kind(config, saved_tokenizer, place.processes * workers)
+        run = kind(config, saved_tokenizer, info.processes * workers)
     else:
         workers = 1
-        check_devices(run, place.local_processes)
+        check_devices(run, info.local_processes)
     hardware.require(workers, run.config["train"]["compile"])
     return run
 
@@ -127,8 +127,8 @@ def _train(attempt: Attempt) -> Outcome:
 
 
 def _evaluate(run: Run) -> Outcome:
-    from lmexp.parallel.votes import Interrupted
     from lmexp.run import training
+    from lmexp.training.stop import Interrupted
 
     try:
         return training.evaluate(run)
@@ -147,7 +147,7 @@ def _launch(run: Run, launchers: Solo, prepare: Prepare, fresh_workers: bool) ->
         job_store = launchers.new_job_store()
         with signals.deferred():
             try:
-                outcome = _execute(job, launchers.place, job_store, fresh_workers)
+                outcome = _execute(job, launchers.info, job_store, fresh_workers)
             except Exception as error:
                 _, message = explain(error)
                 if launchers.leads:
@@ -164,7 +164,7 @@ def _launch(run: Run, launchers: Solo, prepare: Prepare, fresh_workers: bool) ->
 
 def _prepare_on_leader(run: Run, launchers: Solo, prepare: Callable[[], Job | Outcome]) -> Job | Outcome:
     """The leader's config and folder are everyone's. No rank starts before every node has opened the data."""
-    if launchers.place.processes == 1:
+    if launchers.info.processes == 1:
         return prepare()
     job: Job | Outcome = {}
 
@@ -190,14 +190,14 @@ def _ranks_of(run: Run) -> str:
     return f"{run.processes} {run.hardware.device_type} ranks"
 
 
-def _execute(job: Job, place: Place, job_store: JobStore | None, fresh_workers: bool) -> Outcome:
+def _execute(job: Job, info: RankInfo, job_store: JobStore | None, fresh_workers: bool) -> Outcome:
     if not fresh_workers:
-        if job_store and outside_place() and job.run.processes == place.processes:
-            return carry_out(job, place, job_store, Watchdog(os.getppid(), partial(_report, job), job_store))
+        if job_store and external_rank() and job.run.processes == info.processes:
+            return run_rank(job, info, job_store, Watchdog(os.getppid(), partial(_report, job), job_store))
         if not needs_group(job.run):
             job.run.hardware.activate()
             return job.do()
-    return run_in_workers(job, place, job_store)
+    return run_in_workers(job, info, job_store)
 
 
 def _record_failure(job: Job, message: str) -> None:

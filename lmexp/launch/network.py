@@ -11,7 +11,7 @@ import psutil
 
 from lmexp.errors import UserError
 from lmexp.hardware import Hardware
-from lmexp.launch.place import Place, outside_place
+from lmexp.launch.rank_info import RankInfo, external_rank
 
 LOOPBACK = "127.0.0.1"
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -19,22 +19,22 @@ LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 Address = tuple[str, int]
 
 
-def meeting_point(place: Place, hardware: Hardware) -> Address:
+def meeting_point(info: RankInfo, hardware: Hardware) -> Address:
     env = os.environ
-    if not outside_place():
+    if not external_rank():
         if not hardware.master_addr:
             raise UserError(f"hw.nodes={hardware.nodes} needs hw.master_addr, the address of node 0.")
         return hardware.master_addr, hardware.master_port
-    if place.job is None:
+    if info.job is None:
         if not {"MASTER_ADDR", "MASTER_PORT"} <= env.keys():
             raise UserError("The launcher set RANK and WORLD_SIZE, but not MASTER_ADDR and MASTER_PORT: set them too.")
         return env["MASTER_ADDR"], int(env["MASTER_PORT"])
     # Jobs on one node differ in their number or step, and so in their port, which stays below the ephemeral ones.
-    own_port = 20000 + (place.job * 17 + int(env.get("SLURM_STEP_ID", 0))) % 9001
+    own_port = 20000 + (info.job * 17 + int(env.get("SLURM_STEP_ID", 0))) % 9001
     port = int(env.get("MASTER_PORT") or (hardware.master_port if hardware.master_addr else own_port))
     if address := hardware.master_addr or env.get("MASTER_ADDR"):
         return address, port
-    if place.one_node:
+    if info.one_node:
         return LOOPBACK, port
     try:
         nodes = env.get("SLURM_STEP_NODELIST") or env["SLURM_JOB_NODELIST"]

@@ -15,7 +15,7 @@ from lmexp import signals
 from lmexp.console import outlive_the_reader
 from lmexp.errors import RunError, UserError, explain
 from lmexp.launch.job_store import Failure, JobStore, join
-from lmexp.launch.place import Place
+from lmexp.launch.rank_info import RankInfo
 from lmexp.launch.watchdog import Watchdog
 from lmexp.run import Run
 from lmexp.store import RunFolder
@@ -48,11 +48,11 @@ class Job:
 
 
 @dataclass
-class Orders:
+class WorkerArgs:
     """From a launcher to its workers."""
 
     job: Job
-    launcher: Place
+    launcher: RankInfo
     launcher_pid: int
     workers: int
     job_store: JobStore | None  # None if there is no other launcher
@@ -63,13 +63,13 @@ def needs_group(run: Run) -> bool:
     return run.processes > 1 or run.layout.needs_process_group
 
 
-def carry_out(job: Job, place: Place, meeting: JobStore | str, watchdog: Watchdog) -> Outcome:
+def run_rank(job: Job, info: RankInfo, meeting: JobStore | str, watchdog: Watchdog) -> Outcome:
     """Do the job with the other ranks, and return rank 0's outcome. A failure ends the process."""
     import torch.distributed as dist
 
     try:
         if needs_group(job.run):
-            join(place, job.run.hardware, meeting)
+            join(info, job.run.hardware, meeting)
             watchdog.watch_siblings()
         else:
             job.run.hardware.activate()
@@ -77,34 +77,34 @@ def carry_out(job: Job, place: Place, meeting: JobStore | str, watchdog: Watchdo
         if dist.is_initialized():
             dist.broadcast_object_list(outcome, 0)  # also a barrier: rank 0 has written all there is to write
     except (UserError, RunError) as error:
-        watchdog.fail(error, place.local_rank)
+        watchdog.fail(error, info.local_rank)
     except BaseException as error:
-        text = f"Rank {place.rank} failed:\n{explain(error)[1]}"
+        text = f"Rank {info.rank} failed:\n{explain(error)[1]}"
         if LOST_PEER.search(str(error)):
             text = (
-                f"Rank {place.rank} has lost touch with another rank, which may have been killed: see the other nodes."
+                f"Rank {info.rank} has lost touch with another rank, which may have been killed: see the other nodes."
             )
-        watchdog.fail(RunError(text), place.local_rank)
+        watchdog.fail(RunError(text), info.local_rank)
     watchdog.close()
     return outcome[0]
 
 
-def work(orders: Orders) -> None:
+def work(args: WorkerArgs) -> None:
     """A worker that we started. It leaves its outcome, or its failure, in the launcher's scratch folder."""
     signal.set_wakeup_fd(-1)  # a fork has the launcher's
     signals.handle(signals.note)
     signal.signal(signal.SIGUSR2, signals.note)  # Slurm sends submitit's warning to every process of a step
     outlive_the_reader()
-    index, scratch = int(os.environ["LOCAL_RANK"]), orders.scratch
-    place = orders.launcher.of_worker(index, orders.workers)
-    (scratch / f"rank_{place.rank}_pid_{os.getpid()}").touch()
+    index, scratch = int(os.environ["LOCAL_RANK"]), args.scratch
+    info = args.launcher.of_worker(index, args.workers)
+    (scratch / f"rank_{info.rank}_pid_{os.getpid()}").touch()
 
     def report(failure: Failure, speaks: bool) -> None:
         with suppress(FileExistsError), (scratch / "failure").open("xb") as file:  # the first has the cause
             pickle.dump(failure, file)
 
-    watchdog = Watchdog(orders.launcher_pid, report, orders.job_store, scratch / "stop")
-    outcome = carry_out(orders.job, place, orders.job_store or str(scratch / "store"), watchdog)
+    watchdog = Watchdog(args.launcher_pid, report, args.job_store, scratch / "stop")
+    outcome = run_rank(args.job, info, args.job_store or str(scratch / "store"), watchdog)
     if index == 0:
         (scratch / "outcome").write_bytes(pickle.dumps(outcome))
     _leave_group()
@@ -119,4 +119,4 @@ def _leave_group() -> None:
 
 
 if __name__ == "__main__":
-    work(pickle.loads(Path(sys.argv[-1], "orders").read_bytes()))
+    work(pickle.loads(Path(sys.argv[-1], "args").read_bytes()))

@@ -19,7 +19,7 @@ from lmexp.errors import RunError, UserError
 from lmexp.hardware import Hardware
 from lmexp.launch.job_store import STORE_LOST, JobStore, connect
 from lmexp.launch.network import LOOPBACK, Address, interface_to, is_listening, meeting_point, source_address
-from lmexp.launch.place import Place
+from lmexp.launch.rank_info import RankInfo
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -38,11 +38,11 @@ def uses_agent_store() -> bool:
 class Solo:
     """A launcher without peers."""
 
-    place = Place(whole_node=True)
+    info = RankInfo(whole_node=True)
 
     @property
     def leads(self) -> bool:
-        return self.place.rank == 0
+        return self.info.rank == 0
 
     def on_each(self, step: Callable[[], T]) -> list[T]:
         """Each launcher's result, in order. If one of them refuses, all do."""
@@ -61,9 +61,9 @@ class Solo:
 class Rendezvous(Solo):
     """Every launcher makes the same calls. They poll, so that a signal can end the wait."""
 
-    def __init__(self, place: Place, hardware: Hardware) -> None:
-        self.place, self.timeout_minutes = place, hardware.timeout_minutes
-        self.address = meeting_point(place, hardware)
+    def __init__(self, info: RankInfo, hardware: Hardware) -> None:
+        self.info, self.timeout_minutes = info, hardware.timeout_minutes
+        self.address = meeting_point(info, hardware)
         self.round = 0
         self.all_met = False
         self.broken: BaseException | None = None  # once out of step, for good
@@ -103,7 +103,7 @@ class Rendezvous(Solo):
             if lingers and awaited:
                 for _ in _polls(PARTING_SECONDS):
                     self._admit()
-                    if self.store.add("left", 0) >= self.place.processes:
+                    if self.store.add("left", 0) >= self.info.processes:
                         break
 
     def _enter_attempt(self) -> None:
@@ -161,7 +161,7 @@ class Rendezvous(Solo):
     def _gather(self, own: Any) -> list[Any]:
         self.round += 1
         values, arrivals = f"values_{self.round}", f"arrivals_{self.round}"
-        entry = pickle.dumps((self.place.rank, zlib.compress(pickle.dumps(own))))  # the store limits a value's size
+        entry = pickle.dumps((self.info.rank, zlib.compress(pickle.dumps(own))))  # the store limits a value's size
         try:
             self.store.append(values, entry)  # type: ignore[attr-defined]
             self.store.add(arrivals, 1)
@@ -172,7 +172,7 @@ class Rendezvous(Solo):
         if self.broken:
             raise self.broken
         self.all_met = True
-        by_rank = sorted(pickle.load(entries) for _ in range(self.place.processes))
+        by_rank = sorted(pickle.load(entries) for _ in range(self.info.processes))
         return [pickle.loads(zlib.decompress(value)) for _, value in by_rank]
 
     def _wait_for_all(self, arrivals: str) -> BaseException | None:
@@ -181,7 +181,7 @@ class Rendezvous(Solo):
         for _ in _polls(math.inf):
             self._admit()
             has_left = self.store.check(["reason"])  # asked first, since one may arrive and then leave
-            if (arrived := self.store.add(arrivals, 0)) == self.place.processes:
+            if (arrived := self.store.add(arrivals, 0)) == self.info.processes:
                 return None
             if has_left:
                 return pickle.loads(self.store.get("reason"))
@@ -190,7 +190,7 @@ class Rendezvous(Solo):
             elif time.monotonic() - heard_at > 60 * self.timeout_minutes:
                 break
         return RunError(
-            f"Only {arrived} of the {self.place.processes} processes that run this command came within "
+            f"Only {arrived} of the {self.info.processes} processes that run this command came within "
             f"hw.timeout_minutes={self.timeout_minutes:g}: check that each was started, and see its output."
         )
 
@@ -198,7 +198,7 @@ class Rendezvous(Solo):
         """As another launcher should raise it."""
         if isinstance(reason, SystemExit) or reason is self.broken:
             return reason
-        where = f"On {socket.gethostname()} ({'node' if self.place.whole_node else 'rank'} {self.place.rank})"
+        where = f"On {socket.gethostname()} ({'node' if self.info.whole_node else 'rank'} {self.info.rank})"
         if isinstance(reason, UserError | RunError):
             return type(reason)(f"{where}: {reason}")
         return RunError(f"{where}: {reason!r}")

@@ -7,7 +7,7 @@ from typing import Any
 
 from lmexp.errors import RunError, UserError
 from lmexp.hardware import Hardware
-from lmexp.launch.place import Place, launcher_place, outside_place
+from lmexp.launch.rank_info import RankInfo, external_rank, launcher_rank
 from lmexp.launch.rendezvous import PARTING_SECONDS, Rendezvous, Solo
 
 
@@ -46,17 +46,17 @@ def meet(hardware: Hardware) -> Solo:
     """Within a session, and after the hardware has set the environment that torch loads with."""
     (current,) = _open
     if not current.launchers:
-        place = launcher_place(hardware)
+        info = launcher_rank(hardware)
         current.launchers = Solo()  # if meeting fails, there is nobody to tell
-        if place.processes > 1:
-            current.launchers = Rendezvous(place, hardware)
+        if info.processes > 1:
+            current.launchers = Rendezvous(info, hardware)
     return current.launchers
 
 
 def is_leader() -> bool:
     """Whether this process is the one that speaks for a launch."""
     launchers = _open[0].launchers if _open else None
-    return launchers.leads if launchers else (outside_place() or Place()).rank == 0
+    return launchers.leads if launchers else (external_rank() or RankInfo()).rank == 0
 
 
 def _tell_of_early_refusal(hw: Mapping[str, Any], refusal: Exception) -> None:
@@ -65,5 +65,5 @@ def _tell_of_early_refusal(hw: Mapping[str, Any], refusal: Exception) -> None:
         numbers: dict[str, Any] = {key: int(hw[key]) for key in ("nodes", "node_rank", "master_port") if key in hw}
         address = hw.get("master_addr")
         hardware = Hardware(**numbers, master_addr=None if address in (None, "null") else str(address))
-        if (place := launcher_place(hardware)).processes > 1:
-            Rendezvous(place, replace(hardware, timeout_minutes=PARTING_SECONDS / 60)).leave(refusal)
+        if (info := launcher_rank(hardware)).processes > 1:
+            Rendezvous(info, replace(hardware, timeout_minutes=PARTING_SECONDS / 60)).leave(refusal)

@@ -8,7 +8,7 @@ from typing import Any
 from lmexp.config import Config, apply_overrides
 from lmexp.errors import RunError, UserError
 from lmexp.launch.jobs import make_run, train
-from lmexp.launch.place import Place
+from lmexp.launch.rank_info import RankInfo
 from lmexp.launch.rendezvous import Solo
 from lmexp.run import Run
 from lmexp.run.opening import Origin
@@ -61,11 +61,11 @@ def device_cases(real: Run) -> dict[str, Case]:
     }
 
 
-def on_devices_of(real: Run, place: Place, shrunk: Config) -> Config:
+def on_devices_of(real: Run, info: RankInfo, shrunk: Config) -> Config:
     """Every layout then has the same processes, and saves while it trains."""
     hw = real.config["hw"] | {"timeout_minutes": min(real.hardware.timeout_minutes, TIMEOUT_MINUTES)}
-    if place.whole_node:
-        hw["devices"] = real.processes // place.processes
+    if info.whole_node:
+        hw["devices"] = real.processes // info.processes
     return shrunk | {"hw": hw, "checkpoint": shrunk["checkpoint"] | {"every": STEPS // 2}}
 
 
@@ -77,7 +77,7 @@ def check(config: Config, case: Case, folder: Path, reference: RunFolder, launch
     """Every launcher makes this call, and gets the same report."""
     if case.pointless:
         return {"status": "skipped", "reason": case.pointless}
-    attempts, alone = _configs(config, case.attempts, folder), launchers.place.processes == 1
+    attempts, alone = _configs(config, case.attempts, folder), launchers.info.processes == 1
 
     def check_config() -> None:
         run = make_run(attempts[0], alone=alone)

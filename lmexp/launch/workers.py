@@ -25,8 +25,8 @@ from lmexp import signals
 from lmexp.errors import RunError
 from lmexp.launch.job_store import Failure, JobStore, first_failure
 from lmexp.launch.network import LOOPBACK, is_listening
-from lmexp.launch.place import Place, outside_place
-from lmexp.launch.rank import Job, Orders, Outcome, work
+from lmexp.launch.rank import Job, Outcome, WorkerArgs, work
+from lmexp.launch.rank_info import RankInfo, external_rank
 from lmexp.launch.watchdog import POLL_SECONDS, StopTimer, stopped_failure
 
 devices_asked_for: set[str] = set()
@@ -40,34 +40,32 @@ class Exit(NamedTuple):
     worker: int | None = None  # the first to fail, if the launcher says
 
 
-def run_in_workers(job: Job, place: Place, job_store: JobStore | None) -> Outcome:
+def run_in_workers(job: Job, info: RankInfo, job_store: JobStore | None) -> Outcome:
     """Signals are passed on to the workers, and are the caller's to defer."""
     with tempfile.TemporaryDirectory(prefix="lmexp-") as scratch:
-        orders = Orders(job, place, os.getpid(), job.run.processes // place.processes, job_store, Path(scratch))
+        args = WorkerArgs(job, info, os.getpid(), job.run.processes // info.processes, job_store, Path(scratch))
         sys.stdout.flush()  # or a forked worker would print it again
-        start = _deepspeed if job.run.hardware.launcher == "deepspeed" and not outside_place() else _torchrun
-        with _supervising(orders) as failures:
-            ended = start(orders)
-        if (orders.scratch / "outcome").exists():
-            return pickle.loads((orders.scratch / "outcome").read_bytes())
+        start = _deepspeed if job.run.hardware.launcher == "deepspeed" and not external_rank() else _torchrun
+        with _supervising(args) as failures:
+            ended = start(args)
+        if (args.scratch / "outcome").exists():
+            return pickle.loads((args.scratch / "outcome").read_bytes())
         if ended.status >= 0:
             with suppress(FileNotFoundError, EOFError):
-                failures.append(pickle.loads((orders.scratch / "failure").read_bytes()))
-    failure = _share(failures[0] if failures else _unexplained(ended, orders), job_store)
+                failures.append(pickle.loads((args.scratch / "failure").read_bytes()))
+    failure = _share(failures[0] if failures else _unexplained(ended, args), job_store)
     if not failures and (signals.received or -ended.status in signals.STOP_SIGNALS):  # before there was work to save
         signals.exit_stopped()
     raise failure
 
 
-def _unexplained(ended: Exit, orders: Orders) -> RunError:
+def _unexplained(ended: Exit, args: WorkerArgs) -> RunError:
     status, index = ended
-    who = "A worker" if index is None else f"Rank {orders.launcher.of_worker(index, orders.workers).rank}"
+    who = "A worker" if index is None else f"Rank {args.launcher.of_worker(index, args.workers).rank}"
     if status == -signal.SIGKILL:
         from lmexp.run.memory import memory_advice
 
-        return RunError(
-            f"{who} was killed by SIGKILL. If the system ran out of memory: {memory_advice(orders.job.run)}"
-        )
+        return RunError(f"{who} was killed by SIGKILL. If the system ran out of memory: {memory_advice(args.job.run)}")
     return RunError(f"{who} ended with {signal.Signals(-status).name if status < 0 else f'status {status}'}.")
 
 
@@ -77,13 +75,13 @@ def _share(failure: Failure, job_store: JobStore | None) -> Failure:
 
 
 @contextmanager
-def _supervising(orders: Orders) -> Iterator[list[Failure]]:
+def _supervising(args: WorkerArgs) -> Iterator[list[Failure]]:
     """Pass signals on, and end the job if a worker stays stopped. The list then holds that failure."""
     workers: dict[int, psutil.Process] = {}
     failures: list[Failure] = []
 
     def find_workers() -> None:
-        for file in orders.scratch.glob("rank_*"):
+        for file in args.scratch.glob("rank_*"):
             rank, pid = map(int, file.name.split("_")[1::2])
             with suppress(psutil.NoSuchProcess):
                 workers[rank] = workers.get(rank) or psutil.Process(pid)
@@ -95,17 +93,17 @@ def _supervising(orders: Orders) -> Iterator[list[Failure]]:
 
     def quit_now() -> None:
         kill_workers()
-        shutil.rmtree(orders.scratch, ignore_errors=True)
+        shutil.rmtree(args.scratch, ignore_errors=True)
 
     def supervise() -> None:
         timer = StopTimer()
         while not done.wait(POLL_SECONDS):
-            if len(workers) < orders.workers:
+            if len(workers) < args.workers:
                 find_workers()
             if signals.received:  # through a file, which also reaches a worker that has yet to start
-                (orders.scratch / "stop").touch()
-            if orders.job.run.processes > 1 and (rank := timer.overdue(workers)) is not None:
-                failures.append(_share(stopped_failure(rank), orders.job_store))
+                (args.scratch / "stop").touch()
+            if args.job.run.processes > 1 and (rank := timer.overdue(workers)) is not None:
+                failures.append(_share(stopped_failure(rank), args.job_store))
                 kill_workers()
 
     done = threading.Event()
@@ -120,23 +118,23 @@ def _supervising(orders: Orders) -> Iterator[list[Failure]]:
         thread.join()
 
 
-def _torchrun(orders: Orders) -> Exit:
+def _torchrun(args: WorkerArgs) -> Exit:
     """As a launch on one node, which needs no port. The workers find the other nodes' by themselves."""
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher import LaunchConfig, elastic_launch
 
-    hardware = orders.job.run.hardware
+    hardware = args.job.run.hardware
     forks = hardware.can_fork and devices_asked_for <= {hardware.device_type}
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
-        nproc_per_node=orders.workers,
-        logs_specs=DefaultLogsSpecs(str(orders.scratch / "logs")),
+        nproc_per_node=args.workers,
+        logs_specs=DefaultLogsSpecs(str(args.scratch / "logs")),
         run_id="lmexp",
         rdzv_backend="c10d",
-        rdzv_endpoint=str(orders.scratch / "agent"),
+        rdzv_endpoint=str(args.scratch / "agent"),
         rdzv_configs={"store_type": "file"},
         local_addr=LOOPBACK,
         max_restarts=0,
@@ -153,11 +151,11 @@ def _torchrun(orders: Orders) -> Exit:
     else:
         _start_resource_tracker()
     try:
-        elastic_launch(config, work)(orders)
+        elastic_launch(config, work)(args)
     except ChildFailedError as error:
         worker, failure = error.get_first_failure()
-        if isinstance(failure.message, dict) and not (orders.scratch / "failure").exists():  # while it started
-            raise _share(RunError(failure.message["extraInfo"]["py_callstack"]), orders.job_store) from None
+        if isinstance(failure.message, dict) and not (args.scratch / "failure").exists():  # while it started
+            raise _share(RunError(failure.message["extraInfo"]["py_callstack"]), args.job_store) from None
         return Exit(failure.exitcode, worker)
     return Exit()
 
@@ -171,15 +169,15 @@ def _start_resource_tracker() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _deepspeed(orders: Orders) -> Exit:
-    (orders.scratch / "orders").write_bytes(pickle.dumps(orders))
-    nodes = {"localhost": list(range(orders.workers))}
+def _deepspeed(args: WorkerArgs) -> Exit:
+    (args.scratch / "args").write_bytes(pickle.dumps(args))
+    nodes = {"localhost": list(range(args.workers))}
     options = {
         "world_info": base64.urlsafe_b64encode(json.dumps(nodes).encode()).decode(),
         "log_level": "error",
     }
     command = [sys.executable, "-m", "deepspeed.launcher.launch", *(f"--{k}={v}" for k, v in options.items())]
-    command += ["--no_local_rank", "--module", "lmexp.launch.rank", str(orders.scratch)]
+    command += ["--no_local_rank", "--module", "lmexp.launch.rank", str(args.scratch)]
     # In a session of its own, or Ctrl-C would reach it and cut the workers' save short.
     status = subprocess.run(command, start_new_session=True).returncode
     return Exit(status - 256 if status > 128 else status)

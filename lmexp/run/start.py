@@ -15,8 +15,8 @@ from lmexp.errors import UserError
 from lmexp.run.parts import Run
 from lmexp.store import Checkpoint, RunFolder, find_checkpoint
 from lmexp.store.metrics import Records
-from lmexp.store.progress import Progress
 from lmexp.store.secrets import is_hidden
+from lmexp.training.progress import Progress
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -13,19 +13,19 @@ from lmexp.contracts import Metrics, Scorer, Strategy
 from lmexp.data import batches
 from lmexp.evals import scorer
 from lmexp.loggers.profiler import profiling
-from lmexp.loop import Intervals, Loop
-from lmexp.parallel.votes import Votes
 from lmexp.run.opening import Attempt
 from lmexp.run.parts import Run
 from lmexp.run.recorder import Recorder
 from lmexp.run.start import Start, find_start
 from lmexp.run.summary import describe
 from lmexp.store.checkpoint import verified_elsewhere
-from lmexp.store.keeper import Keeper
-from lmexp.store.meter import Meter
+from lmexp.store.checkpoint_writer import AsyncCheckpointWriter
 from lmexp.store.ranks import own_rank
-from lmexp.store.saver import Saver
 from lmexp.sync import Replicas
+from lmexp.training.checkpointing import CheckpointManager
+from lmexp.training.loop import Intervals, Loop
+from lmexp.training.metrics import TrainMetrics
+from lmexp.training.stop import StopCoordinator
 
 EVAL_TOKENS_PER_BATCH = 4096  # at least; scoring keeps no activations
 
@@ -57,7 +57,7 @@ def train(attempt: Attempt) -> dict[str, Any]:
             status = loop.run(rows, after_update)
     finally:
         recorder.finish(status)
-    details = {"signalled": True} if loop.votes.stopping and status == "stopped" else {}
+    details = {"signalled": True} if loop.stop.stopping and status == "stopped" else {}
     return folder.write_result(status, loop.progress.step, **details) if leader else {"status": status} | details
 
 
@@ -66,7 +66,7 @@ def evaluate(run: Run) -> Metrics:
     evals = run.evals
     with verified_elsewhere():
         start = find_start(run, None)
-    score = _scorer(run, start_strategy(run, start), Votes(lagged=False).stop_if_asked)
+    score = _scorer(run, start_strategy(run, start), StopCoordinator(lagged=False).stop_if_asked)
     return {name: value for each in evals.values() for name, value in each(score).items()}
 
 
@@ -84,7 +84,7 @@ def _assemble_loop(attempt: Attempt, start: Start, log: Callable[[Metrics], None
     run, config = attempt.run, attempt.run.config
     peak_tokens_per_second = _peak_tokens_per_second(run)  # before the strategy cuts the model up
     strategy = start_strategy(run, start)
-    meter = Meter(
+    metrics = TrainMetrics(
         start.progress,
         strategy,
         run.hardware,
@@ -94,8 +94,10 @@ def _assemble_loop(attempt: Attempt, start: Start, log: Callable[[Metrics], None
         peak_tokens_per_second=peak_tokens_per_second,
     )
     sync = Replicas(run.sync_methods, strategy.weights(), strategy.peers, start.saved and start.saved.under("sync/"))
-    saver = Saver(attempt.folder.checkpoints_path, config["checkpoint"]["keep"], config["checkpoint"]["keep_every"])
-    votes = Votes(lagged=run.dims.replicas > 1)
+    writer = AsyncCheckpointWriter(
+        attempt.folder.checkpoints_path, config["checkpoint"]["keep"], config["checkpoint"]["keep_every"]
+    )
+    stop = StopCoordinator(lagged=run.dims.replicas > 1)
     return Loop(
         progress=start.progress,
         cursor=start.cursor,
@@ -104,10 +106,10 @@ def _assemble_loop(attempt: Attempt, start: Start, log: Callable[[Metrics], None
         sync=sync,
         schedule=run.schedule,
         evals=run.evals,
-        score=_scorer(run, strategy, votes.stop_if_asked),
-        keeper=Keeper(saver, strategy, sync, attempt.checkpoint.step if attempt.checkpoint else None),
-        meter=meter,
-        votes=votes,
+        score=_scorer(run, strategy, stop.stop_if_asked),
+        checkpoints=CheckpointManager(writer, strategy, sync, attempt.checkpoint.step if attempt.checkpoint else None),
+        metrics=metrics,
+        stop=stop,
         log=log,
     )
 

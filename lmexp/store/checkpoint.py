@@ -45,7 +45,7 @@ def _checksum(path: Path, version: tuple[int, ...]) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
-def seal(manifest: dict[str, Any]) -> str:
+def manifest_checksum(manifest: dict[str, Any]) -> str:
     """The manifest's checksum of itself: a wrong digit in its cursor would otherwise go unnoticed."""
     return xxhash.xxh3_64_hexdigest(json.dumps({key: manifest[key] for key in manifest if key != "seal"}).encode())
 
@@ -69,7 +69,7 @@ class Checkpoint:
             try:
                 manifest = json.loads((self.path / MANIFEST).read_bytes())
                 check_format(manifest, self.path)
-                return manifest if manifest["seal"] == seal(manifest) else {}
+                return manifest if manifest["seal"] == manifest_checksum(manifest) else {}
             except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
                 return {}
 
@@ -79,7 +79,7 @@ class Checkpoint:
 
         return StoredTensors.open(self.path)
 
-    def damage(self) -> str | None:
+    def verify(self) -> str | None:
         """What is wrong with it, if anything. Reads every byte."""
         if not self.manifest:
             return f"{MANIFEST} is missing or corrupt"
@@ -90,6 +90,8 @@ class Checkpoint:
                 if _compares_checksums.get() and checksum(self.path / name) != expected:
                     return f"{name} is truncated or corrupt"
         return None
+
+    damage = verify  # the name it was released under
 
     def set_aside(self) -> None:
         """Keep a damaged checkpoint's files, under a name that nothing loads."""

@@ -139,13 +139,13 @@ class RunFolder:
             raise UserError(f"{self.path} has no intact checkpoint: train it further with `lmexp resume`.")
         if step not in present:
             raise UserError(f"{self.path} has no checkpoint of step {step}. It has steps {list(present)}.")
-        if damage := present[step].damage():
+        if damage := present[step].verify():
             raise UserError(f"{present[step].path} is damaged: {damage}. It has steps {list(present)}.")
         return present[step]
 
     def latest_checkpoint(self) -> Checkpoint | None:
         for checkpoint in reversed(list_checkpoints(self.checkpoints_path)):
-            if not (damage := checkpoint.damage()):
+            if not (damage := checkpoint.verify()):
                 return checkpoint
             warn(f"Passing over {checkpoint.path}, which is damaged: {damage}.")
         return None

@@ -14,7 +14,7 @@ from lmexp.errors import UserError
 from lmexp.hardware import Cuda
 from lmexp.hardware.threads import default_threads
 from lmexp.launch import jobs
-from lmexp.launch.place import Place, find_place
+from lmexp.launch.rank_info import RankInfo, find_rank
 from lmexp.launch.submitit import submitted_run
 
 
@@ -26,20 +26,23 @@ def slurm(**variables):
 @pytest.mark.parametrize(
     ("variables", "place"),
     [
-        ({"PROCID": 5, "LOCALID": 1}, Place(5, 8, 1, 4, 7)),
+        ({"PROCID": 5, "LOCALID": 1}, RankInfo(5, 8, 1, 4, 7)),
         ({"STEP_ID": 0xFFFFFFFB}, None),
         ({"STEP_ID": 0xFFFFFFFA}, None),
         ({"STEP_ID": -5}, None),
         ({"PTY_PORT": 4000}, None),
-        ({"PTY_PORT": 4000, "TASK_PID": os.getpid()}, Place(0, 8, 0, 4, 7)),
-        ({"STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 2, "PROCID": 1}, Place(1, 2, 0, 1, 7, whole_node=True)),
-        ({"NNODES": 3, "STEP_TASKS_PER_NODE": "3(x2),2", "NODEID": 1, "PROCID": 5, "LOCALID": 2}, Place(5, 8, 2, 3, 7)),
+        ({"PTY_PORT": 4000, "TASK_PID": os.getpid()}, RankInfo(0, 8, 0, 4, 7)),
+        ({"STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 2, "PROCID": 1}, RankInfo(1, 2, 0, 1, 7, whole_node=True)),
+        (
+            {"NNODES": 3, "STEP_TASKS_PER_NODE": "3(x2),2", "NODEID": 1, "PROCID": 5, "LOCALID": 2},
+            RankInfo(5, 8, 2, 3, 7),
+        ),
     ],
     ids=["task", "batch", "salloc", "signed", "shell", "srun_in_a_shell", "one_per_node", "uneven"],
 )
 def test_a_place(monkeypatch, variables, place):
     monkeypatch.setattr(os, "environ", slurm(**variables))
-    assert find_place() == place
+    assert find_rank() == place
 
 
 @pytest.mark.parametrize(("flags", "is_task"), [("-ic", False), ("-c", True)], ids=["typed", "script"])
@@ -79,7 +82,7 @@ def test_one_task_per_node_uses_every_gpu(monkeypatch, small):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(Cuda, "module", SimpleNamespace(device_count=lambda: 4))
     monkeypatch.setattr(jobs, "devices_asked_for", set())
-    monkeypatch.setattr(jobs, "outside_place", lambda: Place(1, 2, 0, 1, 7, whole_node=True))
+    monkeypatch.setattr(jobs, "external_rank", lambda: RankInfo(1, 2, 0, 1, 7, whole_node=True))
     assert jobs.make_run(config).processes == 8
 
 

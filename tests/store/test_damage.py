@@ -11,8 +11,8 @@ from lmexp.compare import compare_runs
 from lmexp.errors import RunError
 from lmexp.store import RunFolder
 from lmexp.store.checkpoint import list_checkpoints
+from lmexp.store.checkpoint_writer import expired
 from lmexp.store.metrics import Records
-from lmexp.store.saver import expired
 from tests.experiments import assert_identical, read_result
 from tests.harness import Command, read_metrics
 
@@ -119,7 +119,7 @@ def test_nor_does_it_expire(whole):
     (oldest.path / "manifest.json").unlink()
     (oldest.path / "manifest.json").mkdir()
     with pytest.raises(RunError):
-        oldest.damage()
+        oldest.verify()
     assert expired(checkpoints, keep=1) == []
 
 

@@ -12,11 +12,11 @@ from lmexp.contracts import Cursor, Metrics, StepResult, Strategy
 from lmexp.evals.loss import perplexity_of
 from lmexp.hardware import Hardware
 from lmexp.shards import shard_count
-from lmexp.store.progress import Progress
 from lmexp.store.ranks import from_all_ranks
+from lmexp.training.progress import Progress
 
 
-class Meter:
+class TrainMetrics:
     """Every rank makes the same calls. Only `gather`, `record` and `drift` reach across replicas."""
 
     def __init__(

@@ -12,13 +12,13 @@ import numpy as np
 from lmexp.console import warn
 from lmexp.contracts import Batch, Cursor, Eval, Metrics, Row, Scorer, StepResult, Strategy
 from lmexp.errors import RunError, UserError, explain
-from lmexp.parallel.failures import Failures
-from lmexp.parallel.votes import Interrupted, Votes
-from lmexp.store.keeper import Keeper
-from lmexp.store.meter import Meter
-from lmexp.store.progress import Progress
 from lmexp.store.ranks import own_rank
 from lmexp.sync import Replicas
+from lmexp.training.checkpointing import CheckpointManager
+from lmexp.training.failures import Failures
+from lmexp.training.metrics import TrainMetrics
+from lmexp.training.progress import Progress
+from lmexp.training.stop import Interrupted, StopCoordinator
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ class Loop:
     schedule: Callable[[int], float]
     evals: Mapping[str, Eval]
     score: Scorer
-    keeper: Keeper
-    meter: Meter
-    votes: Votes
+    checkpoints: CheckpointManager
+    metrics: TrainMetrics
+    stop: StopCoordinator
     log: Callable[[Metrics], None]
     saved_at: float = field(init=False)
     failures: Failures = field(init=False, default_factory=Failures)
@@ -87,9 +87,9 @@ class Loop:
             status = "finished" if progress.step == last_step and not progress.unlogged else "stopped"
         except Diverged:
             status = "diverged"
-        self.keeper.wait()
+        self.checkpoints.wait()
         self.sync.close()
-        self.votes.close()
+        self.stop.close()
         self.raise_failure(status)
         return status
 
@@ -107,19 +107,19 @@ class Loop:
         step = self.progress.step + 1
         result = self.strategy.train_step(batch, step, lr_factor)
         self.sync.after_step(step)
-        self.meter.count(result, len(batch.input_ids), self.sync.bytes_sent)
+        self.metrics.count(result, len(batch.input_ids), self.sync.bytes_sent)
         return result
 
     def end_step(self, result: StepResult, lr_factor: float) -> None:
         """Agree with the other ranks on whether to go on, then log and save as is due."""
         progress, intervals, step = self.progress, self.intervals, self.progress.step
-        vote = self.votes.cast(
+        vote = self.stop.cast(
             diverged=progress.skipped_in_a_row >= min(intervals.max_skipped_steps, intervals.last_step),
             save=time.monotonic() - self.saved_at > 60 * (intervals.save_every_minutes or math.inf),
             final=step == intervals.last_step,
         )
         if vote.diverged or intervals.due(step, intervals.log_every, *intervals.eval_every.values()):
-            progress.unlogged = self.meter.record(result, lr_factor, self.cursor)
+            progress.unlogged = self.metrics.record(result, lr_factor, self.cursor)
         if vote.diverged:
             self.log(progress.unlogged)
             raise Diverged
@@ -128,7 +128,7 @@ class Loop:
             raise Interrupted
         if vote.save or intervals.due(step, intervals.save_every, intervals.keep_every):
             self.save()
-        self.keeper.check()
+        self.checkpoints.check()
 
     def report(self) -> None:
         """Run the evals that are due, and log this step's record."""
@@ -137,15 +137,15 @@ class Loop:
             return
         due = [each for name, each in self.evals.items() if intervals.due(progress.step, intervals.eval_every[name])]
         if due:
-            with self.failures.noted(), self.meter.paused(), self.sync.averaged():
-                record |= self.meter.drift(self.sync.squared_drift())
+            with self.failures.noted(), self.metrics.paused(), self.sync.averaged():
+                record |= self.metrics.drift(self.sync.squared_drift())
                 for each in due:
                     record |= each(self.score_together)
             self.failures.stop_if_any(all_will_come=False)
         with self.failures.noted():
             self.log(record)
             progress.unlogged = {}
-        self.keeper.note(record)
+        self.checkpoints.note(record)
         if self.has_replicas:  # they have just met to make the record, and will not before the next step
             self.failures.stop_if_any()
         if not math.isfinite(record.get("val/loss", 0)):
@@ -158,10 +158,10 @@ class Loop:
 
     def save(self) -> None:
         """Start this step's checkpoint, unless it has one. Weights that are not finite end the run."""
-        if not self.keeper.has(self.progress.step):
-            with self.meter.paused():
-                self.meter.gather()
-                if not self.keeper.save(self.progress, self.cursor):
+        if not self.checkpoints.has(self.progress.step):
+            with self.metrics.paused():
+                self.metrics.gather()
+                if not self.checkpoints.save(self.progress, self.cursor):
                     raise Diverged
             self.saved_at = time.monotonic()
 
@@ -170,8 +170,8 @@ class Loop:
         if not (error := self.failures.gather()):
             return
         with suppress(Interrupted):
-            self.votes.stop_if_asked()
-        if self.votes.stopping or status == "diverged":
+            self.stop.stop_if_asked()
+        if self.stop.stopping or status == "diverged":
             if own_rank() == 0:
                 warn(explain(error)[1])
             return

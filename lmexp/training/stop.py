@@ -22,7 +22,7 @@ class Vote(NamedTuple):
     save: bool = False
 
 
-class Votes:
+class StopCoordinator:
     """`lagged` votes are held about twice a second and counted at the next, so a slow link stalls nobody."""
 
     def __init__(self, lagged: bool) -> None:

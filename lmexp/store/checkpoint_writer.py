@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from lmexp.errors import RunError
-from lmexp.store.checkpoint import MANIFEST, Checkpoint, checksum, list_checkpoints, seal
+from lmexp.store.checkpoint import MANIFEST, Checkpoint, checksum, list_checkpoints, manifest_checksum
 from lmexp.store.files import FORMAT_VERSION, PARTIAL, flush, write_atomically
 from lmexp.store.lock import check_lock
 from lmexp.store.ranks import from_all_ranks, own_rank
@@ -35,7 +35,7 @@ def _is_readable(checkpoint: Checkpoint) -> bool:
         return False
 
 
-class Saver:
+class AsyncCheckpointWriter:
     """Every rank makes the same calls. At most one save is under way."""
 
     def __init__(self, folder: Path, keep: int, keep_every: int | None) -> None:
@@ -94,7 +94,7 @@ class Saver:
         if self.rank == 0:
             details["permanent"] = bool(self.keep_every and step % self.keep_every == 0)
             manifest = {"format_version": FORMAT_VERSION, "step": step, "files": files} | details
-            write_atomically(partial / MANIFEST, json.dumps(manifest | {"seal": seal(manifest)}, indent=1))
+            write_atomically(partial / MANIFEST, json.dumps(manifest | {"seal": manifest_checksum(manifest)}, indent=1))
             self._publish(partial, final)
 
     def _checksums(self, folder: Path) -> dict[str, str]:

@@ -7,11 +7,11 @@ import torch
 
 from lmexp.contracts import Cursor, Metrics, Strategy
 from lmexp.shards import local
-from lmexp.store.progress import Progress
+from lmexp.store.checkpoint_writer import AsyncCheckpointWriter
 from lmexp.store.ranks import from_all_ranks
-from lmexp.store.saver import Saver
-from lmexp.store.snapshot import snapshot
 from lmexp.sync import Replicas
+from lmexp.training.progress import Progress
+from lmexp.training.snapshot import snapshot
 
 
 class RankReport(NamedTuple):
@@ -22,12 +22,14 @@ class RankReport(NamedTuple):
     shards: dict[str, Any]  # its part of the cursor
 
 
-class Keeper:
+class CheckpointManager:
     """Every rank makes the same calls."""
 
-    def __init__(self, saver: Saver, strategy: Strategy, sync: Replicas, saved_step: int | None) -> None:
-        self.saver, self.strategy, self.sync, self.saved_step = saver, strategy, sync, saved_step
-        self.wait, self.check = saver.wait, saver.check
+    def __init__(
+        self, writer: AsyncCheckpointWriter, strategy: Strategy, sync: Replicas, saved_step: int | None
+    ) -> None:
+        self.writer, self.strategy, self.sync, self.saved_step = writer, strategy, sync, saved_step
+        self.wait, self.check = writer.wait, writer.check
         self.last_record: Metrics = {}
 
     def has(self, step: int) -> bool:
@@ -39,10 +41,10 @@ class Keeper:
 
     def save(self, progress: Progress, cursor: Cursor) -> bool:
         """Starts the save, unless a weight is not finite."""
-        self.saver.wait()  # two snapshots at once would double the memory
+        self.writer.wait()  # two snapshots at once would double the memory
         state = self._snapshot()
         finite = all(_is_finite(value) for name, value in state.items() if name.startswith("model/"))
-        ranks = from_all_ranks(RankReport(finite, progress.skipped_in_a_row, cursor.shards), self.saver.group)
+        ranks = from_all_ranks(RankReport(finite, progress.skipped_in_a_row, cursor.shards), self.writer.group)
         if not all(rank.finite for rank in ranks):
             return False
         shards = {key: value for rank in ranks for key, value in rank.shards.items()}
@@ -52,7 +54,7 @@ class Keeper:
             "val_loss": self.last_record.get("val/loss") if self.last_record.get("step") == progress.step else None,
             "sound": not any(rank.skipped_in_a_row for rank in ranks),
         }
-        self.saver.save(progress.step, state, details)
+        self.writer.save(progress.step, state, details)
         self.saved_step = progress.step
         return True
 
@@ -60,11 +62,11 @@ class Keeper:
         """With several replicas, each has a prefix of its own, and `model/` is their mean."""
         own = self.strategy.state() | {f"sync/{name}": value for name, value in self.sync.state().items()}
         if self.strategy.peers is None:
-            return snapshot(own, self.saver.group)
-        own = snapshot({f"replica_{self.strategy.replica}/{name}": own[name] for name in own}, self.saver.group)
+            return snapshot(own, self.writer.group)
+        own = snapshot({f"replica_{self.strategy.replica}/{name}": own[name] for name in own}, self.writer.group)
         with self.sync.averaged():
             mean = {name: value for name, value in self.strategy.state().items() if name.startswith("model/")}
-            return snapshot(mean, self.saver.group) | own
+            return snapshot(mean, self.writer.group) | own
 
 
 def _is_finite(value: Any) -> bool:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from lmexp.errors import RunError, UserError, explain
-from lmexp.parallel.votes import Interrupted
+from lmexp.training.stop import Interrupted
 
 WINDOW_STEPS = 16
 LONE_WAIT = timedelta(seconds=30)

@@ -1,4 +1,4 @@
-"""Find this process's place in a launch."""
+"""Find this process's rank in a launch."""
 
 import os
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from lmexp.hardware.slurm import find_task
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int = 0
     processes: int = 1
     local_rank: int = 0
@@ -21,9 +21,9 @@ class Place:
     def one_node(self) -> bool:
         return self.processes == self.local_processes
 
-    def of_worker(self, index: int, workers: int) -> "Place":
+    def of_worker(self, index: int, workers: int) -> "RankInfo":
         """If each process starts this many workers."""
-        return Place(
+        return RankInfo(
             self.rank * workers + index,
             self.processes * workers,
             self.local_rank * workers + index,
@@ -31,29 +31,29 @@ class Place:
         )
 
 
-def find_place() -> Place | None:
+def find_rank() -> RankInfo | None:
     """None unless a launcher started this process as a rank."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:  # torchrun and DeepSpeed
         count = int(env["WORLD_SIZE"])
         per_node = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or count)
-        return Place(int(env["RANK"]), count, int(env.get("LOCAL_RANK", 0)), per_node)
+        return RankInfo(int(env["RANK"]), count, int(env.get("LOCAL_RANK", 0)), per_node)
     if "SUBMITIT_LOCAL_GLOBALID" in env and (count := int(env.get("SUBMITIT_LOCAL_NTASKS", 1))) > 1:
         rank = int(env["SUBMITIT_LOCAL_GLOBALID"])
-        return Place(rank, count, rank, count, int(env.get("SUBMITIT_LOCAL_JOB_ID", 0)))
+        return RankInfo(rank, count, rank, count, int(env.get("SUBMITIT_LOCAL_JOB_ID", 0)))
     if task := find_task():
         job = int(env.get("SLURM_JOB_ID", 0))
-        return Place(task.rank, task.tasks, task.local_rank, task.local_tasks, job, task.tasks == task.nodes)
+        return RankInfo(task.rank, task.tasks, task.local_rank, task.local_tasks, job, task.tasks == task.nodes)
     return None
 
 
 @cache
-def outside_place() -> Place | None:
-    """The place that a launcher other than ours gave us, read before joining a group adds to the environment."""
-    place = find_place()
-    return place if place and place.processes > 1 else None
+def external_rank() -> RankInfo | None:
+    """The rank that a launcher other than ours gave us, read before joining a group adds to the environment."""
+    info = find_rank()
+    return info if info and info.processes > 1 else None
 
 
-def launcher_place(hardware: Hardware) -> Place:
+def launcher_rank(hardware: Hardware) -> RankInfo:
     """Among the processes that run the command."""
-    return outside_place() or Place(hardware.node_rank, hardware.nodes, whole_node=True)
+    return external_rank() or RankInfo(hardware.node_rank, hardware.nodes, whole_node=True)
