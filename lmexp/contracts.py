@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import xxhash
@@ -23,6 +23,19 @@ Metrics = dict[str, float]
 def derive_seed(*parts: object) -> int:
     """A seed that depends on `parts` alone, so that no generator's state needs saving."""
     return xxhash.xxh64_intdigest(repr(parts).encode()) >> 1
+
+
+@runtime_checkable
+class Resolving(Protocol):
+    """A data source, tokenizer, model or layout that finds values for its own keys, such as a hub revision."""
+
+    @property
+    def resolved_config(self) -> Mapping[str, Any]:
+        """Frozen with the run's config, so that a resume builds the same thing."""
+
+
+def resolved_config_of(component: object) -> Mapping[str, Any]:
+    return component.resolved_config if isinstance(component, Resolving) else {}
 
 
 # Data

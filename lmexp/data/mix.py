@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import PositiveFloat
 
-from lmexp.contracts import Dataset, Row, Tokenizer
+from lmexp.contracts import Dataset, Row, Tokenizer, resolved_config_of
 from lmexp.data.alphabet import needs_alphabet
 from lmexp.data.cache import digest
 from lmexp.data.chat.source import Chat
@@ -37,7 +37,7 @@ class Mix:
         warnings: list[str] = []
         sources = {name: self._with_shared_keys(name, warnings) for name in weights}
         datasets = self._load_all(sources, tokenizer)
-        self.settled = {"sources": {name: getattr(source, "settled", {}) for name, source in sources.items()}}
+        self.resolved_config = {"sources": {name: resolved_config_of(source) for name, source in sources.items()}}
         if other := [name for name, dataset in datasets.items() if dataset.seq_len != self.seq_len]:
             raise UserError(f"data.sources.{other[0]} must have rows of data.seq_len={self.seq_len}.")
         warnings += [

@@ -58,7 +58,7 @@ class Text(FileSource):
             raise UserError("A stream is not read ahead to find its characters: set tokenizer.alphabet.")
         files = self.find_splits(download=False)
         if commit := frozen_revision(files.train + files.validation):
-            self.settled = {"revision": commit}  # so that a resume reads the same files
+            self.resolved_config = {"revision": commit}  # so that a resume reads the same files
         watches = _watched_on_every_rank(files.train + files.validation)
         train, held = whole_files(files.train), whole_files(files.validation)
         if not any(self._texts(train)):

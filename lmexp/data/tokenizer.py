@@ -54,7 +54,7 @@ class Chars(Vocabulary):
         return "".join(sorted(ids, key=ids.__getitem__))
 
     @property
-    def settled(self) -> dict[str, Any]:
+    def resolved_config(self) -> dict[str, Any]:
         return {"alphabet": self.alphabet or None}
 
     @cached_property

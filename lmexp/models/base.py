@@ -1,6 +1,7 @@
 """What the layouts need from a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, Literal
 
 import torch
@@ -27,7 +28,9 @@ class LanguageModel(nn.Module):
     trained_length: int | None = None  # without a limit, how far back generation looks
     # Given the model, opens the weights that it starts from instead of drawn ones.
     open_pretrained: Callable[[Any], Weights] | None = None
-    settled: dict[str, Any]  # optional: what the constructor derived, to be frozen with the config
+    resolved_config: Mapping[str, Any] = MappingProxyType({})  # what the constructor derived; frozen with the config
+    # The name that it was released under.
+    settled = property(lambda self: self.resolved_config, lambda self, keys: setattr(self, "resolved_config", keys))
 
     def forward(
         self, inputs: Tensor, positions: Tensor | None = None, targets: Tensor | None = None, per_row: bool = False

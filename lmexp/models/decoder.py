@@ -29,7 +29,7 @@ class Decoder(Shape, StagedModel):
             head.output.weight = embedding.tokens.weight
         StagedModel.__init__(self, embedding, [Block(self) for _ in range(self.layers)], head, self.width)
         self.trained_length = self.seq_len
-        self.settled = {key: getattr(self, key) for key in derived}
+        self.resolved_config = {key: getattr(self, key) for key in derived}
 
     def block_context(self, hidden: Tensor, positions: Tensor | None) -> Context:
         kernel = choose_kernel(self, hidden, positions is not None, self.training)

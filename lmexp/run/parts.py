@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from lmexp.config import Config, build
 from lmexp.config.components import accepts, takes
 from lmexp.config.schema import INJECTED, RESERVED, check_group, check_plain_keys
-from lmexp.contracts import Dataset, Eval, Logger, Tokenizer
+from lmexp.contracts import Dataset, Eval, Logger, Tokenizer, resolved_config_of
 from lmexp.data import load_tokenizer, tokenizer_node
 from lmexp.data.listings import Listings, using_listings
 from lmexp.errors import UserError
@@ -234,7 +234,7 @@ class Run:
 
     def _settle(self, key: str, component: Any) -> None:
         """A function or a subclass need not take every key that the class under it settles."""
-        node, settled = self._node(key), getattr(component, "settled", {})
+        node, settled = self._node(key), resolved_config_of(component)
         _merge(node, {name: value for name, value in settled.items() if accepts(node, name)})
 
     def _check_data_fits(self, model: LanguageModel) -> None:

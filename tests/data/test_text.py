@@ -21,7 +21,7 @@ def test_tiny_shakespeare(real_data, tmp_path):
     source = Text(path=str(path), val_fraction=0.1, seq_len=64)
     dataset = source.load(Chars())
     text, tokenizer = path.read_text(), dataset.tokenizer
-    assert tokenizer.settled == {"alphabet": "".join(sorted(set(text)))}
+    assert tokenizer.resolved_config == {"alphabet": "".join(sorted(set(text)))}
     assert tokenizer.vocab_size == 66
     cut = int(0.9 * (len(text) + 1))
     assert tokenizer.decode(joined(dataset.validation)) == text[cut:] + "<|endoftext|>"

@@ -97,7 +97,7 @@ def test_a_real_checkpoint_has_its_logits(name):
     from transformers import AutoModelForCausalLM
 
     ours = load_hf(name)
-    assert isinstance(ours, Decoder) and len(ours.settled["revision"]) == 40
+    assert isinstance(ours, Decoder) and len(ours.resolved_config["revision"]) == 40
     assert_same_logits(ours, AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
 
 
@@ -106,8 +106,8 @@ def test_what_is_settled_rebuilds_the_model_without_its_folder(tmp_path, kind):
     transformers_model(kind, tmp_path / "model")
     first = load_hf(tmp_path / "model", vocab_size=VOCABULARY + 2)
     shutil.rmtree(tmp_path / "model")
-    again = meta_hf(**json.loads(json.dumps(first.settled)))
-    assert again.settled == first.settled and again.vocab_size == VOCABULARY + 2
+    again = meta_hf(**json.loads(json.dumps(first.resolved_config)))
+    assert again.resolved_config == first.resolved_config and again.vocab_size == VOCABULARY + 2
     assert materialise(again, first.get_parameter).eval()(token_ids()).equal(first(token_ids()))
 
 

@@ -123,7 +123,7 @@ class Chat(FileSource):
         source = read_text(name)
         if "{{" not in source:
             raise UserError(f"data.template: {name} is not a Jinja template.")
-        self.settled = {"template": source}  # so that the run folder alone can resume
+        self.resolved_config = {"template": source}  # so that the run folder alone can resume
         return source
 
 

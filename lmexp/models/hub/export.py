@@ -78,7 +78,7 @@ def export_model(
 
 def _describe(model: LanguageModel, weights: Weights) -> tuple[dict[str, Any], Tensors]:
     """The config, and the tensors under the names that go with it."""
-    original = getattr(model, "settled", {}).get("config")
+    original = model.resolved_config.get("config")
     plain = not getattr(model, "quantized", False)
     if isinstance(model, Wrapped) and plain:
         config = json.loads(model.transformer.config.to_json_string())

@@ -47,7 +47,7 @@ def hugging_face(
         (tokens or model.get_submodule("embedding.tokens")).requires_grad_(False)
     if pretrained:
         model.open_pretrained = partial(open_weights, repository.name, revision=repository.revision)
-    model.settled = {
+    model.resolved_config = {
         "name": repository.name,
         "revision": repository.revision,
         "vocab_size": model.vocab_size,

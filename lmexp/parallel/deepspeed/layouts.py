@@ -33,7 +33,7 @@ class _DeepSpeedLayout(Layout):
         self.stages, self.zero_stage, self.offload = stages, zero_stage, offload
         self.file = ConfigFile(config)
         # The contents take the path's place, so that the run folder alone can resume.
-        self.settled = {"config": self.file.contents} if self.file.contents else {}
+        self.resolved_config = {"config": self.file.contents} if self.file.contents else {}
 
     @property
     def model_ranks(self) -> int:

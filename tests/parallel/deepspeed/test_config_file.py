@@ -49,7 +49,7 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(write, text):
 
 def test_the_frozen_contents_stand_in_for_the_file(write):
     layout = DeepSpeed(config=write(CLEAN))
-    assert engine_config(DeepSpeed(**json.loads(json.dumps(layout.settled)))) == engine_config(layout)
+    assert engine_config(DeepSpeed(**json.loads(json.dumps(layout.resolved_config)))) == engine_config(layout)
 
 
 @pytest.mark.parametrize(
