@@ -1,6 +1,5 @@
 """`lmexp -m`: check every job, let Hydra run them, and compare the results."""
 
-import argparse
 import math
 import shlex
 import signal
@@ -10,12 +9,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from omegaconf import DictConfig
 
 from lmexp import signals
-from lmexp.config.composition import Composer, parse, quote
+from lmexp.config.composition import Composer, overrides_of, parse, quote
+from lmexp.config.hydra_compat import IntervalSweep, Override, RangeSweep, grid_of
 from lmexp.config.keys import key_of
 from lmexp.console import say
 from lmexp.errors import RunError, UserError
@@ -33,10 +31,10 @@ SAVE_WAIT_SECONDS = 600
 MOST_JOBS = 10_000
 
 
-def sweep(args: argparse.Namespace, composer: Composer, composed: DictConfig) -> None:
+def sweep(typed: list[str], composer: Composer, composed: DictConfig) -> None:
     hydra = composed.hydra
     given = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
-    overrides = parse([*given, *hydra.overrides.task])
+    overrides = parse([*given, *overrides_of(hydra)])
     swept = list(dict.fromkeys(key_of(each.get_key_element()) for each in overrides if each.is_sweep_override()))
     if "run.dir" in swept:
         raise UserError("Under -m, run.dir is the one folder that holds all the jobs: give a single value.")
@@ -48,7 +46,7 @@ def sweep(args: argparse.Namespace, composer: Composer, composed: DictConfig) ->
     grid = _grid(overrides) if is_grid else _samples(overrides)
 
     def run_of(job: list[str]) -> Run:
-        config = jobs.job_config(composer.job_of(composer.with_hydra(job)), job)
+        config = jobs.job_config(composer.resolve(composer.with_hydra(job)))
         if "submitit" in hydra.launcher._target_:
             return submitted_run(config, hydra.launcher)
         with session(config["hw"]):
@@ -73,7 +71,7 @@ def sweep(args: argparse.Namespace, composer: Composer, composed: DictConfig) ->
         if not launchers.leads:  # what Hydra writes would take the place of the leader's
             jobs.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lmexp-")))
         stack.callback((jobs.folder / "multirun.yaml").unlink, missing_ok=True)
-        composer.hand_to_hydra(args, jobs, f"hydra.sweep.dir={quote(jobs.folder)}")
+        composer.multirun(jobs, [*typed, f"hydra.sweep.dir={quote(jobs.folder)}"])
     if launchers.leads:
         folders = folders if is_grid else sorted(filter(is_run, jobs.folder.iterdir()))
         _conclude(jobs.folder, folders, composed.run.metric)
@@ -92,7 +90,7 @@ def _grid(overrides: list[Override]) -> list[list[str]]:
     if not 0 < count <= MOST_JOBS:
         advice = "narrow the grid, or search it with hydra/sweeper=optuna" if count else "check its ranges"
         raise UserError(f"This sweep has {count:,.0f} jobs, and a grid may have 1 to {MOST_JOBS:,}: {advice}.")
-    return BasicSweeper.split_arguments(overrides, None)[0]
+    return grid_of(overrides)
 
 
 def _length(axis: Override) -> float:

@@ -1,30 +1,27 @@
 """Hydra's composition, with lmexp's rules for overrides and its own words for what goes wrong."""
 
-import argparse
 import copy
 import difflib
-import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
 import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import _run_hydra, create_config_search_path, get_args_parser
-from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
-from hydra.core.utils import setup_globals
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.plugins.config_source import ConfigSource
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationToMissingValueError, MissingMandatoryValue, OmegaConfBaseException
 
 import lmexp.conf
+from lmexp.config.hydra_compat import (
+    HydraException,
+    Loader,
+    MissingConfigException,
+    Override,
+    RunMode,
+    isolated,
+    parse_override,
+)
 from lmexp.config.keys import ALTERNATIVES, key_of
 from lmexp.errors import UserError
 from lmexp.store.files import escape
@@ -32,65 +29,28 @@ from lmexp.store.files import escape
 Config = dict[str, Any]
 
 BUILT_IN = Path(lmexp.conf.__file__).parent
-SEARCH_PATH = "pkg://lmexp.conf"
 SECTIONS = ("run", "train", "model", "data", "hw", "sync", "eval")
 
 
-def _header_of(text: str, read: Callable[[str], Any] = ConfigSource._get_header_dict) -> Any:
-    """Hydra takes a byte order mark or `---` for a file's contents, and misses the `# @package` line after it."""
-    return read(text.removeprefix("\ufeff").removeprefix("---"))
-
-
-ConfigSource._get_header_dict = staticmethod(_header_of)  # type: ignore[method-assign, assignment]
-
-
-class Composer:
+class Composer(Loader):
     """Composes from the built-in groups, and from a user's `--config-dir`."""
 
     def __init__(self, config_dirs: Sequence[str] = (), config_name: str = "config") -> None:
-        setup_globals()
         self.config_dirs = [str(Path(folder).absolute()) for folder in config_dirs]
-        self.config_name = config_name
-        search_path = create_config_search_path(SEARCH_PATH)
         for folder in self.config_dirs:
             _check_config_dir(Path(folder))
-            search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
-        self.loader = ConfigLoaderImpl(search_path)
-        self.new_keys: set[str] = set()
-
-    def admitted(self, overrides: Sequence[str]) -> list[str]:
-        """The overrides, with Hydra's `++` on the keys that no YAML lists."""
-        return [f"++{each.lstrip('+')}" if key_of(each) in self.new_keys else each for each in overrides]
+        super().__init__(self.config_dirs, config_name)
 
     def with_hydra(self, overrides: Sequence[str], sweep: bool = False) -> DictConfig:
-        """A key that no YAML lists needs no `+`: it is checked later, against what its component takes."""
-        mode = RunMode.MULTIRUN if sweep else RunMode.RUN
+        """Unresolved, and with Hydra's own node."""
         parse(overrides)
         with explained():
-            while True:
-                try:
-                    return self.loader.load_configuration(self.config_name, self.admitted(overrides), mode)
-                except HydraException as error:
-                    unlisted = re.match(r"Could not override '([^']+)'\.\s+To append", str(error))
-                    if not unlisted or unlisted[1] in self.new_keys or unlisted[1].startswith("hydra"):
-                        raise
-                    self.new_keys.add(unlisted[1])
-
-    def job_of(self, composed: DictConfig) -> DictConfig:
-        HydraConfig.instance().set_config(composed)
-        return OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+            return self.load_configuration(self.config_name, [*overrides], RunMode.MULTIRUN if sweep else RunMode.RUN)
 
     def resolve(self, composed: DictConfig) -> Config:
-        return finish(self.job_of(composed), composed.hydra.overrides.task, self.config_dirs)
-
-    def hand_to_hydra(self, args: argparse.Namespace, task: Callable[[DictConfig], Any], *more: str) -> None:
-        """Let Hydra's own application serve its flags, or run a sweep of `task`."""
-        os.environ["HYDRA_FULL_ERROR"] = "1"  # or it would print our errors as tracebacks
-        args.config_dir, others = next(iter(self.config_dirs), None), self.config_dirs[1:]
-        search_path = [f"hydra.searchpath=[{','.join(quote(f'file://{each}') for each in others)}]"] if others else []
-        args.overrides = [*self.admitted(args.overrides), *search_path, *more]
-        with explained():
-            _run_hydra(args, get_args_parser(), task, SEARCH_PATH, "config")
+        with isolated(composed):
+            job = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+            return finish(job, overrides_of(composed.hydra), self.config_dirs)
 
 
 def compose(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Config:
@@ -120,7 +80,8 @@ def apply_overrides(config: Config, overrides: Sequence[str], config_dirs: Seque
             if each not in options:
                 value = None if each.is_delete() else each.value()
                 OmegaConf.update(changed, each.key_or_group, value, force_add=True)
-    return finish(changed, overrides, composer.config_dirs)
+    with isolated():
+        return finish(changed, overrides, composer.config_dirs)
 
 
 def finish(job: DictConfig, overrides: Sequence[str], config_dirs: Sequence[str]) -> Config:
@@ -150,13 +111,17 @@ def choices_of(composed_hydra: Any) -> dict[str, Any]:
     return {group: option for group, option in choices.items() if (BUILT_IN / group).parent == BUILT_IN}
 
 
+def overrides_of(composed_hydra: Any) -> list[str]:
+    """As typed: reading them one by one would resolve `${...}`."""
+    return cast(list[str], OmegaConf.to_container(composed_hydra.overrides.task))
+
+
 def parse(overrides: Sequence[str]) -> list[Override]:
-    parser = OverridesParser.create()
     parsed = []
     for override in overrides:
         try:
-            parsed += parser.parse_overrides([override])
-        except (OverrideParseException, RecursionError):
+            parsed.append(parse_override(override))
+        except (HydraException, RecursionError):
             raise UserError(
                 f"Cannot read the override {override!r:.200}. Write key=value, and quote a value that holds commas, "
                 f"brackets or other marks: \"{key_of(override)}='...'\"."

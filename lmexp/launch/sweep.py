@@ -11,11 +11,11 @@ from pathlib import Path
 
 import xxhash
 from filelock import FileLock, Timeout
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from lmexp.config import Config
-from lmexp.config.composition import choices_of, finish, suggestion
+from lmexp.config.composition import choices_of, finish, overrides_of, suggestion
+from lmexp.config.hydra_compat import HydraConfig
 from lmexp.config.keys import is_layout, key_of
 from lmexp.console import say, warn
 from lmexp.errors import UserError
@@ -44,8 +44,8 @@ class Sweep:
     def __call__(self, job: DictConfig) -> float:
         (self.folder / "multirun.yaml").unlink(missing_ok=True)  # Hydra's copy of the config, secrets and all
         hydra = HydraConfig.get()
-        overrides = [each for each in hydra.overrides.task if key_of(each) != "run.dir"]
-        config = self.job_config(job, overrides)
+        overrides = [each for each in overrides_of(hydra) if key_of(each) != "run.dir"]
+        config = self.job_config(finish(job, overrides, self.config_dirs))
         label = self.label(overrides)
         if is_leader():
             say(f"\nJob {hydra.job.num + 1}: {label}")
@@ -63,8 +63,7 @@ class Sweep:
         score = metrics.get(metric)
         return self.worst if score is None or not math.isfinite(score) else score
 
-    def job_config(self, job: DictConfig, overrides: Sequence[str]) -> Config:
-        config = finish(job, overrides, self.config_dirs)
+    def job_config(self, config: Config) -> Config:
         config["run"]["dir"] = None
         if self.side_by_side:
             config["hw"]["devices"] = config["hw"]["devices"] or _fewest_processes(config)

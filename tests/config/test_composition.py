@@ -1,3 +1,5 @@
+import tomllib
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,6 +11,7 @@ from lmexp.config.keys import flatten
 from lmexp.config.schema import INJECTED, check_group, check_plain_keys
 from lmexp.run import Run
 from lmexp.store.files import read_yaml, to_yaml
+from tests.harness import ROOT
 
 OPTIONS = [f"{file.parent.name}={file.stem}" for file in sorted(BUILT_IN.glob("*/*.yaml"))]
 every_recipe = pytest.mark.parametrize("recipe", sorted(BUILT_IN.glob("experiment/*.yaml")), ids=lambda file: file.stem)
@@ -16,8 +19,7 @@ every_recipe = pytest.mark.parametrize("recipe", sorted(BUILT_IN.glob("experimen
 
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_shipped_option_composes_and_fits_its_target(option):
-    composer = Composer()
-    unresolved = OmegaConf.to_container(composer.job_of(composer.with_hydra([option])))
+    unresolved = OmegaConf.to_container(Composer().with_hydra([option])) | {"hydra": None}
     required = [key for key, value in flatten(unresolved).items() if value == "???"]
     config = check_plain_keys(compose([option, *(f"{key}=given" for key in required)]))
     for group in INJECTED:
@@ -80,6 +82,16 @@ def test_text_stays_text(tmp_path_factory, text):
     assert apply_overrides(frozen, [f"run.name={quote(text)}"])["run"] == frozen["run"] | {"name": text}
 
 
-def test_hydra_flags_work(lmexp):
-    assert "lr: 0.5" in lmexp("--cfg", "job", "optimizer.lr=0.5").stdout
-    assert "lmexp resume RUN" in lmexp("--help").stdout
+@pytest.mark.parametrize(
+    ("flags", "printed"),
+    [
+        ("--cfg job optimizer.lr=0.5", "lr: 0.5"),
+        ("--cfg job --resolve -p run.name run.name=${hydra:job.name}", "lmexp\n"),
+        ("--help", "lmexp resume RUN"),
+        ("--hydra-help", "--multirun"),
+        ("--info defaults optimizer=sgd", "optimizer/sgd"),
+        ("--version", f"lmexp {tomllib.loads((ROOT / 'pyproject.toml').read_text())['project']['version']}\n"),
+    ],
+)
+def test_flags_that_only_print(lmexp, flags, printed):
+    assert printed in lmexp(*flags.split()).stdout

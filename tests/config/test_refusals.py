@@ -34,6 +34,7 @@ REFUSALS = {
     "parallel=deepspeed sync=diloco": "sync=none",
     "optimizer=adamw_bf16_sr": "precision=bf16",
     "hydra.run.dir=a": "set run.dir",
+    "--config-path mine": "--config-dir",
     "run=null": "`run` must hold keys",
     "hw.nodes=2": "hw.master_addr",
     "hw=gaudi": "habana_frameworks",

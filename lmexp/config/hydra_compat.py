@@ -1,0 +1,99 @@
+"""The only module that imports Hydra, whose public interface cannot compose without taking over the process."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import IntervalSweep, Override, OverrideType, RangeSweep
+from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime, setup_globals
+from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigSource
+from hydra.types import RunMode
+from hydra.version import VersionBase
+from omegaconf import DictConfig
+from omegaconf.basecontainer import BaseContainer
+
+__all__ = ["HydraConfig", "HydraException", "IntervalSweep", "MissingConfigException", "RangeSweep", "RunMode"]
+
+
+@contextmanager
+def isolated(composed: DictConfig | None = None) -> Iterator[None]:
+    """Set aside the global state of a caller's own Hydra application. `${hydra:...}` then reads `composed`."""
+    Plugins.instance()  # they register themselves only once, so that has to last
+    instances, resolvers, read_header = Singleton._instances, BaseContainer._resolvers, ConfigSource._get_header_dict
+    try:
+        per_application = (HydraConfig, JobRuntime, VersionBase)
+        Singleton._instances = {kind: each for kind, each in instances.items() if kind not in per_application}
+        BaseContainer._resolvers = dict(resolvers)
+        # Hydra takes a byte order mark or `---` for a file's contents, and misses the `# @package` line after it.
+        ConfigSource._get_header_dict = lambda text: read_header(text.removeprefix("\ufeff").removeprefix("---"))  # type: ignore[method-assign, assignment]
+        setup_globals()
+        if composed is not None:
+            HydraConfig.instance().set_config(composed)
+        yield
+    finally:
+        Singleton._instances, BaseContainer._resolvers = instances, resolvers
+        ConfigSource._get_header_dict = staticmethod(read_header)  # type: ignore[method-assign]
+
+
+def parse_override(override: str) -> Override:
+    with isolated():
+        return OverridesParser.create().parse_overrides([override])[0]
+
+
+def grid_of(overrides: list[Override]) -> list[list[str]]:
+    return BasicSweeper.split_arguments(overrides, None)[0]
+
+
+class Loader(ConfigLoaderImpl):
+    """Hydra's flags, sweepers and launchers compose through it too, so that all of them get the same config."""
+
+    def __init__(self, config_dirs: Sequence[str], config_name: str) -> None:
+        self.config_name = config_name
+        search_path = create_config_search_path("pkg://lmexp.conf")
+        for folder in config_dirs:
+            search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
+        super().__init__(search_path)
+
+    def show(self, args: Namespace) -> None:
+        """Serve --help, --hydra-help, --cfg or --info."""
+        with isolated():
+            app = Hydra("lmexp", self)
+            if args.help or args.hydra_help:
+                (app.app_help if args.help else app.hydra_help)(self.config_name, get_args_parser(), args)
+            elif args.cfg:
+                app.show_cfg(self.config_name, args.overrides, args.cfg, args.package, args.resolve)
+            else:
+                app.show_info(args.info, self.config_name, args.overrides)
+
+    def multirun(self, task: Callable[[DictConfig], Any], overrides: list[str]) -> None:
+        with isolated():
+            Hydra("lmexp", self).multirun(self.config_name, task, [*overrides, "hydra.mode=MULTIRUN"])
+
+    def load_configuration(self, config_name: str | None, overrides: list[str], *args: Any, **kwargs: Any) -> Any:
+        with isolated():
+            return super().load_configuration(config_name, overrides, *args, **kwargs)
+
+    def _parse_overrides_and_create_caching_repo(self, config_name: str | None, overrides: list[str]) -> Any:
+        """A key that no YAML lists needs no `+`: it is checked later, against what its component takes."""
+        parsed, repo = super()._parse_overrides_and_create_caching_repo(config_name, overrides)
+        for each in parsed:
+            sets_key = isinstance(each.value(), dict) or not repo.group_exists(each.key_or_group)
+            if sets_key and each.type is OverrideType.CHANGE and not each.is_hydra_override():
+                each.type = OverrideType.FORCE_ADD
+        return parsed, repo
+
+    def _load_single_config(self, default: Any, repo: Any) -> Any:
+        """Hydra would hold a file against any class of the same name, such as "config", in a caller's ConfigStore."""
+        repo.load_config(default.config_path).is_schema_source = True
+        return super()._load_single_config(default, repo)
