@@ -10,6 +10,7 @@ from lmexp.config.composition import Composer, choices_of, explained, suggestion
 from lmexp.config.hydra_compat import RunMode, get_args_parser, isolated
 from lmexp.config.keys import key_of
 from lmexp.errors import UserError
+from lmexp.launch.session import is_leader
 from lmexp.run.opening import Origin
 
 
@@ -24,7 +25,7 @@ def main(argv: list[str]) -> None:
         raise UserError("lmexp chooses its own folders: set run.dir instead of Hydra's.")
     if args.config_path:
         raise UserError("lmexp's own configs cannot be replaced: add your folder to them with --config-dir.")
-    composer = Composer(args.config_dirs, args.config_name or "config")
+    composer = Composer(args.config_dirs, args.config_name or "config", quiet=not is_leader())
     composed = composer.with_hydra(args.overrides, sweep=args.multirun or args.help)
     if args.help or args.hydra_help or args.cfg or args.info:
         with explained():

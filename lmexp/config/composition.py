@@ -23,8 +23,11 @@ from lmexp.config.hydra_compat import (
     parse_override,
 )
 from lmexp.config.keys import ALTERNATIVES, key_of
+from lmexp.config.recipes import fit_to_option
+from lmexp.console import warn
 from lmexp.errors import UserError
 from lmexp.store.files import escape
+from lmexp.store.secrets import redact
 
 Config = dict[str, Any]
 
@@ -35,7 +38,9 @@ SECTIONS = ("run", "train", "model", "data", "hw", "sync", "eval")
 class Composer(Loader):
     """Composes from the built-in groups, and from a user's `--config-dir`."""
 
-    def __init__(self, config_dirs: Sequence[str] = (), config_name: str = "config") -> None:
+    def __init__(self, config_dirs: Sequence[str] = (), config_name: str = "config", quiet: bool = False) -> None:
+        self.quiet = quiet
+        self.notes: list[str] = []  # Hydra composes a sweep's jobs again, so only `with_hydra` prints them
         self.config_dirs = [str(Path(folder).absolute()) for folder in config_dirs]
         for folder in self.config_dirs:
             _check_config_dir(Path(folder))
@@ -44,8 +49,29 @@ class Composer(Loader):
     def with_hydra(self, overrides: Sequence[str], sweep: bool = False) -> DictConfig:
         """Unresolved, and with Hydra's own node."""
         parse(overrides)
+        printed, mode = len(self.notes), RunMode.MULTIRUN if sweep else RunMode.RUN
         with explained():
-            return self.load_configuration(self.config_name, [*overrides], RunMode.MULTIRUN if sweep else RunMode.RUN)
+            composed = self.load_configuration(self.config_name, list(overrides), mode)
+        for note in [] if self.quiet else self.notes[printed:]:
+            warn(redact(note))
+        return composed
+
+    def adjust(self, composed: DictConfig, overrides: list[Override]) -> None:
+        """Swap a recipe's options for those that the overrides choose."""
+        lines = {each.get_key_element(): str(each.input_line) for each in overrides if not each.is_delete()}
+        if not (recipe := lines.pop("experiment", None)):
+            return
+        written_for = self.options_chosen_by([recipe, *(lines[key] for key in lines if key == "hydra.searchpath")])
+        # Without the recipe there may be no place for a group of the user's own.
+        others = [lines[key] for key in lines if is_group(key) or key not in composed.hydra.runtime.choices]
+        options = {each.get_key_element(): each.value() for each in overrides if isinstance(each.value(), str | list)}
+        swapped = [key for key in lines if is_group(key) and key in options and options[key] != written_for.get(key)]
+        if swapped:
+            without_recipe = self.load_configuration(self.config_name, others, RunMode.RUN)
+        for group in swapped:
+            changes = fit_to_option(composed, without_recipe, group, [*self.config_dirs, *composed.run.import_paths])
+            if changes and (note := f"{recipe} was not written for {lines[group]}: {changes}.") not in self.notes:
+                self.notes.append(note)
 
     def resolve(self, composed: DictConfig) -> Config:
         with isolated(composed):
@@ -64,7 +90,7 @@ def apply_overrides(config: Config, overrides: Sequence[str], config_dirs: Seque
     known_dirs = [folder for folder in config["run"]["import_paths"] if Path(folder).is_dir()]
     composer = Composer([*config_dirs, *known_dirs])
     parsed = parse(overrides)
-    options = [each for each in parsed if (BUILT_IN / each.key_or_group).is_dir()]
+    options = [each for each in parsed if is_group(each.key_or_group)]
     if any(each.key_or_group == "experiment" for each in options):
         raise UserError("A frozen config takes no experiment=...: override its keys, or start a new run.")
     if any(each.key_or_group in ("model", "init_from") for each in parsed):
@@ -103,6 +129,10 @@ def finish(job: DictConfig, overrides: Sequence[str], config_dirs: Sequence[str]
     if config_dirs:
         config["run"]["import_paths"] = list(dict.fromkeys([*config_dirs, *config["run"]["import_paths"]]))
     return config
+
+
+def is_group(key: str) -> bool:
+    return (BUILT_IN / key).is_dir() and not key.startswith("hydra")
 
 
 def choices_of(composed_hydra: Any) -> dict[str, Any]:

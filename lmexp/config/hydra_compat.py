@@ -65,6 +65,12 @@ class Loader(ConfigLoaderImpl):
             search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
         super().__init__(search_path)
 
+    def adjust(self, composed: DictConfig, overrides: list[Override]) -> None:
+        """Change the config of a single job, once it is composed."""
+
+    def options_chosen_by(self, overrides: list[str]) -> dict[str, Any]:
+        return self.compute_defaults_list(self.config_name, overrides, RunMode.MULTIRUN).overrides.override_choices
+
     def show(self, args: Namespace) -> None:
         """Serve --help, --hydra-help, --cfg or --info."""
         with isolated():
@@ -80,9 +86,12 @@ class Loader(ConfigLoaderImpl):
         with isolated():
             Hydra("lmexp", self).multirun(self.config_name, task, [*overrides, "hydra.mode=MULTIRUN"])
 
-    def load_configuration(self, config_name: str | None, overrides: list[str], *args: Any, **kwargs: Any) -> Any:
+    def load_configuration(self, config_name: Any, overrides: list[str], run_mode: RunMode, **flags: bool) -> Any:  # type: ignore[override]
         with isolated():
-            return super().load_configuration(config_name, overrides, *args, **kwargs)
+            composed = super().load_configuration(config_name, overrides, run_mode, **flags)
+            if run_mode is RunMode.RUN:
+                self.adjust(composed, [parse_override(each) for each in overrides])
+        return composed
 
     def _parse_overrides_and_create_caching_repo(self, config_name: str | None, overrides: list[str]) -> Any:
         """A key that no YAML lists needs no `+`: it is checked later, against what its component takes."""

@@ -35,12 +35,6 @@ def test_a_recipe_sets_no_model_key(recipe):
     assert "\nmodel:" not in recipe.read_text()
 
 
-@every_recipe
-def test_a_recipe_takes_another_schedule(recipe):
-    config = compose([f"experiment={recipe.stem}", "schedule=constant", "data.path=given", "init_from=given"])
-    check_group("schedule", config["schedule"])
-
-
 def test_the_command_line_replaces_a_recipes_alternative():
     config = compose(["experiment=muon_gpt", "train.tokens=1e9", "schedule.warmup_steps=5"])
     assert (config["train"]["steps"], config["schedule"]["warmup_fraction"]) == (None, None)

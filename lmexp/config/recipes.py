@@ -1,0 +1,45 @@
+"""What is left of a recipe's keys in a group for which the command line chooses another option."""
+
+import sys
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from lmexp.config.keys import flatten
+
+NAMING_KEYS = ("_target_", "path", "name")  # a recipe's value would put its own choice back
+
+
+def fit_to_option(composed: DictConfig, without_recipe: DictConfig, group: str, import_paths: list[str]) -> str:
+    """Drop the recipe's keys that do not fit. Returns what was dropped and kept, in words."""
+    key = group.replace("/", ".")
+    node, own = (OmegaConf.select(config, key) for config in (composed, without_recipe))
+    node, own = (OmegaConf.to_container(each) if OmegaConf.is_config(each) else each for each in (node, own))
+    fitted, is_component = own, isinstance(own, dict) and "_target_" in own
+    if isinstance(node, dict) and isinstance(own, dict):
+        fitted = {name: own[name] for name in node if name in own}
+        for name, value in node.items():
+            if not is_component:  # a list group, in which the recipe may have a component of its own
+                fits = not isinstance(value, dict) or "_target_" in value
+            elif name in own:
+                fits = name not in NAMING_KEYS or own[name] in (None, "???")
+            else:
+                fits = _takes_unlisted(own, name, import_paths)
+            fitted |= {name: value} if fits else {}
+    OmegaConf.update(composed, key, fitted, merge=False, force_add=True)
+    before, after, defaults = (flatten({key: each}) for each in (node, fitted, own))
+    dropped = [name for name in before if name not in after or after[name] != before[name]]
+    kept = [
+        f"{name}={value}" + f" (in place of {defaults.get(name)})" * (defaults.get(name) not in (None, "???"))
+        for name, value in after.items()
+        if is_component and value != defaults.get(name)
+    ]
+    return "; ".join(f"{verb} {', '.join(keys)}" for verb, keys in (("dropped", dropped), ("kept", kept)) if keys)
+
+
+def _takes_unlisted(option: dict[str, Any], name: str, import_paths: list[str]) -> bool:
+    """Our own options list all their arguments, and importing them would load torch before the hardware is set up."""
+    from lmexp.config.components import accepts
+
+    sys.path += [folder for folder in import_paths if folder not in sys.path]
+    return not str(option["_target_"]).startswith("lmexp.") and accepts(option, name)
