@@ -29,6 +29,8 @@ def main() -> None:
     # DeepSpeed's launcher adds --local_rank, which the environment also gives.
     arguments = [each for each in sys.argv[1:] if not each.startswith(("--local_rank=", "--local-rank="))]
     name = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "train"
+    if arguments[:1] in (["-sc"], ["--shell-completion"]):
+        name = "completion"
     if name in TRAINING_COMMANDS:
         outlive_the_reader()
     try:

@@ -23,6 +23,8 @@ def main(argv: list[str]) -> None:
         raise UserError(f"lmexp has no command {word!r}.{suggestion(word, COMMANDS)}")
     if any(key_of(each) in ("hydra.run.dir", "hydra.sweep.dir") for each in args.overrides):
         raise UserError("lmexp chooses its own folders: set run.dir instead of Hydra's.")
+    if args.shell_completion:
+        raise UserError('Give that flag first, as in: eval "$(lmexp -sc install=bash)"')
     if args.config_path:
         raise UserError("lmexp's own configs cannot be replaced: add your folder to them with --config-dir.")
     composer = Composer(args.config_dirs, args.config_name or "config", quiet=not is_leader())

@@ -13,6 +13,8 @@ template: |
   lmexp generate MODEL --prompt TEXT  sample text
   lmexp export RUN OUT                write safetensors, config and tokenizer
   lmexp compare DIR...                compare runs
+  lmexp --version                     print the version
+  eval "$$(lmexp -sc install=bash)"    complete with Tab; or install=zsh
 
   Choose from these groups with group=option:
 
