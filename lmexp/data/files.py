@@ -25,6 +25,7 @@ FORMATS = {
     ".parquet": "parquet",
     ".arrow": "arrow",
     ".bin": "tokens",
+    ".npy": "tokens",
 }
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 CHUNK_CHARS = 2**18

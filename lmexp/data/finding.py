@@ -73,9 +73,10 @@ def _in_folder(folder: Path, key: str, split: str) -> Found:
     names = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207 (this one leaves out hidden files)
     files = sorted(filter(_is_file, (str(folder / name) for name in names)))
     known = [file for file in files if format_of(file)]
+    known = [file for file in known if not file.lower().endswith(".npy")] or known  # beside others, often an index
     if not known:
         raise UserError(f"{key}: {folder} has no file ending in {', '.join(FORMATS)}. Name others by a glob.")
-    return Found(known, [file for file in files if not format_of(file)])
+    return Found(known, sorted(set(files) - set(known)))
 
 
 def hub_files(name: str, key: str, split: str, subset: str | None, revision: str | None, download: bool) -> list[str]:

@@ -1,8 +1,11 @@
 """`data=tokens`: ids that were tokenized elsewhere, as binary shards or as rows."""
 
+import io
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, Literal
 
 import numpy as np
@@ -23,13 +26,14 @@ from lmexp.errors import UserError
 
 LLMC_DTYPES = {20240520: "uint16", 20240801: "uint32"}  # by the first number of the header
 LLMC_HEADER_BYTES = 1024
+LARGEST_VOCABULARY = 2**20
 
 
 @dataclass(kw_only=True)
 class Tokens(FileSource):
-    """`.bin` shards are joined and cut like text. Rows with `token_ids` or `input_ids` train as they are."""
+    """`.bin` and `.npy` shards are joined and cut like text. Rows with `token_ids` or `input_ids` train as they are."""
 
-    dtype: Literal["uint16", "uint32"] | None = None
+    dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
     seq_len: SeqLen | None = 1024
     isolate_documents: bool = False
 
@@ -74,7 +78,7 @@ def _corpus(files: Sequence[str], dtype: str, guessed: bool) -> Corpus:
     arrays = [_shard(file, dtype, guessed) for file in files]
     watches = {array.watch.file: array.watch for array in arrays}
     key = ("shards", files_digest(files, watches.__getitem__), [array.dtype.name for array in arrays])
-    largest = cached(key, lambda _: {"largest_id": max(array.max() for array in arrays)}).summary
+    largest = cached(key, lambda _: {"largest_id": max(map(_largest_id, arrays))}).summary
     return Corpus(arrays, largest | {"tokens": sum(map(len, arrays)), "digest": digest(key)})
 
 
@@ -84,24 +88,60 @@ def _shard(file: str, dtype: str, guessed: bool) -> FileArray:
     with open_bytes(file) as stream:
         start = stream.read(2**16)
     size, offset = Path(file).stat().st_size, 0
-    if start.startswith((b"\x93NUMPY", b"PK\x03\x04")):
-        raise UserError(f"{file} was saved by NumPy or torch, with a header: write it with `array.tofile`.")
-    if (magic := int.from_bytes(start[:4], "little")) in LLMC_DTYPES:
+    if start.startswith(b"PK\x03\x04"):
+        raise UserError(f"{file} is an archive of NumPy's or torch's: save one array with `numpy.save`.")
+    if start.startswith(b"\x93NUMPY"):
+        dtype, offset, count = _npy_header(file, start)
+    elif (magic := int.from_bytes(start[:4], "little")) in LLMC_DTYPES:
         dtype, offset, count = LLMC_DTYPES[magic], LLMC_HEADER_BYTES, int.from_bytes(start[8:12], "little")
-        if size != offset + count * np.dtype(dtype).itemsize:
-            raise UserError(f"{file} does not hold the {count:,} tokens that its header names: copy it again.")
     elif size % np.dtype(dtype).itemsize:
         raise UserError(f"{file} is not a whole number of {dtype} ids: check data.dtype, or copy it again.")
-    elif guessed and dtype == "uint16" and _looks_like_uint32(start):
-        raise UserError(f"{file} looks like uint32, since every second uint16 is near 0: set data.dtype.")
+    elif (likely := _likely_dtype(start, dtype, guessed)) != dtype:
+        raise UserError(f"{file} looks like {likely} ids, and not like {dtype}: set data.dtype={likely}.")
+    if offset and size != offset + count * np.dtype(dtype).itemsize:
+        raise UserError(f"{file} does not hold the {count:,} tokens that its header names: copy it again.")
     if size == offset:
         raise no_data([file])
     return FileArray(watched(file), dtype, offset)
 
 
-def _looks_like_uint32(start: bytes) -> bool:
-    halves = np.frombuffer(start, np.uint16)
-    return len(halves) >= 16 and halves[1::2].max() < 4 <= halves[::2].max()
+def _npy_header(file: str, start: bytes) -> tuple[str, int, int]:
+    """The type of the ids, their offset and their number. The rows of a matrix are joined."""
+    header, npy = io.BytesIO(start), np.lib.format
+    try:
+        read = npy.read_array_header_1_0 if npy.read_magic(header) == (1, 0) else npy.read_array_header_2_0
+        shape, by_column, dtype = read(header)
+    except (ValueError, TokenError):
+        raise UserError(f"{file} has a damaged NumPy header: copy it again.") from None
+    if dtype.kind not in "iu":
+        raise UserError(f"{file} holds {dtype.name} values, and not one array of whole numbers.")
+    if by_column:
+        raise UserError(f"{file} is stored column by column: save `numpy.ascontiguousarray` of it.")
+    return dtype.str, header.tell(), math.prod(shape)
+
+
+def _likely_dtype(start: bytes, dtype: str, guessed: bool) -> str:
+    """Ids that are read too narrow alternate with their upper halves, and two that are read as one are huge."""
+    halves, words = (np.frombuffer(start[: len(start) // 8 * 8], kind) for kind in (np.uint16, np.uint32))
+    if len(halves) < 16:
+        return dtype
+    if words[::2].any() and not words[1::2].any():
+        return "int64"
+    if dtype == "uint16":
+        return "uint32" if halves[1::2].max() < (4 if guessed else 1) <= halves[::2].max() else dtype
+    if np.median(np.frombuffer(start, dtype).astype(float)) < LARGEST_VOCABULARY:
+        return dtype
+    return "uint32" if np.median(words.astype(float)) < LARGEST_VOCABULARY else "uint16"
+
+
+def _largest_id(array: FileArray) -> int:
+    largest = 0
+    for start in range(0, len(array), 2**22):
+        ids = array[start : start + 2**22]
+        if ids.min() < 0:
+            raise UserError(f"{array.watch.file} holds {ids.min()}, which is no token id.")
+        largest = max(largest, int(ids.max()))
+    return largest
 
 
 def _stored_rows(files: Sequence[str]) -> StoredSequences:

@@ -72,6 +72,3 @@ class FileArray:
         if len(unread):
             raise self.watch.changed()
         return values
-
-    def max(self) -> int:
-        return max(int(self[start : start + 2**22].max()) for start in range(0, len(self), 2**22))

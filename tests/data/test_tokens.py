@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pytest
 
@@ -13,11 +15,18 @@ def llmc(ids, count=None):
     return np.array([20240520, 1, count or len(ids), *[0] * 253], np.int32).tobytes() + ids.astype(np.uint16).tobytes()
 
 
+def npy(ids):
+    np.save(file := io.BytesIO(), ids)
+    return file.getvalue()
+
+
 @pytest.mark.parametrize(
     ("encode", "dtype"),
     [
         (lambda ids: ids.astype(np.uint16).tobytes(), None),
         (lambda ids: ids.astype(np.uint32).tobytes(), "uint32"),
+        (lambda ids: ids.astype(np.int32).tobytes(), "int32"),
+        (lambda ids: ids.astype(np.int64).tobytes(), "int64"),
         (llmc, None),
     ],
 )
@@ -36,15 +45,49 @@ def test_shards_are_joined(encode, dtype, tmp_path):
         (b"abc", "not a whole number"),
         (llmc(IDS, count=500), "500 tokens"),
         (b"", "is empty"),
-        (b"\x93NUMPY\1\0", "saved by NumPy"),
+        (b"\x93NUMPY\1\0", "damaged NumPy header"),
+        (npy(IDS)[:-8], "100 tokens"),
+        (npy(IDS / 2), "float64 values"),
+        (npy(np.array([[1], [2, 3]], object)), "object values"),
+        (npy(IDS.reshape(10, 10).T), "column by column"),
+        (npy(np.append(IDS, IGNORED)), "holds -100"),
+        (b"PK\3\4", "archive"),
         (b"<html>Not found</html>", "HTML"),
     ],
-    ids=range(6),
+    ids=range(12),
 )
 def test_a_shard_that_would_be_misread_is_refused(contents, cause, tmp_path):
     (tmp_path / "a.bin").write_bytes(contents)
     with pytest.raises(UserError, match=cause):
         Tokens(path=str(tmp_path / "a.bin")).load(Bytes())
+
+
+@pytest.mark.parametrize("stored", [IDS, IDS.astype(np.uint8), IDS.astype(">i4"), IDS.reshape(10, 10)])
+def test_a_numpy_file_names_its_own_type(stored, tmp_path):
+    (tmp_path / "a.NPY").write_bytes(npy(stored))
+    assert joined(Tokens(path=str(tmp_path), seq_len=8, val_fraction=0).load(Bytes()).train) == IDS.tolist()
+
+
+def test_a_numpy_file_beside_other_data_is_left_out_with_a_word(tmp_path):
+    IDS.astype(np.uint16).tofile(tmp_path / "a.bin")
+    np.save(tmp_path / "offsets.npy", [0, 50])
+    dataset = Tokens(path=str(tmp_path), seq_len=8, val_fraction=0).load(Bytes())
+    assert joined(dataset.train) == IDS.tolist() and "offsets.npy" in dataset.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("stored", "given"),
+    [(stored, given) for stored in ("uint16", "uint32", "int64") for given in ("uint16", "uint32", "int64")]
+    + [("int64", None), ("int64", "int32"), ("uint16", "int32")],
+)
+def test_ids_of_another_width_name_their_type(stored, given, tmp_path):
+    IDS.astype(stored).tofile(tmp_path / "a.bin")
+    source = Tokens(path=str(tmp_path), dtype=given, seq_len=8, val_fraction=0)
+    if stored == given:
+        assert joined(source.load(Bytes()).train) == IDS.tolist()
+    else:
+        with pytest.raises(UserError, match=f"set data.dtype={stored}"):
+            source.load(Bytes())
 
 
 @pytest.mark.parametrize("column", ["token_ids", "input_ids"])
