@@ -2,6 +2,7 @@ piqa:
   _target_: lmexp.evals.Piqa
   every: 500 # steps; null for only after the last one
   path: null # a file, folder, glob or hub name; null for baber/piqa
+  labels: null # a file with a label on each line, if the questions have none
   split: validation # of a hub or saved data set
   window: null # tokens that the model sees at once; null for its context
   limit: null # questions; null for all

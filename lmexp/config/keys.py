@@ -22,7 +22,11 @@ def key_of(override: str) -> str:
 
 
 def is_path(key: str) -> bool:
-    return key.endswith((".path", "_path")) or key in ("init_from", "fork_from", "tokenizer.name")
+    return key.endswith((".path", "_path", "piqa.labels", "hellaswag.labels")) or key in (
+        "init_from",
+        "fork_from",
+        "tokenizer.name",
+    )
 
 
 def is_layout(key: str) -> bool:

@@ -12,7 +12,8 @@ import numpy as np
 from pydantic import PositiveInt
 
 from lmexp.contracts import Metrics, Row, Scorer, Tokenizer
-from lmexp.data import read_records
+from lmexp.data import Record, read_records
+from lmexp.data.readers import read_text
 from lmexp.errors import UserError
 from lmexp.evals.questions import ArcFields, Fields, HellaSwagFields, PiqaFields, Question
 from lmexp.evals.windows import Windows, choose_window, encode
@@ -41,12 +42,17 @@ class MultipleChoice:
         window: PositiveInt | None = None,
         limit: PositiveInt | None = None,
         answers_file: str | None = None,
+        labels: str | None = None,
     ) -> None:
         key = f"eval.{self.name}"
         window = choose_window(window, context_length, seq_len, key)
         path, subset, default_split = self.hub if path is None else (path, None, self.hub.split)
         self.answers_file = _checked_output(answers_file, f"{key}.answers_file") if answers_file else None
         records = read_records(path, key=f"{key}.path", split=split or default_split, subset=subset)
+        if labels is not None:
+            if "label" not in self.fields.model_fields:
+                raise UserError(f"{key}.labels cannot be used: each of these questions names its own answer.")
+            records = _labelled(list(records), labels, f"{key}.labels")
 
         self.questions: list[Question] = []
         self.rows: list[Row] = []
@@ -101,6 +107,19 @@ class Piqa(MultipleChoice):
     name = "piqa"
     hub = HubSplit("baber/piqa", None, "validation")  # the authors' copy needs a loading script
     fields = PiqaFields
+
+
+def _labelled(records: list[Record], file: str, key: str) -> Iterator[Record]:
+    """The records with the labels of a second file, which has one on each line."""
+    lines = enumerate(read_text(file, key=key).split("\n"), 1)
+    labels = [(f"{file}:{number}", line.strip()) for number, line in lines if line.strip()]
+    for where, label in labels:
+        if not label.isdecimal():
+            raise UserError(f"{where}: {label!r:.40} is no label. Each line holds the right choice's number, from 0.")
+    if len(labels) != len(records):
+        raise UserError(f"{key}: {file} has {len(labels):,} labels for {len(records):,} questions.")
+    for record, (where, label) in zip(records, labels, strict=True):
+        yield Record(f"{record.where} with {where}", record.fields | {"label": label})
 
 
 def _answer(question: Question, totals: np.ndarray) -> dict[str, Any]:

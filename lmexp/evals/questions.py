@@ -19,8 +19,11 @@ class Fields(BaseModel, coerce_numbers_to_str=True):
 
     @classmethod
     def read(cls, record: Record) -> Question:
+        fixes = {"label": "If the labels are in a file of their own, name it as this eval's `labels`."}
         try:
-            question = cls(**{name: record.require(name) for name in cls.model_fields}).as_question()
+            question = cls(
+                **{name: record.require(name, fixes.get(name, "")) for name in cls.model_fields}
+            ).as_question()
         except ValidationError as error:
             fault = error.errors()[0]
             field = ".".join(map(str, fault["loc"]))

@@ -137,3 +137,30 @@ def test_without_a_path_it_reads_the_split_that_is_published(write_rows, monkeyp
 
     monkeypatch.setattr("lmexp.data.finding.hub_files", hub_files)
     assert len(build(task, None).rows) > 0
+
+
+UNLABELLED = {key: value for key, value in PIQA.items() if key != "label"}
+
+
+@pytest.mark.parametrize("content", ["1\n0\n1\n", "\ufeff1\r\n 0 \r\n\r\n1"])
+def test_labels_may_be_in_a_file_of_their_own(write_rows, tmp_path, content):
+    (tmp_path / "labels.lst").write_bytes(content.encode())
+    task = build(Piqa, write_rows(*[UNLABELLED] * 3), labels=str(tmp_path / "labels.lst"), limit=2)
+    assert [question.answer for question in task.questions] == [1, 0]
+    with pytest.raises(UserError, match="`labels`"):
+        build(Piqa, write_rows(UNLABELLED))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("0", "1 labels for 2 questions"),
+        ("0\n1\n0", "3 labels for 2 questions"),
+        ("label\n0\n1", "labels.lst:1: 'label' is no label"),
+        ("2\n1", "labels.lst:1: label is 2"),
+    ],
+)
+def test_labels_that_do_not_fit_the_questions_are_refused(write_rows, tmp_path, content, cause):
+    (tmp_path / "labels.lst").write_text(content)
+    with pytest.raises(UserError, match=cause):
+        build(Piqa, write_rows(UNLABELLED, UNLABELLED), labels=str(tmp_path / "labels.lst"), limit=1)
