@@ -19,6 +19,7 @@ def scorer(
     tokens_per_batch: int,
     between_batches: Callable[[], None],
     round_lengths: bool = False,
+    needs_positions: bool = False,
 ) -> Scorer:
     """Deal rows to the ranks and collect their scores.
 
@@ -32,7 +33,7 @@ def scorer(
 
     def score(rows: Sequence[Row]) -> np.ndarray:
         lengths = np.zeros(len(rows), np.int64)
-        isolated = False
+        isolated = needs_positions
         for index, row in enumerate(rows):
             lengths[index] = row.tokens
             isolated = isolated or not row.positions[1 : row.tokens].all()

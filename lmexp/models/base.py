@@ -26,11 +26,13 @@ class LanguageModel(nn.Module):
     vocab_size: int
     context_length: int | None = None  # None where positions have no limit
     trained_length: int | None = None  # without a limit, how far back generation looks
+    needs_positions = False  # even in rows of one document, to tell where the padding begins
     # Given the model, opens the weights that it starts from instead of drawn ones.
     open_pretrained: Callable[[Any], Weights] | None = None
     resolved_config: Mapping[str, Any] = MappingProxyType({})  # what the constructor derived; frozen with the config
     # The name that it was released under.
     settled = property(lambda self: self.resolved_config, lambda self, keys: setattr(self, "resolved_config", keys))
+    pretrained_from: tuple[str, str | None] | None = None  # their hub name or folder, and revision
 
     def forward(
         self, inputs: Tensor, positions: Tensor | None = None, targets: Tensor | None = None, per_row: bool = False

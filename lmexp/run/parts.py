@@ -99,7 +99,7 @@ class Run:
 
     @property
     def isolated(self) -> bool:
-        return self.dataset.isolated
+        return self.dataset.isolated or self.model.needs_positions
 
     @property
     def vocab_size(self) -> int:

@@ -43,7 +43,7 @@ def train(attempt: Attempt) -> dict[str, Any]:
     recorder = Recorder(run, folder, leader)
     loop = _assemble_loop(attempt, start, recorder.log)
     rows = batches(
-        run.dataset,
+        replace(run.dataset, isolated=run.isolated),
         start.cursor,
         batch_size=run.config["train"]["batch_size"],
         share=loop.strategy.share,
@@ -125,6 +125,7 @@ def _scorer(run: Run, strategy: Strategy, between_batches: Callable[[], None]) -
         strategy,
         static_length=run.seq_len if run.hardware.static_shapes else None,
         round_lengths=run.hardware.rounds_shapes,
+        needs_positions=run.model.needs_positions,
         tokens_per_batch=max(strategy.micro_batch_size * run.seq_len, EVAL_TOKENS_PER_BATCH),
         between_batches=between_batches,
     )

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from lmexp.errors import UserError
 from lmexp.models.base import LanguageModel
+from lmexp.models.hub.dynamic_rope import scale_by_document, unscaled_length
 from lmexp.models.hub.library import load_modeling_code
 from lmexp.models.loss import chunked_loss
 
@@ -34,6 +35,8 @@ class Wrapped(LanguageModel):
         self.trained_length = getattr(text, "max_position_embeddings", None)
         self.context_length = None if hasattr(text, "rope_parameters") else self.trained_length
         self.packs = text.model_type in ISOLATES_BY_POSITION and not self.transformer.is_custom_code()
+        self.unscaled_length = unscaled_length(text)
+        self.needs_positions = bool(self.unscaled_length) and scale_by_document(self.transformer)
         self.constants = self._freeze_stored_buffers()
 
     def _freeze_stored_buffers(self) -> dict[str, Tensor]:
@@ -52,6 +55,12 @@ class Wrapped(LanguageModel):
     def forward(
         self, inputs: Tensor, positions: Tensor | None = None, targets: Tensor | None = None, per_row: bool = False
     ) -> Tensor:
+        if self.unscaled_length and not self.needs_positions and inputs.size(1) > self.unscaled_length:
+            raise UserError(
+                f"Beyond {self.unscaled_length} tokens this model's code scales RoPE by the batch's length, so padding "
+                f"would change the loss. Keep data.seq_len and each eval's window at {self.unscaled_length} or less"
+                + (", or set model.trust_remote_code=false." if self.trust_remote_code else ".")
+            )
         # With a cache, transformers would ignore the document boundaries.
         if positions is None:
             logits = self.transformer(input_ids=inputs, use_cache=False).logits
@@ -71,12 +80,17 @@ class Wrapped(LanguageModel):
         offset = torch.arange(len(document), device=inputs.device) - starts.flatten().nonzero()[document, 0]
         rows = inputs.new_zeros(int(document[-1]) + 1, int(offset.max()) + 1)
         rows[document, offset] = inputs.flatten()
-        logits = self.transformer(input_ids=rows, use_cache=False).logits
+        lengths = {}
+        if self.needs_positions:  # padding, at position 0, then adds nothing to a document's length
+            lengths["position_ids"] = torch.zeros_like(rows).index_put_((document, offset), offset)
+        logits = self.transformer(input_ids=rows, use_cache=False, **lengths).logits
         return logits[document, offset].unflatten(0, inputs.shape)
 
     def next_logits(self, input_ids: Tensor, cache: dict) -> Tensor:
         if not self.packs:  # the others' caches take too many forms
             return super().next_logits(input_ids, cache)
+        if input_ids.size(1) - 1 == self.unscaled_length:  # the cached keys were rotated at the other frequencies
+            cache.clear()
         new_ids = input_ids[:, -1:] if cache else input_ids
         output = self.transformer(input_ids=new_ids, use_cache=True, logits_to_keep=1, **cache)
         cache["cache"] = output.cache
