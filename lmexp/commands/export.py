@@ -7,10 +7,12 @@ from pathlib import Path
 from lmexp.commands.common import add_json, add_overrides, parser, print_json, stdout_reserved
 from lmexp.console import say
 from lmexp.errors import UserError
+from lmexp.run.companions import companions_of
 from lmexp.run.evaluation import Evaluation
 from lmexp.run.exports import CODE, write_own_model
 from lmexp.run.loading import model_config
-from lmexp.store import find_checkpoint
+from lmexp.run.own_code import trained_code
+from lmexp.store import RunFolder, find_checkpoint
 
 
 def main(argv: list[str]) -> None:
@@ -26,21 +28,24 @@ def main(argv: list[str]) -> None:
     if checkpoint is None:
         raise UserError(f"{args.run} is not a run folder: give the folder that training wrote.")
     with stdout_reserved():
-        config = model_config(str(checkpoint.path), ["eval=none", "hw=cpu", *args.overrides], None, args.config_dirs)
+        folder = RunFolder(checkpoint.run_path)
+        config_dirs = args.config_dirs or trained_code(folder, checkpoint.step)
+        config = model_config(str(checkpoint.path), ["eval=none", "hw=cpu", *args.overrides], None, config_dirs)
         run = Evaluation(copy.deepcopy(config))
         import torch
 
         from lmexp.models import export_model
 
-        model, weights, note = run.model, checkpoint.tensors.under("model/"), None
+        weights, note = checkpoint.tensors.under("model/"), None
         if run.quantize:
-            plain_weights, note = run.quantize.export(model, weights)
+            plain_weights, note = run.quantize.export(run.model, weights)
             if plain_weights is not None:
-                model, weights = Evaluation(config | {"quantize": None}).model, plain_weights
+                run, weights = Evaluation(config | {"quantize": None}), plain_weights
         dtype = args.dtype and getattr(torch, args.dtype)
-        exported = export_model(model, weights, run.tokenizer, args.out.expanduser(), dtype)
+        companions = companions_of(run, folder)
+        exported = export_model(run.model, weights, run.tokenizer, args.out.expanduser(), dtype, companions)
         if not exported.self_contained:
-            write_own_model(run, args.out.expanduser())
+            write_own_model(run, weights, args.out.expanduser())
     if args.json:
         print_json({"path": str(args.out), "step": checkpoint.step, "note": note} | exported._asdict())
         return

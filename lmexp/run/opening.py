@@ -15,6 +15,7 @@ from lmexp.config import stored
 from lmexp.config.keys import key_of
 from lmexp.console import abbreviate, warn
 from lmexp.errors import UserError
+from lmexp.run.companions import keep_companions
 from lmexp.run.limits import check_weights_fit
 from lmexp.run.own_code import warn_of_changed_code
 from lmexp.run.parts import Run
@@ -157,6 +158,7 @@ def _record_attempt(run: Run, folder: RunFolder, origin: Origin, start: Start) -
         with writing(folder.tokenizer_path):
             folder.tokenizer_path.mkdir(exist_ok=True)
             run.tokenizer.save(folder.tokenizer_path)
+        keep_companions(run, folder)
     write_copy(sources, copy_path(folder.path, checksums_of(sources)))
     folder.write_config(run.config)
 

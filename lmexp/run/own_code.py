@@ -30,6 +30,17 @@ def runnable_config(folder: RunFolder, config_dirs: Sequence[str], step: int | N
     return config
 
 
+def trained_code(folder: RunFolder, step: int | None) -> list[str]:
+    """The run's copy of the user's files, as a config folder, if they have been edited since."""
+    recorded = folder.own_code(step)
+    copy = copy_path(folder.path.absolute(), recorded)
+    edited = [name for name, checksum in _present(folder.config, recorded).items() if checksum != recorded[name]]
+    if not (edited and copy.is_dir()):
+        return []
+    warn_once(f"Using the run's copy of your code in {copy}, since these files have changed: {', '.join(edited)}.")
+    return [str(copy)]
+
+
 def warn_of_changed_code(config: Config, folder: RunFolder, step: int | None = None) -> None:
     recorded = folder.own_code(step)
     present = _present(config, recorded)

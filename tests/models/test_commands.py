@@ -1,5 +1,6 @@
 """`lmexp export`, `lmexp generate` and `model=hf`, through the real command."""
 
+import json
 import shutil
 from functools import partial
 
@@ -88,6 +89,27 @@ def test_a_wrapped_model_is_tuned_on_chats_then_resumed_and_exported_without_its
     )
     reply = model.generate(**prompt, max_new_tokens=20)[0, prompt["input_ids"].size(1) :]
     assert tokenizer.decode(reply) == "Yes<|im_end|>"
+    assert model.generation_config.eos_token_id[-1] == 2  # the original's
+
+
+def test_the_sources_companion_files_reach_the_export_of_a_later_run(lmexp, train, tmp_path):
+    from transformers import GenerationConfig
+
+    transformers_model("llama", tmp_path / "base")
+    Bytes().save(tmp_path / "base")
+    settings = {"do_sample": True, "temperature": 0.3, "eos_token_id": [10]}
+    (tmp_path / "base/generation_config.json").write_text(json.dumps(settings))
+    (tmp_path / "base/LICENSE.txt").write_text("Be kind.")
+    train(*SMALL, "model.kv_heads=2", "model.mlp_width=48", "model.vocab_size=260", "init_from=base")
+    shutil.rmtree(tmp_path / "base")
+    lmexp("fork", "run", "train.steps=3", "run.dir=fork")
+    shutil.rmtree(tmp_path / "run")
+    train(*SMALL, "model.kv_heads=2", "model.mlp_width=48", "model.vocab_size=260", "init_from=fork")
+    shutil.rmtree(tmp_path / "fork")
+    lmexp("export", "run", "out")
+    loaded = GenerationConfig.from_pretrained(tmp_path / "out")
+    assert (loaded.temperature, loaded.eos_token_id) == (0.3, [256, 10])
+    assert (tmp_path / "out/LICENSE.txt").read_text() == "Be kind."
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,17 @@
 import json
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from lmexp.data import Bytes
+from lmexp.data import Bytes, Chars, load_tokenizer
 from lmexp.errors import RunError, UserError
 from lmexp.models import Decoder, export_model, materialise, open_weights, starting_weights
+from lmexp.models.hub.checks import streamed_logits
+from lmexp.models.hub.companions import generation_config, read_companions
+from lmexp.models.hub.repository import Repository
 from tests.models.helpers import (
     GPT2,
     SHAPES,
@@ -126,3 +131,104 @@ def test_a_failed_export_leaves_nothing_that_looks_whole(tmp_path, monkeypatch):
     with pytest.raises(RunError, match="No space left"):
         export(decoder(), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+class LowRank(torch.nn.Linear):
+    def __init__(self, width):
+        super().__init__(width, width, bias=False)
+        self.down = torch.nn.Parameter(torch.ones(width, 1))
+
+    def forward(self, inputs):
+        return super().forward(inputs) + inputs @ self.down
+
+
+def swap_layer(model):
+    model.blocks["1"].attention.q = LowRank(32)
+
+
+def add_hook(model):
+    model.block_modules()[1].register_forward_hook(lambda _, __, hidden: hidden * torch.linspace(1, 1.01, 32))
+
+
+def change_option(model):
+    model.blocks["0"].mlp.activation = torch.tanh
+
+
+def tie_blocks(model):
+    model.blocks["1"].mlp = model.blocks["0"].mlp
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["llama", "gpt2", "vanilla"])
+@pytest.mark.parametrize("change", [swap_layer, add_hook, change_option, tie_blocks])
+def test_a_changed_decoder_is_not_passed_off_as_a_stock_one(tmp_path, shape, change):
+    model, again = decoder(**SHAPES[shape]), meta_decoder(**SHAPES[shape])
+    for each in (model, again):
+        change(each)
+    assert export(model, tmp_path) == (None, False)
+    materialise(again, starting_weights(again, 0, open_weights(tmp_path, again)))
+    assert again(token_ids()).equal(model(token_ids()))
+
+
+@pytest.mark.slow
+def test_a_hook_on_a_hub_model_matters_only_if_it_changes_the_logits(tmp_path):
+    transformers_model("gemma", tmp_path / "in")
+    model = load_hf(tmp_path / "in")
+    model.block_modules()[0].register_forward_hook(lambda *_: None)
+    assert export(model, tmp_path / "watched").architecture == "GemmaForCausalLM"
+    add_hook(model)
+    assert export(model, tmp_path / "changed") == (None, False)
+
+
+def test_the_check_holds_two_weights_at_most():
+    model, alive, most = decoder(), weakref.WeakSet(), []
+
+    class Watched(Tensors):
+        def read(self, name):
+            alive.add((weight := super().read(name).clone()).untyped_storage())
+            most.append(len(alive))
+            return weight
+
+    logits = streamed_logits(meta_decoder(), Watched(model.named_parameters()), token_ids(), torch.float32)
+    torch.testing.assert_close(logits, model(token_ids()))
+    assert max(most) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trust", [False, True])
+@pytest.mark.parametrize("tokenizer", [Bytes(), Chars("cafe\u0301 12")], ids=["bytes", "chars"])
+def test_a_qwen2_export_splits_text_as_the_run_did(tmp_path, tokenizer, trust):
+    from transformers import AutoTokenizer
+
+    model, text = decoder(bias="qkv"), "cafe\u0301 12"
+    export_model(model, Tensors(model.named_parameters()), tokenizer, tmp_path)
+    loaded = AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=trust)
+    assert (
+        loaded.encode(text)
+        == tokenizer.encode([text])[0].tolist()
+        == load_tokenizer(tmp_path).encode([text])[0].tolist()
+    )
+
+
+@pytest.mark.slow
+def test_a_tokenizer_that_transformers_would_misread_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(Bytes, "encode", lambda _, texts: [np.zeros(3, int) for _ in texts])
+    with pytest.raises(UserError, match="into other tokens"):
+        export(decoder(), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("files", "same_tokenizer", "expected"),
+    [
+        ({"generation_config.json": {"eos_token_id": [7, 256], "top_p": 0.5}}, True, [256, 7]),
+        ({"generation_config.json": {"eos_token_id": 7, "top_p": 0.5, "suppress_tokens": [1]}}, False, 256),
+        ({"config.json": {"eos_token_id": 0}}, True, [256, 0]),
+    ],
+)
+def test_the_sources_stop_tokens_follow_the_runs(tmp_path, files, same_tokenizer, expected):
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content), encoding="utf-8-sig")
+    merged = generation_config(read_companions(Repository(str(tmp_path)), same_tokenizer), Bytes())
+    sampling = {"top_p": 0.5} if "generation_config.json" in files else {}
+    assert merged == {"bos_token_id": 256, "eos_token_id": expected} | sampling

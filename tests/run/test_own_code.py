@@ -11,6 +11,9 @@ from tests.harness import Command
 FILES = {
     "model/mine.yaml": "_target_: research.models.Scaled\nwidth: 16",
     "model/made.yaml": "_target_: research.models.make\nmlp_width: 8",
+    "model/file.yaml": "_target_: research.models.hooked\nshift: pathlib.Path(__file__).with_name('a').stat().st_size",
+    "model/random.yaml": "_target_: research.models.hooked\nshift: torch.rand(16)",
+    "research/a": "data",
     "research/__init__.py": "",
     "research/models.py": """
 from lmexp.models import Decoder
@@ -27,6 +30,12 @@ class Scaled(Decoder):
 
 def make(vocab_size: int, mlp_width: int):
     return Decoder(vocab_size=vocab_size, width=16, layers=1, heads=2, mlp_width=2 * mlp_width)
+
+def hooked(vocab_size: int, shift: str):
+    import pathlib, torch
+    model, value = make(vocab_size, 8), eval(shift)
+    model.blocks["0"].register_forward_hook(lambda _, __, hidden: hidden + value)
+    return model
 """,
     "research/layers/scale.py": "SCALE = 1.0",
     "plot.py": "print('no part of the experiment')",
@@ -91,13 +100,23 @@ def test_a_sweep_widened_after_an_edit_is_not_pooled(lmexp, command):
 
 def test_an_export_of_ones_own_class_generates_once_its_code_is_named(lmexp, command):
     lmexp(*command, "run.dir=run")
-    printed = re.search("`lmexp (generate .*)`", lmexp("export", "run", "out").stdout)[1].split()
     expected = lmexp("generate", "run", "--max-tokens", 8).stdout
+    edit(lmexp)
+    printed = re.search("`lmexp (generate .*)`", lmexp("export", "run", "out").stdout)[1].split()
+    (lmexp.folder / "own/research/layers/scale.py").write_text(FILES["research/layers/scale.py"])
     assert "--config-dir out/code" in lmexp("generate", "out", status=2).stderr
     assert lmexp("generate", "out", "--config-dir", "own", "--max-tokens", 8).stdout == expected
     assert "that of the default data" in lmexp("eval", "out", "--config-dir", "own", "eval.loss.limit=1").stderr
     shutil.rmtree(lmexp.folder / "own")
     assert lmexp(*printed, "--max-tokens", 8).stdout == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "cause"), [("random", "other logits each time"), ("file", "FileNotFoundError")])
+def test_an_export_that_would_not_be_the_trained_model_is_refused(lmexp, command, model, cause):
+    lmexp(*command, f"model={model}", "run.dir=run")
+    assert cause in lmexp("export", "run", "out", status=2).stderr
+    assert not (lmexp.folder / "out").exists()
 
 
 def test_a_function_that_returns_a_decoder_resumes_generates_and_exports(lmexp, command):

@@ -5,6 +5,7 @@ import json
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +19,13 @@ from lmexp.errors import RunError, UserError
 from lmexp.models.base import LanguageModel, meta_parameters
 from lmexp.models.decoder import Decoder
 from lmexp.models.hub import configs
+from lmexp.models.hub.checkpoints import open_weights
+from lmexp.models.hub.checks import check_tokenizer, same_logits, sample_ids, streamed_logits
+from lmexp.models.hub.companions import GENERATION_CONFIG, Companions, generation_config
 from lmexp.models.hub.conversions import stored_form
+from lmexp.models.hub.model import hugging_face
 from lmexp.models.hub.names import Format, place
+from lmexp.models.hub.repository import Repository
 from lmexp.models.hub.wrapped import Wrapped
 from lmexp.models.weights import check_names, check_shapes
 
@@ -34,66 +40,120 @@ class Exported(NamedTuple):
 
 
 def export_model(
-    model: LanguageModel, weights: Weights, tokenizer: Tokenizer, folder: Path, dtype: torch.dtype | None = None
+    model: LanguageModel,
+    weights: Weights,
+    tokenizer: Tokenizer,
+    folder: Path,
+    dtype: torch.dtype | None = None,
+    companions: Companions | None = None,
 ) -> Exported:
-    """`model` gives only the shape, and may be on the meta device. `dtype` defaults to the weights'."""
+    """`model` may be on the meta device. `dtype` defaults to the weights'.
+
+    A class is claimed only if it gives `model`'s logits from the files, since a user's code may have changed `model`.
+    """
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already holds something: export to a new or empty folder.")
-    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    shapes = _shapes(model)
     check_names(shapes, weights.shapes)
     check_shapes(shapes, weights, set())
     dtype = dtype or weights.read(min(shapes, key=lambda name: len(shapes[name]))).dtype
-    config, tensors = _describe(model, weights)
-    stops = list(tokenizer.stop_ids)
-    tokens = {
-        "bos_token_id": tokenizer.separator_id if tokenizer.start_id is None else tokenizer.start_id,
-        "eos_token_id": stops[0] if len(stops) == 1 else stops or None,
-    }
-    config |= tokens | dict.fromkeys(["dtype", "torch_dtype"], str(dtype).removeprefix("torch."))
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot create {folder}: {error.strerror}.") from None
-    try:
-        _write_shards(tensors, folder, dtype)
+    with removed_on_failure(folder):
         tokenizer.save(folder)
-        _write_json(folder / "generation_config.json", tokens)
-        for path in folder.glob("*.safetensors"):  # which the library makes readable by their owner alone
-            shutil.copymode(folder / "generation_config.json", path)
-        if isinstance(model, Wrapped) and model.transformer.is_custom_code():
-            from transformers.dynamic_module_utils import custom_object_save
+        for name, content in (companions or {}).items():
+            (folder / name).write_bytes(content)
+        generation = generation_config(companions or {}, tokenizer)
+        _write_json(folder / GENERATION_CONFIG, generation)
+        shared = {key: generation[key] for key in ("bos_token_id", "eos_token_id")}
+        shared |= dict.fromkeys(["dtype", "torch_dtype"], str(dtype).removeprefix("torch."))
+        exported = _write_stock(model, weights, folder, dtype, shared)
+        if not exported:
+            _write_shards(_as_named(weights), folder, dtype)
+            _write_json(folder / "config.json", configs.own_config(None) | shared)
+        check_tokenizer(tokenizer, folder)
+    return exported or Exported(None, False)
 
-            custom_object_save(model.transformer, folder, config)
-            custom_object_save(model.transformer.config, folder, config)
-        _write_json(folder / "config.json", config)  # last, so that an unfinished export does not load
+
+@contextmanager
+def removed_on_failure(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)  # all that it holds is ours, since it was empty
         if isinstance(error, OSError | SafetensorError):
             raise RunError(f"Could not write {folder}: {error}") from None
         raise
-    if config["model_type"] == configs.OWN_TYPE:
-        return Exported(None, config["decoder"] is not None)
-    return Exported(config["architectures"][0], True)
 
 
-def _describe(model: LanguageModel, weights: Weights) -> tuple[dict[str, Any], Tensors]:
-    """The config, and the tensors under the names that go with it."""
-    original = model.resolved_config.get("config")
-    plain = not getattr(model, "quantized", False)
-    if isinstance(model, Wrapped) and plain:
+def _write_stock(
+    model: LanguageModel, weights: Weights, folder: Path, dtype: torch.dtype, shared: dict[str, Any]
+) -> Exported | None:
+    """Write it as a class of transformers' or as the built-in decoder, or else leave the folder as it was."""
+    if not (stock := _describe(model, weights)):
+        return None
+    before, config = set(folder.iterdir()), stock[0] | shared
+    _write_shards(stock[1], folder, dtype)
+    if remote := isinstance(model, Wrapped) and model.transformer.is_custom_code():
+        from transformers.dynamic_module_utils import custom_object_save
+
+        custom_object_save(model.transformer, folder, config)
+        custom_object_save(model.transformer.config, folder, config)
+    _write_json(folder / "config.json", config)  # last, so that an unfinished export does not load
+    if _gives_same_logits(folder, config, remote, model, weights, dtype):
+        return Exported(config.get("architectures", [None])[0], True)
+    for path in set(folder.iterdir()) - before:
+        path.unlink()
+    return None
+
+
+def _gives_same_logits(
+    folder: Path, config: dict[str, Any], remote: bool, model: LanguageModel, weights: Weights, dtype: torch.dtype
+) -> bool:
+    with meta_parameters():
+        if config["model_type"] == configs.OWN_TYPE:
+            loaded = hugging_face(str(folder))
+        else:
+            loaded = Wrapped(configs.parse_config(config, Repository(str(folder)), remote), remote)
+    try:
+        written = open_weights(str(folder), loaded)
+    except UserError:  # that class has other tensors
+        return False
+    ids = sample_ids(model)
+    return same_logits(streamed_logits(model, weights, ids, dtype), streamed_logits(loaded, written, ids, dtype))
+
+
+def _describe(model: LanguageModel, weights: Weights) -> tuple[dict[str, Any], Tensors] | None:
+    """The config of the stock class that it seems to be, and the tensors under the names that go with it."""
+    if getattr(model, "quantized", False):
+        return None
+    if isinstance(model, Wrapped):
         config = json.loads(model.transformer.config.to_json_string())
         config["architectures"] = [type(model.transformer).__name__]
         return config, stored_form(weights, model.transformer)
-    shape = model if type(model) is Decoder and plain else None  # a subclass may compute anything
-    known = shape and configs.transformers_config(shape)
-    if not shape or not known:
-        return configs.own_config(shape), ((name, weights.read(name)) for name in weights.shapes)
-    if original:  # keep its family and everything that other tools read in it
+    if type(model) is not Decoder:  # a subclass may compute anything
+        return None
+    with meta_parameters():
+        if _shapes(dataclasses.replace(model)) != _shapes(model):
+            return None
+    if not (known := configs.transformers_config(model)):
+        return configs.own_config(model), _as_named(weights)
+    if original := model.resolved_config.get("config"):  # keep its family and everything that other tools read in it
         kind = original["model_type"]
         classes = [configs.LLAMA_CLASSES[kind]] if kind in configs.LLAMA_CLASSES else known["architectures"]
         known = original | {"vocab_size": model.vocab_size, "architectures": classes}
         known.pop("auto_map", None)  # that code never ran, and is not copied
-    return known, _renamed(shape, weights, "gpt2" if known["model_type"] == "gpt2" else "llama")
+    return known, _renamed(model, weights, "gpt2" if known["model_type"] == "gpt2" else "llama")
+
+
+def _shapes(model: LanguageModel) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+
+
+def _as_named(weights: Weights) -> Tensors:
+    return ((name, weights.read(name)) for name in weights.shapes)
 
 
 def _renamed(model: Decoder, weights: Weights, form: Format) -> Iterator[tuple[str, Tensor]]:
@@ -126,6 +186,7 @@ def _write_shards(tensors: Tensors, folder: Path, dtype: torch.dtype) -> None:
     keys, total_bytes = [], 0
     for number, shard in enumerate(_shards(tensors, dtype), 1):
         save_file(shard, folder / f"{number}.part", metadata={"format": "pt"})
+        shutil.copymode(folder / GENERATION_CONFIG, folder / f"{number}.part")  # or only its owner could read it
         keys.append(list(shard))
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
     if len(keys) == 1:

@@ -46,6 +46,7 @@ def hugging_face(
         tokens = model.transformer.get_input_embeddings() if isinstance(model, Wrapped) else None
         (tokens or model.get_submodule("embedding.tokens")).requires_grad_(False)
     if pretrained:
+        model.pretrained_from = repository.name, repository.revision
         model.open_pretrained = partial(open_weights, repository.name, revision=repository.revision)
     model.resolved_config = {
         "name": repository.name,

@@ -1,7 +1,10 @@
 """Find a checkpoint's files, in a folder or on the hub."""
 
 import json
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +51,17 @@ class Repository:
             reason = f"the hub answers {error.response.status_code} for it"
         raise UserError(f"Cannot open the model {self.name}: there is no such folder, and {reason}.")
 
+    def matching(self, patterns: Sequence[str]) -> list[Path]:
+        """The files at the top whose names, in lower case, fit a pattern."""
+        from huggingface_hub import list_repo_files
+
+        names = [path.name for path in (self.folder or self.require("config.json").parent).iterdir()]
+        if not self.folder:
+            with suppress(Exception):  # offline, in any of its forms: what is cached has to do
+                names = list_repo_files(self.name, revision=self.revision)
+        wanted = [name for name in names if "/" not in name and any(fnmatch(name.lower(), each) for each in patterns)]
+        return [path for name in sorted(wanted) if (path := self.find(name))]
+
     def require(self, filename: str) -> Path:
         path = self.find(filename)
         if path is None:
@@ -55,14 +69,14 @@ class Repository:
         return path
 
     def config(self) -> dict[str, Any]:
-        return _read_json(self.require("config.json"))
+        return read_json(self.require("config.json"))
 
     def tensors(self) -> dict[str, Stored]:
         for filename in WEIGHT_FILES:
             if path := self.find(filename):
                 return open_tensors(path)
             if path := self.find(f"{filename}.index.json"):
-                shards = sorted(set(_read_json(path).get("weight_map", {}).values()))
+                shards = sorted(set(read_json(path).get("weight_map", {}).values()))
                 return dict(entry for shard in shards for entry in open_tensors(self.require(shard)).items())
         raise UserError(
             f"Found no weights for {self.name} ({' or '.join(WEIGHT_FILES)}, whole or in shards). "
@@ -71,7 +85,7 @@ class Repository:
         )
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except json.JSONDecodeError as error:
