@@ -34,6 +34,13 @@ class Resolving(Protocol):
         """Frozen with the run's config, so that a resume builds the same thing."""
 
 
+@runtime_checkable
+class NeedsPrecision(Protocol):
+    """The class of an optimizer that works in only one `precision`, which `precision=auto` then takes."""
+
+    precision: str
+
+
 def resolved_config_of(component: object) -> Mapping[str, Any]:
     return component.resolved_config if isinstance(component, Resolving) else {}
 

@@ -10,7 +10,8 @@ from lmexp.console import say, warn
 from lmexp.contracts import IGNORED, Dataset, Row, Tokenizer
 from lmexp.data.order import rows_of_step
 from lmexp.errors import UserError
-from lmexp.run import Run
+from lmexp.run.inputs import resolve_data
+from lmexp.run.setup import resolve_setup
 
 
 def main(argv: list[str]) -> None:
@@ -22,9 +23,8 @@ def main(argv: list[str]) -> None:
     if args.step < 1:
         raise UserError(f"--step counts from 1, and is {args.step}.")
     with stdout_reserved():
-        run = Run(compose(args.overrides, args.config_dirs))
-        dataset = run.dataset
-        rows = rows_of_step(dataset.train, args.step, run.config["train"]["batch_size"], run.config["seed"])
+        config, dataset = resolve_data(resolve_setup(compose(args.overrides, args.config_dirs)).config)
+        rows = rows_of_step(dataset.train, args.step, config["train"]["batch_size"], config["seed"])
     for warning in dataset.warnings:
         warn(warning)
     if args.json:

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from lmexp.console import counted, printable, say, warn
 from lmexp.errors import RunError, UserError
-from lmexp.launch.jobs import Outcome, is_leader, resume_command
+from lmexp.launch.jobs import resume_command
+from lmexp.launch.rank import Outcome
+from lmexp.launch.session import is_leader
 from lmexp.run.loading import load_model
 from lmexp.store import RunFolder
 from lmexp.store.checkpoint import list_checkpoints

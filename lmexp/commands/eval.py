@@ -8,7 +8,7 @@ from lmexp.config.composition import parse
 from lmexp.console import say, warn
 from lmexp.errors import UserError
 from lmexp.launch import evaluate
-from lmexp.launch.jobs import is_leader
+from lmexp.launch.session import is_leader
 from lmexp.run.evaluation import Evaluation
 from lmexp.run.loading import model_config
 from lmexp.store import find_checkpoint

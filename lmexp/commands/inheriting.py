@@ -6,7 +6,7 @@ from pathlib import Path
 from lmexp.config import Config, apply_overrides
 from lmexp.config.keys import key_of
 from lmexp.launch.rank_info import external_rank
-from lmexp.run import Run
+from lmexp.run.setup import resolve_setup
 from lmexp.store import RunFolder
 
 
@@ -36,6 +36,6 @@ def inherited_tokenizer(folder: RunFolder, overrides: Sequence[str]) -> Path | N
 
 def _fits(config: Config) -> bool:
     """Whether the old number of processes suits the new layout."""
-    run = Run(config)
-    unit = run.layout.fewest_processes * run.config["sync"]["replicas"]
-    return run.processes == unit if run.layout.data_parallel == "never" else run.processes % unit == 0
+    resolved, _, layout, processes = resolve_setup(config)
+    unit = layout.fewest_processes * resolved["sync"]["replicas"]
+    return processes == unit if layout.data_parallel == "never" else processes % unit == 0

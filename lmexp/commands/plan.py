@@ -1,18 +1,18 @@
 """Check and size a run without training or allocating it."""
 
 import re
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lmexp.commands.common import add_json, add_overrides, parser, print_json
 from lmexp.config import Config, compose
+from lmexp.config.components import is_component
 from lmexp.config.keys import flatten, is_path
 from lmexp.console import abbreviate, counted, say, warn
 from lmexp.contracts import Dataset
-from lmexp.data import Bytes
 from lmexp.errors import UserError
 from lmexp.run import Run
+from lmexp.run.inputs import unread_dataset
 from lmexp.run.start import Start, find_start
 from lmexp.run.summary import describe_dims, describe_passes
 
@@ -20,16 +20,14 @@ HUB_NAME = re.compile(r"[\w-]+/[\w-]+")
 
 
 class UnreadRun(Run):
-    """A run whose data and tokenizer stay closed, so that only the config says how large they are."""
+    """A run whose data stays closed, so that only the config says how large it is."""
 
-    @cached_property
-    def dataset(self) -> Dataset:
-        data = self.config["data"]
-        if not data.get("seq_len") or self.config["train"]["epochs"]:
+    def open_data(self, config: Config) -> tuple[Config, Dataset]:
+        if not config["data"].get("seq_len") or config["train"]["epochs"]:
             raise UserError(
                 "This run's length depends on its data: add --download, or set train.steps and data.seq_len."
             )
-        return Dataset([], [], Bytes(), data["seq_len"], bool(data.get("isolate_documents")), 0, {})
+        return config, unread_dataset(config)
 
 
 def main(argv: list[str]) -> None:
@@ -43,7 +41,10 @@ def main(argv: list[str]) -> None:
     from lmexp.run.memory import memory_advice
     from lmexp.run.sizing import size
 
-    report = size(run, check(run, args.download))
+    start = check(run, args.download)
+    report = size(run, start)
+    for note in start.notes if start else ():
+        warn(note)
     if report["fits"] is False:
         warn(
             f"It is not likely to fit in a device's {(run.device_memory_bytes or 0) / 1e9:.3g} GB. {memory_advice(run)}"
@@ -56,6 +57,7 @@ def main(argv: list[str]) -> None:
 
 def run_without_downloads(config: Config) -> Run:
     """A preset knows its tokenizer's size, which is all that a plan needs when that is not at hand."""
+    config["eval"] = {name: node for name, node in config["eval"].items() if not _reads_the_hub(node)}
     preset = config["model"].get("default_tokenizer") or {}
     takes_preset = config["tokenizer"] == {"_target_": "auto"} and preset.get("size")
     paths = [value for key, value in flatten(config["data"], "data.").items() if is_path(key)]
@@ -63,11 +65,7 @@ def run_without_downloads(config: Config) -> Run:
     if takes_preset and (on_hub or config["init_from"] or not _is_downloaded(preset["name"])):
         config["model"]["vocab_size"] = config["model"]["vocab_size"] or preset["size"]
         config["tokenizer"] = {"_target_": "lmexp.data.Bytes"}
-    elif on_hub:
-        run = Run(config)
-        if "vocab_size" in config["model"]:
-            config["model"]["vocab_size"] = config["model"]["vocab_size"] or run.given_tokenizer.vocab_size
-    else:
+    elif not on_hub:
         return Run(config)
     warn("The data was not read, since that needs a download: add --download to check it and count its passes.")
     return UnreadRun(config)
@@ -75,9 +73,6 @@ def run_without_downloads(config: Config) -> Run:
 
 def check(run: Run, download: bool) -> Start | None:
     """All that a launch would, but for the inputs that are on a hub."""
-    if not download:
-        evals = run.config["eval"]
-        run.config["eval"] = {name: node for name, node in evals.items() if not _reads_the_hub(node)}
     run.check()
     source = run.config["fork_from"] or run.config["init_from"]
     if download or (source and not _is_on_hub(source) and not isinstance(run, UnreadRun)):
@@ -87,7 +82,7 @@ def check(run: Run, download: bool) -> Start | None:
 
 def _reads_the_hub(node: Config) -> bool:
     """A built-in eval with no path takes its default data from the hub."""
-    path = node.get("path", "")
+    path = node.get("path", "") if is_component(node) else ""
     return _is_on_hub(path) or (path is None and node["_target_"].startswith("lmexp."))
 
 

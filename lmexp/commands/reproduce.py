@@ -13,7 +13,7 @@ from lmexp.config.stored import experiment_changes
 from lmexp.console import counted, say
 from lmexp.contracts import Metrics
 from lmexp.errors import UserError
-from lmexp.launch.jobs import is_leader
+from lmexp.launch.session import is_leader
 from lmexp.run.opening import Origin, derived_origin
 from lmexp.run.own_code import runnable_config
 from lmexp.store import RunFolder, is_run

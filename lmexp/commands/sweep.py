@@ -17,14 +17,15 @@ from lmexp.config.hydra_compat import IntervalSweep, Override, RangeSweep, grid_
 from lmexp.config.keys import key_of
 from lmexp.console import say
 from lmexp.errors import RunError, UserError
-from lmexp.launch.jobs import make_run
+from lmexp.launch.jobs import local_setup
 from lmexp.launch.rendezvous import Solo
 from lmexp.launch.restarts import default_folder
 from lmexp.launch.session import meet, session
-from lmexp.launch.submitit import submitted_run
+from lmexp.launch.submitit import submitted_setup
 from lmexp.launch.sweep import Sweep
 from lmexp.run import Run
 from lmexp.run.opening import check_against
+from lmexp.run.setup import Setup
 from lmexp.store import RunFolder, is_run
 
 SAVE_WAIT_SECONDS = 600
@@ -45,24 +46,26 @@ def sweep(typed: list[str], composer: Composer, composed: DictConfig) -> None:
     jobs = Sweep(Path(), swept, composer.config_dirs, side_by_side, searches=not is_grid, worst=worst)
     grid = _grid(overrides) if is_grid else _samples(overrides)
 
-    def run_of(job: list[str]) -> Run:
+    def setup_of(job: list[str]) -> Setup:
         config = jobs.job_config(composer.resolve(composer.with_hydra(job)))
         if "submitit" in hydra.launcher._target_:
-            return submitted_run(config, hydra.launcher)
+            return submitted_setup(config, hydra.launcher)
         with session(config["hw"]):
-            return make_run(config)
+            return local_setup(config)
 
     def check_jobs() -> list[Path]:
         jobs.folder = _sweep_folder(composed.run.dir)
         folders = []
         for job in grid:
             with _refusal_of(jobs.label(job)):
-                folders.append(jobs.folder_of(run := run_of(job), job))
+                setup = setup_of(job)
+                run = Run(setup.config, processes=setup.processes)
+                folders.append(jobs.folder_of(run, job))
                 check_against(run, RunFolder(folders[-1]))
         return folders
 
     with _refusal_of(jobs.label(grid[0])):
-        hardware = run_of(grid[0]).hardware
+        hardware = setup_of(grid[0]).hardware
     launchers = meet(hardware) if hydra.launcher._target_.endswith("BasicLauncher") else Solo()
     folders = launchers.on_leader(check_jobs)
     if side_by_side:

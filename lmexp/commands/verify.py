@@ -12,7 +12,7 @@ from lmexp.commands.common import add_json, add_overrides, parser, print_json, r
 from lmexp.config import Config, compose
 from lmexp.console import counted, say
 from lmexp.errors import RunError, UserError
-from lmexp.launch.jobs import make_run
+from lmexp.launch.jobs import local_setup
 from lmexp.launch.rank_info import RankInfo
 from lmexp.launch.rendezvous import Solo
 from lmexp.launch.session import is_leader, meet, session
@@ -27,7 +27,7 @@ from lmexp.launch.verification import (
     on_devices_of,
     train_reference,
 )
-from lmexp.run import Run
+from lmexp.run.setup import Setup
 from lmexp.run.shrinking import STEPS, shrink
 from lmexp.store.lock import writer_lock, writer_of
 
@@ -46,7 +46,7 @@ def main(argv: list[str]) -> None:
     config = compose(args.overrides, args.config_dirs)
     with session(config["hw"]):
         if args.on_device:
-            real = make_run(config)
+            real = local_setup(config)
             launchers = meet(real.hardware)
             plan = launchers.on_leader(lambda: _plan_on_device(config, real, launchers.info))
         elif is_leader():
@@ -73,7 +73,7 @@ def main(argv: list[str]) -> None:
     show("Every case that applies trains the same model.")
 
 
-def _plan_on_device(config: Config, real: Run, info: RankInfo) -> Plan:
+def _plan_on_device(config: Config, real: Setup, info: RankInfo) -> Plan:
     shrunk, notes = shrink(config, real.processes)
     ranks = counted(real.processes, f"{real.hardware.device_type} rank")
     notes.append(f"Each case runs on {ranks}. The real run's precision is {real.config['precision']}.")

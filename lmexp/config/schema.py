@@ -85,10 +85,14 @@ def check_plain_keys(config: Config) -> Config:
     for keys in ALTERNATIVES:
         if len(chosen := [f"{key}={flat[key]}" for key in keys if flat.get(key) is not None]) > 1:
             raise UserError(f"{' and '.join(chosen)} are alternatives: give only one.")
-    folders = [folder for folder in checked["run"]["import_paths"] if folder not in sys.path]
+    make_importable(checked["run"]["import_paths"])
+    return _with_absolute_paths(checked, "")
+
+
+def make_importable(import_paths: list[str]) -> None:
+    folders = [folder for folder in import_paths if folder not in sys.path]
     copies = [folder for folder in folders if is_copy(Path(folder))]  # a run's, which must hide the originals
     sys.path[:] = [*copies, *sys.path, *(folder for folder in folders if folder not in copies)]
-    return _with_absolute_paths(checked, "")
 
 
 def check_group(group: str, node: Any) -> Any:

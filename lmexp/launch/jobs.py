@@ -15,25 +15,24 @@ from lmexp.config import Config
 from lmexp.console import say
 from lmexp.contracts import Metrics
 from lmexp.errors import RunError, UserError, explain
+from lmexp.hardware import Hardware
 from lmexp.launch.job_store import Failure, JobStore
 from lmexp.launch.network import meeting_point
 from lmexp.launch.rank import Job, Outcome, needs_group, run_rank
 from lmexp.launch.rank_info import RankInfo, external_rank
 from lmexp.launch.rendezvous import Solo
 from lmexp.launch.restarts import default_folder
-from lmexp.launch.session import is_leader, meet, session
+from lmexp.launch.session import meet, session
 from lmexp.launch.shared_folder import await_folder
 from lmexp.launch.watchdog import Watchdog
 from lmexp.launch.workers import devices_asked_for, run_in_workers
 from lmexp.run import Run
-from lmexp.run.defaults import inherit_choices
 from lmexp.run.evaluation import Evaluation
 from lmexp.run.opening import Attempt, Origin, open_attempt
+from lmexp.run.setup import Setup, inherit_choices, resolve_setup
 from lmexp.run.start import find_start
 from lmexp.store.lock import writer_of
 from lmexp.store.secrets import redact
-
-__all__ = ["Outcome", "evaluate", "is_leader", "make_run", "resume_command", "train"]
 
 Prepare = Callable[[], AbstractContextManager[Job | Outcome]]
 """Gives an outcome if there is nothing left to do."""
@@ -56,9 +55,9 @@ def train(
 
     @contextmanager
     def prepare() -> Iterator[Job | Outcome]:
-        settings = run.config["run"]
-        settings["dir"] = str(choose_folder(run) if choose_folder else settings["dir"] or default_folder())
-        with open_attempt(run, origin) as attempt:
+        run = Run(setup.config, saved_tokenizer, setup.processes)
+        path = choose_folder(run) if choose_folder else run.config["run"]["dir"] or default_folder()
+        with open_attempt(run, Path(path), origin) as attempt:
             folder = attempt.folder
             if attempt.ended:
                 result = folder.result or {}
@@ -68,8 +67,8 @@ def train(
                 yield Job(run, partial(_train, attempt), folder, writer_of(folder.path))
 
     with session(config["hw"]):
-        run = make_run(inherit_choices(config), saved_tokenizer, alone=alone)
-        return _launch(run, Solo() if alone else meet(run.hardware), prepare, fresh_workers)
+        setup = local_setup(inherit_choices(config), alone)
+        return _launch(setup, Solo() if alone else meet(setup.hardware), prepare, fresh_workers)
 
 
 def evaluate(config: Config) -> Metrics:
@@ -77,41 +76,42 @@ def evaluate(config: Config) -> Metrics:
 
     @contextmanager
     def prepare() -> Iterator[Job]:
+        run = Evaluation(setup.config, processes=setup.processes)
         _ = run.dims, run.evals, find_start(run, None)  # refuse before any worker starts
         yield Job(run, partial(_evaluate, run))
 
     with session(config["hw"]):
-        run = make_run(config, kind=Evaluation)
-        return _launch(run, meet(run.hardware), prepare, fresh_workers=False)
+        setup = local_setup(config)
+        return _launch(setup, meet(setup.hardware), prepare, fresh_workers=False)
 
 
-def make_run(config: Config, saved_tokenizer: Path | None = None, kind: type[Run] = Run, alone: bool = False) -> Run:
-    """A run that this node can start."""
+def local_setup(config: Config, alone: bool = False) -> Setup:
+    """One that this node can start."""
     info = None if alone else external_rank()
-    run = kind(config, saved_tokenizer, info.processes if info else None)
-    hardware = run.hardware
+    setup = resolve_setup(config, info.processes if info else None)
+    hardware = setup.hardware
     devices_asked_for.add(hardware.device_type)
     if not info:
-        workers = run.processes // hardware.nodes
+        workers = setup.processes // hardware.nodes
         if hardware.nodes > 1:
             meeting_point(RankInfo(), hardware)
         if hardware.launcher == "deepspeed" and not importlib.util.find_spec("deepspeed"):
             raise UserError("hw.launcher=deepspeed needs DeepSpeed: install lmexp's `deepspeed` extra.")
     elif info.whole_node:
         workers = hardware.devices or hardware.device_count() or 1
-        run = kind(config, saved_tokenizer, info.processes * workers)
+        setup = resolve_setup(config, info.processes * workers)
     else:
         workers = 1
-        check_devices(run, info.local_processes)
-    hardware.require(workers, run.config["train"]["compile"])
-    return run
+        check_devices(hardware, info.local_processes)
+    hardware.require(workers, setup.config["train"]["compile"])
+    return setup
 
 
-def check_devices(run: Run, local_processes: int) -> None:
+def check_devices(hardware: Hardware, local_processes: int) -> None:
     """Where a launcher starts a process for each device."""
-    if run.hardware.devices not in (None, local_processes):
+    if hardware.devices not in (None, local_processes):
         raise UserError(
-            f"hw.devices={run.hardware.devices}, but the launcher started {local_processes} processes on "
+            f"hw.devices={hardware.devices}, but the launcher started {local_processes} processes on "
             "this node: set hw.devices=null."
         )
 
@@ -136,12 +136,12 @@ def _evaluate(run: Run) -> Outcome:
         return {"signalled": True}
 
 
-def _launch(run: Run, launchers: Solo, prepare: Prepare, fresh_workers: bool) -> Outcome:
+def _launch(setup: Setup, launchers: Solo, prepare: Prepare, fresh_workers: bool) -> Outcome:
     import torch
 
     torch.set_num_threads(1)  # a forked worker would hang on a thread pool that it did not inherit
     with ExitStack() as stack:
-        job = _prepare_on_leader(run, launchers, lambda: stack.enter_context(prepare()))
+        job = _prepare_on_leader(setup, launchers, lambda: stack.enter_context(prepare()))
         if not isinstance(job, Job):
             return job
         job_store = launchers.new_job_store()
@@ -162,11 +162,12 @@ def _launch(run: Run, launchers: Solo, prepare: Prepare, fresh_workers: bool) ->
     return outcome
 
 
-def _prepare_on_leader(run: Run, launchers: Solo, prepare: Callable[[], Job | Outcome]) -> Job | Outcome:
+def _prepare_on_leader(setup: Setup, launchers: Solo, prepare: Callable[[], Job | Outcome]) -> Job | Outcome:
     """The leader's config and folder are everyone's. No rank starts before every node has opened the data."""
     if launchers.info.processes == 1:
         return prepare()
     job: Job | Outcome = {}
+    ours = f"{setup.processes} {setup.hardware.device_type} ranks"
 
     def lead() -> bytes:
         nonlocal job
@@ -177,17 +178,13 @@ def _prepare_on_leader(run: Run, launchers: Solo, prepare: Callable[[], Job | Ou
         if not launchers.leads and isinstance(job := pickle.loads(prepared), Job):
             if job.folder:
                 await_folder(job.folder.path, job.writer)
-            if (ours := _ranks_of(run)) != theirs:
+            if ours != theirs:
                 raise UserError(f"This node would make it {ours}, and the first {theirs}: give all the same hw.")
             _ = job.run.dims, job.run.evals
 
-    prepared, theirs = launchers.on_leader(lambda: (lead(), _ranks_of(run)))
+    prepared, theirs = launchers.on_leader(lambda: (lead(), ours))
     launchers.on_each(follow)
     return job
-
-
-def _ranks_of(run: Run) -> str:
-    return f"{run.processes} {run.hardware.device_type} ranks"
 
 
 def _execute(job: Job, info: RankInfo, job_store: JobStore | None, fresh_workers: bool) -> Outcome:

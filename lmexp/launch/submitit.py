@@ -6,22 +6,20 @@ from typing import Any
 
 from lmexp.config import Config
 from lmexp.launch.jobs import check_devices
-from lmexp.run import Run
+from lmexp.run.setup import Setup, resolve_setup
 
 
-def submitted_run(config: Config, launcher: Mapping[str, Any]) -> Run:
+def submitted_setup(config: Config, launcher: Mapping[str, Any]) -> Setup:
     """With the ranks that the job will have. The node that submits it need not have their devices."""
-    nodes, tasks = launcher["nodes"], launcher["tasks_per_node"]
+    nodes, tasks, setup = launcher["nodes"], launcher["tasks_per_node"], resolve_setup(config)
     if tasks > 1:
-        run = Run(config, processes=nodes * tasks)
-        check_devices(run, tasks)
-        return run
-    run = Run(config)
+        check_devices(setup.hardware, tasks)
+        return resolve_setup(config, nodes * tasks)
     wants_gpus = config["hw"]["_target_"] != "lmexp.hardware.Cpu"
-    devices = run.hardware.devices or (_gpus_per_node(launcher) if wants_gpus else None)
-    if nodes == 1 and (not devices or run.layout.data_parallel == "never"):
-        return run
-    return Run(config, processes=nodes * (devices or 1))
+    devices = setup.hardware.devices or (_gpus_per_node(launcher) if wants_gpus else None)
+    if nodes == 1 and (not devices or setup.layout.data_parallel == "never"):
+        return setup
+    return resolve_setup(config, nodes * (devices or 1))
 
 
 def _gpus_per_node(launcher: Mapping[str, Any]) -> int | None:

@@ -19,10 +19,11 @@ from lmexp.config.hydra_compat import HydraConfig
 from lmexp.config.keys import is_layout, key_of
 from lmexp.console import say, warn
 from lmexp.errors import UserError
-from lmexp.launch.jobs import make_run, train
+from lmexp.launch.jobs import local_setup, train
 from lmexp.launch.session import is_leader
 from lmexp.run import Run
 from lmexp.run.opening import Origin, changes_from, experiment_hash
+from lmexp.run.setup import resolve_setup
 from lmexp.store import RunFolder, is_run
 from lmexp.store.secrets import redact
 
@@ -96,7 +97,7 @@ class Sweep:
     def _own_devices(self, config: Config) -> Iterator[None]:
         """Wait for accelerators that no other job of the sweep is using."""
         unpinned = config | {"hw": config["hw"] | {"device_ids": None}}
-        present = make_run(unpinned).hardware.device_count() if self.side_by_side else None
+        present = local_setup(unpinned).hardware.device_count() if self.side_by_side else None
         if present is None:  # one job at a time, or a CPU
             yield
             return
@@ -106,7 +107,7 @@ class Sweep:
 
 
 def _fewest_processes(config: Config) -> int:
-    return Run(config | {"hw": {"_target_": "lmexp.hardware.Cpu"}}).processes
+    return resolve_setup(config | {"hw": {"_target_": "lmexp.hardware.Cpu"}}).processes
 
 
 @contextmanager

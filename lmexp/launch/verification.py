@@ -7,11 +7,12 @@ from typing import Any
 
 from lmexp.config import Config, apply_overrides
 from lmexp.errors import RunError, UserError
-from lmexp.launch.jobs import make_run, train
+from lmexp.launch.jobs import local_setup, train
 from lmexp.launch.rank_info import RankInfo
 from lmexp.launch.rendezvous import Solo
 from lmexp.run import Run
 from lmexp.run.opening import Origin
+from lmexp.run.setup import Setup
 from lmexp.run.shrinking import STEPS
 from lmexp.run.start import find_start
 from lmexp.store import RunFolder
@@ -45,7 +46,7 @@ def layout_cases(plain: str = "parallel=single") -> dict[str, Case]:
     }
 
 
-def device_cases(real: Run) -> dict[str, Case]:
+def device_cases(real: Setup) -> dict[str, Case]:
     """The layouts on the real run's processes, and then its arithmetic."""
     precision, compiles = real.config["precision"], real.config["train"]["compile"]
     compiles = real.hardware.prefers_compiling() if compiles is None else compiles
@@ -61,7 +62,7 @@ def device_cases(real: Run) -> dict[str, Case]:
     }
 
 
-def on_devices_of(real: Run, info: RankInfo, shrunk: Config) -> Config:
+def on_devices_of(real: Setup, info: RankInfo, shrunk: Config) -> Config:
     """Every layout then has the same processes, and saves while it trains."""
     hw = real.config["hw"] | {"timeout_minutes": min(real.hardware.timeout_minutes, TIMEOUT_MINUTES)}
     if info.whole_node:
@@ -80,9 +81,9 @@ def check(config: Config, case: Case, folder: Path, reference: RunFolder, launch
     attempts, alone = _configs(config, case.attempts, folder), launchers.info.processes == 1
 
     def check_config() -> None:
-        run = make_run(attempts[0], alone=alone)
+        setup = local_setup(attempts[0], alone)
         if launchers.leads:
-            run.check()
+            Run(setup.config, processes=setup.processes).check()
 
     try:
         launchers.on_each(check_config)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lmexp.config import Config
 from lmexp.config.components import takes
-from lmexp.contracts import Tokenizer
+from lmexp.contracts import Dataset
+from lmexp.run.inputs import unread_dataset
 from lmexp.run.parts import Run
 
 if TYPE_CHECKING:
@@ -18,25 +18,18 @@ class Evaluation(Run):
     """It opens the `data` node only for an eval that asks for it."""
 
     trains = False
-    isolated = False
-
-    def __init__(self, config: Config, saved_tokenizer: Path | None = None, processes: int | None = None) -> None:
-        super().__init__(config, saved_tokenizer, processes)
-        train = self.config["train"]
-        train["batch_size"] = self.processes * (train["micro_batch_size"] or 1)  # any size that the layout accepts
 
     @property
-    def reads_data(self) -> bool:
-        return any(takes(node, "dataset") for node in self.config["eval"].values())
+    def global_batch_size(self) -> int:
+        return self.processes * (self.config["train"]["micro_batch_size"] or 1)  # any size that the layout accepts
 
-    @property
-    def tokenizer(self) -> Tokenizer:
-        return self.dataset.tokenizer if self.reads_data else self.given_tokenizer
-
-    @property
-    def seq_len(self) -> int:
-        return self.dataset.seq_len if self.reads_data else self.config["data"].get("seq_len") or 1024
+    def open_data(self, config: Config) -> tuple[Config, Dataset]:
+        return super().open_data(config) if _reads_data(config) else (config, unread_dataset(config))
 
     def _check_data_fits(self, model: LanguageModel) -> None:
-        if self.reads_data:
+        if _reads_data(self.config):
             super()._check_data_fits(model)
+
+
+def _reads_data(config: Config) -> bool:
+    return any(takes(node, "dataset") for node in config["eval"].values())

@@ -20,7 +20,7 @@ from lmexp.run.limits import check_weights_fit
 from lmexp.run.own_code import warn_of_changed_code
 from lmexp.run.parts import Run
 from lmexp.run.start import Start, find_start
-from lmexp.store import Checkpoint, RunFolder, find_checkpoint
+from lmexp.store import Checkpoint, RunFolder
 from lmexp.store.checkpoint import list_checkpoints
 from lmexp.store.code import checksums_of, copy_path, imported_sources, write_copy
 from lmexp.store.files import writing
@@ -46,6 +46,7 @@ class Attempt:
     run: Run
     folder: RunFolder
     checkpoint: Checkpoint | None
+    parent: Checkpoint | None = None  # a fork's: the very one that was verified, though its run may train on
     ended: bool = False  # finished or diverged already, so there is nothing to do
 
 
@@ -76,9 +77,9 @@ def check_against(run: Run, folder: RunFolder) -> Start | None:
 
 
 @contextmanager
-def open_attempt(run: Run, origin: Origin) -> Iterator[Attempt]:
+def open_attempt(run: Run, path: Path, origin: Origin) -> Iterator[Attempt]:
     """Holds the folder's lock. Nothing is created unless every check passes."""
-    folder = RunFolder(Path(run.config["run"]["dir"] or new_folder_name()).expanduser().absolute())
+    folder = RunFolder(path.expanduser().absolute())
     with ExitStack() as stack:
         if was_started := folder.started:
             stack.enter_context(folder.writer_lock())
@@ -97,9 +98,7 @@ def open_attempt(run: Run, origin: Origin) -> Iterator[Attempt]:
         _record_attempt(run, folder, origin, start)
         folder.rewind(start.progress.step, start.records)
         run.saved_tokenizer = folder.tokenizer_path
-        if not checkpoint and run.config["fork_from"] and (parent := find_checkpoint(run.config["fork_from"])):
-            run.config["fork_from"] = str(parent.path)  # the very one that was verified, where it names a run
-        yield Attempt(run, folder, checkpoint)
+        yield Attempt(run, folder, checkpoint, start.parent)
 
 
 def changes_from(folder: RunFolder, run: Run) -> list[str]:
@@ -135,11 +134,8 @@ def _warn_of_lost_weights(folder: RunFolder, latest: Checkpoint | None) -> None:
 
 def _record_attempt(run: Run, folder: RunFolder, origin: Origin, start: Start) -> None:
     """Write the config and provenance, and a new run's tokenizer."""
-    settings = run.config["run"]
-    size = abbreviate(run.parameter_count)
-    named = folder.config["run"]["name"] if folder.started else None
-    settings["name"] = settings["name"] or named or f"{origin.choices.get('model', 'model')}-{size}"
-    settings["dir"] = str(folder.path)
+    name = run.config["run"]["name"] or (folder.started and folder.config["run"]["name"])
+    name = name or f"{origin.choices.get('model', 'model')}-{abbreviate(run.parameter_count)}"
     hardware = {"device": run.hardware.device_type, "processes": run.processes, "platform": platform.platform()}
     sources = imported_sources(run.config)
     attempt = {
@@ -160,7 +156,7 @@ def _record_attempt(run: Run, folder: RunFolder, origin: Origin, start: Start) -
             run.tokenizer.save(folder.tokenizer_path)
         keep_companions(run, folder)
     write_copy(sources, copy_path(folder.path, checksums_of(sources)))
-    folder.write_config(run.config)
+    folder.write_config(run.config | {"run": run.config["run"] | {"name": name, "dir": str(folder.path)}})
 
 
 def _rewinds(folder: RunFolder, start: Start) -> bool:

@@ -1,30 +1,21 @@
-"""Run: a config turned into objects through `_target_`."""
+"""Run: a config is resolved, then frozen, and its parts are then built from the frozen value."""
 
 from __future__ import annotations
 
-import copy
+import math
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmexp.config import Config, build
-from lmexp.config.components import accepts, takes
-from lmexp.config.schema import INJECTED, RESERVED, check_group, check_plain_keys
-from lmexp.contracts import Dataset, Eval, Logger, Tokenizer, resolved_config_of
-from lmexp.data import load_tokenizer, tokenizer_node
+from lmexp.config.frozen import FrozenConfig
+from lmexp.config.schema import make_importable
+from lmexp.contracts import Dataset, Eval, Logger, Tokenizer
 from lmexp.data.listings import Listings, using_listings
 from lmexp.errors import UserError
-from lmexp.hardware import Hardware
-from lmexp.run.defaults import (
-    DEFAULT_STEPS,
-    choose_precision,
-    choose_tokenizer,
-    count_processes,
-    count_replicas,
-    count_steps,
-)
-from lmexp.store import RunFolder, is_run
+from lmexp.run.inputs import build_part, meta_model, resolve_data, resolve_model, with_resolved
+from lmexp.run.setup import resolve_setup
 
 if TYPE_CHECKING:  # torch must not load before the hardware has set its environment
     import torch
@@ -35,38 +26,37 @@ if TYPE_CHECKING:  # torch must not load before the hardware has set its environ
     from lmexp.parallel.spec import TrainSpec
 
 MOST_TOKENS_PER_STEP = 2**29
+ROUNDING = 1e-9  # so that a length of a whole number of steps does not gain one
 
 
 class Run:
-    """Parts are built on first use, and each writes what it settled, such as a default size, into `config`."""
+    """Parts are built on first use. The three that resolving had to open are kept, and not opened twice."""
 
     trains = True
 
     def __init__(self, config: Config, saved_tokenizer: Path | None = None, processes: int | None = None) -> None:
-        self.config = config = check_plain_keys(config)
         self.saved_tokenizer = saved_tokenizer  # of the run's own folder, which outlives the original
-        self.given_processes = processes  # by a launcher that started us
         self.listings: Listings = {}
-        if config["init_from"] and is_run(config["init_from"]):  # which may train on, so name the checkpoint
-            config["init_from"] = str(RunFolder(config["init_from"]).checkpoint().path)
-        config["hw"] = check_group("hw", config["hw"])
-        self.hardware: Hardware = self._build("hw").resolve()
-        if config["tokenizer"] == {"_target_": "auto"}:
-            config["tokenizer"] = tokenizer_node(choose_tokenizer(config))
-        for group in INJECTED:
-            config[group] = check_group(group, config[group])
-        config["precision"] = choose_precision(config, self.hardware)
-        self.layout: Layout = self._build("parallel")
-        self.processes = processes or count_processes(config, self.layout, self.hardware)
-        config["sync"]["replicas"] = count_replicas(config, self.layout, self.processes)
+        config, self.hardware, self.layout, self.processes = resolve_setup(config, processes)
+        config, self.dataset = self.open_data(config)
+        self.config: Config = FrozenConfig(with_resolved(resolve_model(config, self.dataset), parallel=self.layout))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         """Another process builds its own parts from the config, and from what this one has looked up for all."""
-        looked_up = {"listings": self.listings, "device_memory_bytes": self.device_memory_bytes}
-        return type(self), (self.config, self.saved_tokenizer, self.given_processes), looked_up
+        kept = {name: vars(self)[name] for name in ("config", "saved_tokenizer", "processes", "listings")}
+        return kept | {"device_memory_bytes": self.device_memory_bytes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, config=FrozenConfig(state["config"]))
+        make_importable(self.config["run"]["import_paths"])
+        self.hardware = build_part(self.config, "hw").resolve()
+
+    def open_data(self, config: Config) -> tuple[Config, Dataset]:
+        with using_listings(self.listings):
+            return resolve_data(config, self.saved_tokenizer)
 
     def check(self) -> None:
-        """Build everything that can be built before launch. `config` is then frozen."""
+        """Build everything that can be built before launch."""
         import torch
 
         _ = self.dims, self.schedule, self.sync_methods, self.evals, self.loggers
@@ -76,18 +66,12 @@ class Run:
             raise UserError(f"optimizer: {error}") from None
 
     @cached_property
-    def given_tokenizer(self) -> Tokenizer:
-        return load_tokenizer(str(self.saved_tokenizer)) if self.saved_tokenizer else self._build("tokenizer")
+    def layout(self) -> Layout:
+        return build_part(self.config, "parallel")
 
     @cached_property
     def dataset(self) -> Dataset:
-        source = self._build("data")
-        with using_listings(self.listings):
-            dataset: Dataset = source.load(self.given_tokenizer)
-        self._settle("data", source)
-        if not self.saved_tokenizer:
-            self._settle("tokenizer", dataset.tokenizer)
-        return dataset
+        return self.open_data(self.config)[1]
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -98,12 +82,8 @@ class Run:
         return self.dataset.seq_len
 
     @property
-    def isolated(self) -> bool:
-        return self.dataset.isolated or self.model.needs_positions
-
-    @property
-    def vocab_size(self) -> int:
-        return self.tokenizer.vocab_size
+    def global_batch_size(self) -> int:
+        return self.config["train"]["batch_size"]
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -114,13 +94,9 @@ class Run:
         """With its parameters on the meta device."""
         from lmexp.models import meta_parameters
 
-        node = self.config["model"]
-        if node.get("vocab_size") is None and takes(node, "vocab_size"):
-            node["vocab_size"] = self.vocab_size
-        seq_len = self.seq_len
-        with meta_parameters():
-            model: LanguageModel = self._build("model", seq_len=seq_len)
-            if self.quantize:
+        model = meta_model(self.config, self.seq_len)
+        if self.quantize:
+            with meta_parameters():
                 self.quantize.apply(model)
         self._check_data_fits(model)
         return model
@@ -131,15 +107,20 @@ class Run:
 
     @cached_property
     def quantize(self) -> Any:
-        return self.config["quantize"] and self._build("quantize")
+        return self.config["quantize"] and build_part(self.config, "quantize")
 
     @cached_property
     def steps(self) -> int:
-        train = self.config["train"]
-        if train["epochs"] or train["tokens"]:
-            return count_steps(train, self.dataset)
-        train["steps"] = train["steps"] or DEFAULT_STEPS
-        return train["steps"]
+        train, rows, tokens = self.config["train"], self.dataset.rows_per_epoch, self.dataset.tokens_per_epoch
+        if train["steps"]:
+            return train["steps"]
+        if train["tokens"]:
+            total_rows = train["tokens"] / (tokens / rows if rows and tokens else self.seq_len)
+        elif rows is None:
+            raise UserError("A stream or a mix has no epochs: give the length as train.steps or train.tokens.")
+        else:
+            total_rows = train["epochs"] * rows
+        return math.ceil(total_rows / self.global_batch_size - ROUNDING)
 
     @cached_property
     def optimizer(self) -> partial[torch.optim.Optimizer]:
@@ -151,24 +132,21 @@ class Run:
 
     @cached_property
     def schedule(self) -> Callable[[int], float]:
-        return self._build("schedule", total_steps=self.steps)
+        return build_part(self.config, "schedule", total_steps=self.steps)
 
     @cached_property
     def sync_methods(self) -> dict[str, Any]:
-        offered = {"total_steps": self.steps, "seed": self.config["seed"]}
-        return {name: self._build(f"sync.{name}", **offered) for name in self.config["sync"] if name != "replicas"}
+        return self._build_each("sync", total_steps=self.steps, seed=self.config["seed"])
 
     @cached_property
     def evals(self) -> dict[str, Eval]:
         offered = {"tokenizer": self.tokenizer, "context_length": self.model.context_length, "seq_len": self.seq_len}
-        return {
-            name: self._build(f"eval.{name}", **offered, dataset=self.dataset if takes(node, "dataset") else None)
-            for name, node in self.config["eval"].items()
-        }
+        with using_listings(self.listings):  # an eval opens its data as it is built
+            return self._build_each("eval", dataset=self.dataset, **offered)
 
     @cached_property
     def loggers(self) -> dict[str, Logger]:
-        return {name: self._build(f"logger.{name}") for name in self.config["logger"]}
+        return self._build_each("logger")
 
     @cached_property
     def spec(self) -> TrainSpec:
@@ -176,7 +154,7 @@ class Run:
         from lmexp.parallel.spec import PRECISIONS, TrainSpec
 
         train = self.config["train"]
-        if train["batch_size"] * self.seq_len > MOST_TOKENS_PER_STEP:
+        if self.global_batch_size * self.seq_len > MOST_TOKENS_PER_STEP:
             raise UserError(
                 f"train.batch_size={train['batch_size']} rows of data.seq_len={self.seq_len} tokens are over the limit "
                 f"of {MOST_TOKENS_PER_STEP:,} tokens a step. The batch size counts rows, not tokens."
@@ -190,10 +168,10 @@ class Run:
             hardware=self.hardware,
             seed=self.config["seed"],
             replicas=self.config["sync"]["replicas"],
-            global_batch_size=train["batch_size"],
+            global_batch_size=self.global_batch_size,
             micro_batch_size=train["micro_batch_size"],
             seq_len=self.seq_len,
-            isolated=self.isolated,
+            isolated=self.trains and (self.dataset.isolated or self.model.needs_positions),
             clip_norm=train["clip_norm"] or None,
             compile=self.hardware.prefers_compiling() if train["compile"] is None else train["compile"],
             activation_checkpointing=train["activation_checkpointing"],
@@ -213,29 +191,14 @@ class Run:
         from lmexp.run.memory import arrange_to_fit
 
         dims = arrange_to_fit(self)
-        self._settle("parallel", self.layout)
         if self.quantize:
             self.hardware.require_feature("int8")
             self.quantize.check(self.optimizer if self.trains else None, dims)
         return dims
 
-    def _build(self, key: str, **offered: Any) -> Any:
-        """The component at `key`, such as "data" or "eval.loss"."""
-        reserved = RESERVED.get(key.partition(".")[0], ())
-        node = {name: value for name, value in self._node(key).items() if name not in reserved}
-        with using_listings(self.listings):  # an eval opens its data as it is built
-            component = build(copy.deepcopy(node), key, **offered)
-        self._settle(key, component)
-        return component
-
-    def _node(self, key: str) -> Config:
-        group, _, name = key.partition(".")
-        return self.config[group][name] if name else self.config[group]
-
-    def _settle(self, key: str, component: Any) -> None:
-        """A function or a subclass need not take every key that the class under it settles."""
-        node, settled = self._node(key), resolved_config_of(component)
-        _merge(node, {name: value for name, value in settled.items() if accepts(node, name)})
+    def _build_each(self, group: str, **offered: Any) -> dict[str, Any]:
+        names = [name for name, node in self.config[group].items() if isinstance(node, dict)]
+        return {name: build_part(self.config, f"{group}.{name}", **offered) for name in names}
 
     def _check_data_fits(self, model: LanguageModel) -> None:
         from lmexp.models.shape import check_length
@@ -245,14 +208,5 @@ class Run:
             raise UserError(
                 f"The data holds token id {self.dataset.largest_id}, beyond the model's vocabulary of "
                 f"{model.vocab_size}: choose the tokenizer that made the data, or set "
-                f"model.vocab_size={max(self.dataset.largest_id + 1, self.vocab_size)} or more."
+                f"model.vocab_size={max(self.dataset.largest_id + 1, self.tokenizer.vocab_size)} or more."
             )
-
-
-def _merge(node: Config, settled: Config) -> None:
-    """Key by key, since a part may settle a few keys of a part inside it, as a mix does."""
-    for key, value in settled.items():
-        if isinstance(value, dict) and isinstance(node.get(key), dict):
-            _merge(node[key], value)
-        else:
-            node[key] = value

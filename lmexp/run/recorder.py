@@ -6,14 +6,13 @@ from lmexp.loggers.terminal import Terminal
 from lmexp.run.parts import Run
 from lmexp.store import RunFolder
 from lmexp.store.metrics import Records
-from lmexp.store.secrets import redact_config
 
 
 class Recorder:
     """Every rank has one, and only the leader's does anything."""
 
     def __init__(self, run: Run, folder: RunFolder, leader: bool) -> None:
-        self.config, self.folder, self.leader = run.config, folder, leader
+        self.folder, self.leader = folder, leader
         self.loggers: list[Logger] = [Terminal(run.steps), *map(Guarded, run.loggers.values())] if leader else []
 
     def start(self, last_logged_step: int) -> None:
@@ -31,13 +30,13 @@ class Recorder:
             logger.finish(status)
 
     def _run_info(self, step: int) -> RunInfo:
-        provenance = self.folder.provenance
+        provenance, config = self.folder.provenance, self.folder.config
         return RunInfo(
             id=provenance["id"],
-            name=self.config["run"]["name"],
+            name=config["run"]["name"],
             group=provenance["sweep"],
             folder=self.folder.path,
-            config=redact_config(self.config),
+            config=config,
             step=step,
             rewinds=sum(attempt.get("rewound", False) for attempt in provenance["resumes"]),
             records=Records(self.folder.metrics_path, step),

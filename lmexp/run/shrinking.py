@@ -1,5 +1,6 @@
 """A small version of an experiment that keeps its components and options."""
 
+import copy
 import math
 from typing import Any
 
@@ -7,6 +8,7 @@ from lmexp.config import Config, apply_overrides
 from lmexp.config.components import locate
 from lmexp.optim.low_bit import LowBitAdamW
 from lmexp.run.parts import Run
+from lmexp.run.setup import resolve_setup
 
 STEPS = 4
 SEQ_LEN = 32
@@ -23,8 +25,7 @@ SIZES = {
 
 def shrink(config: Config, processes: int = 2) -> tuple[Config, list[str]]:
     """The config for the CPU, with a batch that `processes` can share, and notes on what had to be left out."""
-    original = Run(config | {"hw": {"_target_": "lmexp.hardware.Cpu"}})
-    config, notes = original.config, []
+    config, notes = resolve_setup(config | {"hw": {"_target_": "lmexp.hardware.Cpu"}}).config, []
     overrides = ["hw=cpu", "precision=fp32", "logger=none", "eval=loss", "eval.loss.limit=7"]
     if config["quantize"]:
         overrides.append("quantize=none")
@@ -34,7 +35,7 @@ def shrink(config: Config, processes: int = 2) -> tuple[Config, list[str]]:
         overrides += ["optimizer=adamw", f"optimizer.lr={config['optimizer']['lr']}"]
         notes.append(f"AdamW stands in for {optimizer.__name__}, whose rounding is random.")
     if "config" in config["model"]:  # a Hugging Face model's sizes are known only once it is opened
-        _ = original.model
+        config = copy.deepcopy(Run(config).config)
         config["model"] |= {"pretrained": False}
         _shrink_sizes(config["model"]["config"])
     _shrink_sizes(config["model"])

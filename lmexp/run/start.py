@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from lmexp.config.keys import differences, flatten
@@ -34,6 +34,8 @@ class Start:
     progress: Progress = field(default_factory=Progress)
     cursor: Cursor = field(default_factory=Cursor)
     records: Iterable[Metrics] = ()  # the metrics so far
+    parent: Checkpoint | None = None  # of a fork that has no checkpoint of its own yet
+    notes: Sequence[str] = ()  # for the user
 
     @property
     def last_logged_step(self) -> int:
@@ -41,14 +43,14 @@ class Start:
         return self.progress.step - bool(self.progress.unlogged)
 
 
-def find_start(run: Run, own: Checkpoint | None, replica: int = 0) -> Start:
+def find_start(run: Run, own: Checkpoint | None, replica: int = 0, parent: Checkpoint | None = None) -> Start:
     """Opens and checks the source, but reads no weight yet."""
     from lmexp.models import starting_weights
 
     if own:
         return _continue_from(own, _state_of(own, replica))
     if run.config["fork_from"]:
-        return _fork(run, replica)
+        return _fork(run, parent or find_checkpoint(run.config["fork_from"]), replica)
     source = _open_weights(run, run.config["init_from"]) if run.config["init_from"] else None
     return Start(starting_weights(run.model, run.config["seed"], source))
 
@@ -65,11 +67,10 @@ def _continue_from(checkpoint: Checkpoint, saved: StoredTensors) -> Start:
     return start
 
 
-def _fork(run: Run, replica: int) -> Start:
+def _fork(run: Run, checkpoint: Checkpoint | None, replica: int) -> Start:
     """Keeps whatever of the parent's state still has its meaning."""
     from lmexp.models import starting_weights
 
-    checkpoint = find_checkpoint(run.config["fork_from"])
     if checkpoint is None:
         raise UserError(f"The parent checkpoint is gone: point fork_from={run.config['fork_from']} at it.")
     parent = RunFolder(checkpoint.run_path)
@@ -96,11 +97,10 @@ def _fork(run: Run, replica: int) -> Start:
     if not same("optimizer._target_", "optimizer.amsgrad", "precision", "quantize"):
         saved = saved.where(lambda name: not name.startswith("optimizer/"))
     start = _continue_from(checkpoint, saved)
-    start.progress.skipped_in_a_row = 0
+    start.parent, start.progress.skipped_in_a_row = checkpoint, 0
     read = Parent(start.cursor, before["data"], parent.provenance["fingerprints"]["train"])
     changed_keys = [change.partition(": ")[0] for change in changes]
-    start.cursor, notes = cursor_of_fork(read, run.dataset.train, run.fingerprints["train"], changed_keys)
-    run.dataset = replace(run.dataset, warnings=tuple(dict.fromkeys([*run.dataset.warnings, *notes])))
+    start.cursor, start.notes = cursor_of_fork(read, run.dataset.train, run.fingerprints["train"], changed_keys)
     same_rows = start.cursor.rows == read.cursor.rows
     if not (run.config["train"]["steps"] or (same_rows and same("train.batch_size"))):
         raise UserError(

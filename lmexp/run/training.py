@@ -35,10 +35,10 @@ def train(attempt: Attempt) -> dict[str, Any]:
     run, folder, leader = attempt.run, attempt.folder, own_rank() == 0
     run.check()
     with verified_elsewhere():
-        start = find_start(run, attempt.checkpoint, replica=own_rank() // (run.processes // run.dims.replicas))
+        start = find_start(run, attempt.checkpoint, own_rank() * run.dims.replicas // run.processes, attempt.parent)
     if leader:
         say(describe(run, folder, start))
-        for text in (*run.dataset.warnings, *run.layout.notes):
+        for text in (*run.dataset.warnings, *start.notes, *run.layout.notes):
             warn(text)
     recorder = Recorder(run, folder, leader)
     loop = _assemble_loop(attempt, start, recorder.log)

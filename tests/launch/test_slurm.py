@@ -15,7 +15,7 @@ from lmexp.hardware import Cuda
 from lmexp.hardware.threads import default_threads
 from lmexp.launch import jobs
 from lmexp.launch.rank_info import RankInfo, find_rank
-from lmexp.launch.submitit import submitted_run
+from lmexp.launch.submitit import submitted_setup
 
 
 def slurm(**variables):
@@ -83,7 +83,7 @@ def test_one_task_per_node_uses_every_gpu(monkeypatch, small):
     monkeypatch.setattr(Cuda, "module", SimpleNamespace(device_count=lambda: 4))
     monkeypatch.setattr(jobs, "devices_asked_for", set())
     monkeypatch.setattr(jobs, "external_rank", lambda: RankInfo(1, 2, 0, 1, 7, whole_node=True))
-    assert jobs.make_run(config).processes == 8
+    assert jobs.local_setup(config).processes == 8
 
 
 @pytest.mark.parametrize(
@@ -100,12 +100,12 @@ def test_one_task_per_node_uses_every_gpu(monkeypatch, small):
 def test_a_submitted_job_is_checked_for_the_ranks_that_it_will_have(monkeypatch, overrides, launcher, ranks):
     config = compose(overrides.split())
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    assert submitted_run(config, {"nodes": 1, "tasks_per_node": 1} | launcher).processes == ranks
+    assert submitted_setup(config, {"nodes": 1, "tasks_per_node": 1} | launcher).processes == ranks
 
 
 def test_a_submitted_job_may_not_name_other_devices_than_its_tasks():
     with pytest.raises(UserError, match="started 4 processes"):
-        submitted_run(compose(["hw=cpu", "hw.devices=2"]), {"nodes": 1, "tasks_per_node": 4})
+        submitted_setup(compose(["hw=cpu", "hw.devices=2"]), {"nodes": 1, "tasks_per_node": 4})
 
 
 def test_a_batch_that_does_not_suit_the_tasks_is_refused_before_submitting(lmexp, small):

@@ -1,0 +1,64 @@
+"""Resolving a config, second half: open the data and the model, and take in what they find, such as a hub revision."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lmexp.config import Config, build
+from lmexp.config.components import accepts, takes
+from lmexp.config.schema import RESERVED
+from lmexp.contracts import Dataset, resolved_config_of
+from lmexp.data import load_tokenizer
+
+if TYPE_CHECKING:
+    from lmexp.models import LanguageModel
+
+
+def build_part(config: Config, key: str, **offered: Any) -> Any:
+    """The component at `key`, such as "data" or "eval.loss"."""
+    group, _, name = key.partition(".")
+    node = copy.deepcopy(config[group][name] if name else config[group])
+    return build({each: node[each] for each in node if each not in RESERVED.get(group, ())}, key, **offered)
+
+
+def resolve_data(config: Config, saved_tokenizer: Path | None = None) -> tuple[Config, Dataset]:
+    source = build_part(config, "data")
+    dataset = source.load(load_tokenizer(str(saved_tokenizer)) if saved_tokenizer else build_part(config, "tokenizer"))
+    return with_resolved(config, data=source, tokenizer=dataset.tokenizer), dataset
+
+
+def unread_dataset(config: Config) -> Dataset:
+    """No rows: only the tokenizer, and what the config says of their length."""
+    seq_len, isolated = config["data"].get("seq_len") or 1024, bool(config["data"].get("isolate_documents"))
+    return Dataset([], [], build_part(config, "tokenizer"), seq_len, isolated, 0, {})
+
+
+def resolve_model(config: Config, dataset: Dataset) -> Config:
+    if config["model"].get("vocab_size") is None and takes(config["model"], "vocab_size"):
+        config = config | {"model": config["model"] | {"vocab_size": dataset.tokenizer.vocab_size}}
+    return with_resolved(config, model=meta_model(config, dataset.seq_len))
+
+
+def meta_model(config: Config, seq_len: int) -> LanguageModel:
+    from lmexp.models import meta_parameters
+
+    with meta_parameters():
+        return build_part(config, "model", seq_len=seq_len)
+
+
+def with_resolved(config: Config, **components: object) -> Config:
+    """A function or a subclass need not take every key that the class under it resolves."""
+    for group, component in components.items():
+        found = {key: value for key, value in resolved_config_of(component).items() if accepts(config[group], key)}
+        config = config | {group: _merged(config[group], found)}
+    return config
+
+
+def _merged(node: Any, found: Any) -> Any:
+    """Key by key, since a component may resolve a few keys of one inside it, as a mix does."""
+    if not (isinstance(node, dict) and isinstance(found, Mapping)):
+        return found
+    return node | {key: _merged(node.get(key), value) for key, value in found.items()}
