@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import sys
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,9 @@ def say(text: str = "") -> None:
 
 def warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+warn_once = cache(warn)  # a launch looks at its inputs more than once
 
 
 class _ForgivingOutput(io.FileIO):

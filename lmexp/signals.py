@@ -1,5 +1,6 @@
 """Requests to stop. They end the program at once, except where there is something to save first."""
 
+import _thread
 import math
 import os
 import signal
@@ -10,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
+from lmexp.guest import is_guest
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 EXIT_STOPPED = 143
 EXIT_FORCED = 130
@@ -18,6 +21,7 @@ SHOW_CURSOR = "\x1b[?25h"
 
 received: set[signal.Signals] = set()
 before_forced_exit: list[Callable[[], None]] = []
+_forced = threading.Event()
 
 
 def exit_stopped(*_: object) -> NoReturn:
@@ -34,12 +38,18 @@ def handle(handler: Callable[..., object]) -> None:
 
 
 def note(number: int, frame: object = None) -> None:
+    if _forced.is_set():
+        _forced.clear()
+        raise KeyboardInterrupt
     received.add(signal.Signals(number))
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
     """Only note signals in `received`, and pass them to their own handlers at the end. Ctrl-C twice exits at once."""
+    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
+        yield
+        return
     # submitit requeues a job from its SIGUSR2 handler, which therefore goes first, but after the save.
     requeue = [signal.SIGUSR2] if callable(signal.getsignal(signal.SIGUSR2)) else []
     previous = {number: signal.signal(number, note) for number in (*requeue, *_obeyed())}
@@ -77,7 +87,11 @@ def _second_interrupt_exits() -> Iterator[None]:
                 for action in before_forced_exit:
                     action()
                 _tell_terminal(f"{SHOW_CURSOR}Quit. The same command continues from the last whole checkpoint.")
-                os._exit(EXIT_FORCED)
+                if not is_guest():
+                    os._exit(EXIT_FORCED)
+                _forced.set()  # a notebook's kernel must live on
+                _thread.interrupt_main()
+                return
 
     wakeups, sender = socket.socketpair()
     with wakeups, sender:

@@ -8,18 +8,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from lmexp import signals
+from lmexp import guest, signals
 from lmexp.console import open_standard_streams, outlive_the_reader
 from lmexp.errors import RunError, UserError, explain
 
 __all__ = ["main"]
 
-COMMANDS = ["train", "resume", "fork", "reproduce", "plan", "data", "verify", "eval", "generate", "export", "compare"]
 TRAINING_COMMANDS = ("train", "resume", "fork", "reproduce")
 LAUNCHING_COMMANDS = (*TRAINING_COMMANDS, "verify", "eval")
+COMMANDS = [*LAUNCHING_COMMANDS, "plan", "data", "generate", "export", "runs", "compare"]
 
 
 def main() -> None:
+    guest.owns_process = True
     open_standard_streams()
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a sample may hold any character
     signals.handle(signals.exit_stopped)

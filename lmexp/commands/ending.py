@@ -6,35 +6,34 @@ from pathlib import Path
 
 from lmexp.console import counted, printable, say, warn
 from lmexp.errors import RunError, UserError
-from lmexp.launch.jobs import resume_command
-from lmexp.launch.rank import Outcome
 from lmexp.launch.session import is_leader
 from lmexp.run.loading import load_model
 from lmexp.store import RunFolder
 from lmexp.store.checkpoint import list_checkpoints
+from lmexp.store.result import RunResult
 
 SAMPLE_LIMIT_BYTES = 200e6  # of the checkpoint; a larger model would keep the user waiting
 
 
-def conclude(outcome: Outcome) -> None:
-    if outcome["status"] == "diverged":
+def conclude(run: RunResult) -> None:
+    if run.status == "diverged":
         raise RunError(
-            f"The run diverged at step {outcome['step']}: its gradients, weights or score were not finite. Lower "
-            f"optimizer.lr, afresh or from a checkpoint with: lmexp fork {shlex.quote(outcome['folder'])}"
+            f"The run diverged at step {run.step}: its gradients, weights or score were not finite. Lower "
+            f"optimizer.lr, afresh or from a checkpoint with: lmexp fork {shlex.quote(str(run.path))}"
         )
-    if outcome.get("announced") or not is_leader():
+    if run.had_ended or not is_leader():
         return
-    if outcome["status"] == "stopped":
-        say(f"Stopped after step {outcome['step']}. Continue with: {resume_command(outcome)}")
+    if run.status == "stopped":
+        say(f"Stopped after step {run.step}. Continue with: lmexp resume {shlex.quote(str(run.path))}")
         return
     from lmexp.loggers.terminal import format_scores
 
-    folder = RunFolder(outcome["folder"])
-    say(f"\nFinished {counted(outcome['step'], 'step')}.  {format_scores(outcome['metrics'])}".rstrip())
-    if skipped := outcome["metrics"].get("train/skipped_steps"):
-        warn(f"Skipped {counted(skipped, 'update')} whose gradients were not finite.")
+    folder = RunFolder(run.path)
+    say(f"\nFinished {counted(run.step, 'step')}.  {format_scores(run.last_metrics)}".rstrip())
+    if skipped := run.last_metrics.get("train/skipped_steps"):
+        warn(f"Skipped {counted(round(skipped), 'update')} whose gradients were not finite.")
     _show_sample(folder)
-    say("\nNext:" + "".join(f"\n  lmexp {command}" for command in _next_commands(folder, outcome["step"])))
+    say("\nNext:" + "".join(f"\n  lmexp {command}" for command in _next_commands(folder, run.step)))
 
 
 def _next_commands(folder: RunFolder, steps: int) -> list[str]:

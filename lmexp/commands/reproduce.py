@@ -6,13 +6,13 @@ from typing import Any
 
 from lmexp import launch
 from lmexp.commands.common import add_json, add_overrides, parser, print_json, stdout_reserved
-from lmexp.commands.inheriting import inherited_config
 from lmexp.config.keys import differences, flatten
 from lmexp.config.schema import check_plain_keys
 from lmexp.config.stored import experiment_changes
 from lmexp.console import counted, say
 from lmexp.contracts import Metrics
 from lmexp.errors import UserError
+from lmexp.launch.inheriting import inherited_config
 from lmexp.launch.session import is_leader
 from lmexp.run.opening import Origin, derived_origin
 from lmexp.run.own_code import runnable_config

@@ -12,6 +12,7 @@ from lmexp.config.keys import key_of
 from lmexp.errors import UserError
 from lmexp.launch.session import is_leader
 from lmexp.run.opening import Origin
+from lmexp.store.result import RunResult
 
 
 def main(argv: list[str]) -> None:
@@ -39,4 +40,4 @@ def main(argv: list[str]) -> None:
             sweep(args.overrides, composer, composed)
     else:
         origin = Origin(args.overrides, choices_of(composed.hydra))
-        conclude(launch.train(composer.resolve(composed), origin))
+        conclude(RunResult.of(launch.train(composer.resolve(composed), origin)))

@@ -16,15 +16,13 @@ def print_comparison(
 ) -> Comparison:
     """Compare the runs in or below `folders`, and print the ranking with its warnings."""
     comparison = compare_runs(folders, metric, higher_is_better)
-    console = Console(markup=False, emoji=False, highlight=False)  # names and values are the user's text
-    if not console.is_terminal:
-        console.width = 1000  # a log file needs no folding
+    console = plain_console()
     console.print(title(comparison), style="bold")
-    _print(console, ranking(comparison))
+    print_table(console, ranking(comparison))
     left_out = [trial for trial in comparison.trials if not trial.counts(comparison.metric)]
     if left_out:
         console.print("Not counted", style="bold")
-        _print(console, runs(left_out, comparison.metric))
+        print_table(console, runs(left_out, comparison.metric))
     for note in notes(comparison):
         console.print(note)
     for warning in comparison.warnings:
@@ -32,7 +30,14 @@ def print_comparison(
     return comparison
 
 
-def _print(console: Console, cells: Cells) -> None:
+def plain_console() -> Console:
+    console = Console(markup=False, emoji=False, highlight=False)  # names and values are the user's text
+    if not console.is_terminal:
+        console.width = 1000  # a log file needs no folding
+    return console
+
+
+def print_table(console: Console, cells: Cells) -> None:
     columns = (Column(name, overflow="fold") for name in cells.header)
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for row in cells.rows:

@@ -29,14 +29,14 @@ def ranking(comparison: Comparison) -> Cells:
         interval = "" if gap is None or gap.low is None else f"{gap.low:+#.3g} to {gap.high:+#.3g}"
         verdict = ", ".join(filter(None, [_verdict(group, gap, comparison), *_left_out(group)]))
         name = label(group.settings) if group.settings or len(comparison.groups) == 1 else "without these keys"
-        summary = [name, str(group.n), _number(group.mean), _number(group.std, digits=2)]
+        summary = [name, str(group.n), number(group.mean), number(group.std, digits=2)]
         rows.append([*summary, f"{gap.difference:+#.3g}" if gap else "", interval, verdict])
     return Cells(header, rows)
 
 
 def runs(trials: list[Trial], metric: str) -> Cells:
     rows = [
-        [show(run.name), str(run.seed), show(run.status), f"{run.value('step') or 0:,.0f}", _number(run.value(metric))]
+        [show(run.name), str(run.seed), show(run.status), f"{run.value('step') or 0:,.0f}", number(run.value(metric))]
         for run in trials
     ]
     return Cells(["run", "seed", "status", "step", f"last {show(metric)}"], rows)
@@ -73,7 +73,7 @@ def _left_out(group: Group) -> list[str]:
     return [f"{count} {reason}" for reason, count in reasons.items()]
 
 
-def _number(value: float | None, digits: int = 5) -> str:
+def number(value: float | None, digits: int = 5) -> str:
     if value is None:
         return ""
     return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e15 else f"{value:#.{digits}g}"

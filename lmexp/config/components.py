@@ -27,10 +27,10 @@ def locate(target: Any, key: str = "") -> Callable[..., Any]:
     try:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"Cannot import {key}._target_={target}: {error}. Check the name, and give the folder of your own "
-            "code as --config-dir."
-        ) from None
+        advice = "Check the name, and give the folder of your own code as --config-dir."
+        if module == "__main__":
+            advice = "Only the notebook or script that defines it can use it, through lmexp's Python functions."
+        raise UserError(f"Cannot import {key}._target_={target}: {error}. {advice}") from None
 
 
 def check_node(key: str, node: Any, injected: Collection[str] = (), reserved: Collection[str] = ()) -> Config:

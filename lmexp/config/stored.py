@@ -8,9 +8,10 @@ import xxhash
 from lmexp.config.components import accepts, defaults_of, is_component
 from lmexp.config.composition import Config
 from lmexp.config.keys import differences, experiment_of
+from lmexp.console import warn_once
 from lmexp.errors import UserError
 from lmexp.store import RunFolder
-from lmexp.store.files import read_yaml, warn_once
+from lmexp.store.files import read_yaml
 from lmexp.store.secrets import is_hidden, redact_config
 
 

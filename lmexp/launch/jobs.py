@@ -15,6 +15,7 @@ from lmexp.config import Config
 from lmexp.console import say
 from lmexp.contracts import Metrics
 from lmexp.errors import RunError, UserError, explain
+from lmexp.guest import keep_torch_settings
 from lmexp.hardware import Hardware
 from lmexp.launch.job_store import Failure, JobStore
 from lmexp.launch.network import meeting_point
@@ -62,7 +63,7 @@ def train(
             if attempt.ended:
                 result = folder.result or {}
                 say(f"{folder.path} has already {result['status']}, at step {result['step']}.")
-                yield result | {"folder": str(folder.path), "announced": True}
+                yield result | {"folder": str(folder.path), "had_ended": True}
             else:
                 yield Job(run, partial(_train, attempt), folder, writer_of(folder.path))
 
@@ -116,10 +117,6 @@ def check_devices(hardware: Hardware, local_processes: int) -> None:
         )
 
 
-def resume_command(outcome: Outcome) -> str:
-    return shlex.join(["lmexp", "resume", outcome["folder"]])
-
-
 def _train(attempt: Attempt) -> Outcome:
     from lmexp.run import training
 
@@ -139,6 +136,7 @@ def _evaluate(run: Run) -> Outcome:
 def _launch(setup: Setup, launchers: Solo, prepare: Prepare, fresh_workers: bool) -> Outcome:
     import torch
 
+    keep_torch_settings()
     torch.set_num_threads(1)  # a forked worker would hang on a thread pool that it did not inherit
     with ExitStack() as stack:
         job = _prepare_on_leader(setup, launchers, lambda: stack.enter_context(prepare()))
@@ -156,7 +154,8 @@ def _launch(setup: Setup, launchers: Solo, prepare: Prepare, fresh_workers: bool
                     raise
                 return {"status": "failed", "error": message}
             if outcome.get("signalled") and job.folder and launchers.leads:
-                say(f"Saved step {outcome['step']} and stopped. Continue with: {resume_command(outcome)}")
+                command = shlex.join(["lmexp", "resume", outcome["folder"]])
+                say(f"Saved step {outcome['step']} and stopped. Continue with: {command}")
     if outcome.get("signalled"):
         signals.exit_stopped()
     return outcome

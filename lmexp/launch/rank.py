@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from lmexp import signals
@@ -24,7 +25,7 @@ from lmexp.store.lock import writing_as
 LOST_PEER = re.compile(r"gloo.*Connection (reset|closed) by peer")
 
 Outcome = dict[str, Any]
-"""`result.json`'s contents and the run's `folder`; and `announced`, if the user has heard how it ended."""
+"""`result.json`'s contents and the run's `folder`; and `had_ended`, if there was nothing left to do."""
 
 
 @dataclass
@@ -57,6 +58,7 @@ class WorkerArgs:
     workers: int
     job_store: JobStore | None  # None if there is no other launcher
     scratch: Path
+    inline_components: bytes = b""  # pickled by value, for workers that are not forks
 
 
 def needs_group(run: Run) -> bool:
@@ -95,6 +97,9 @@ def work(args: WorkerArgs) -> None:
     signals.handle(signals.note)
     signal.signal(signal.SIGUSR2, signals.note)  # Slurm sends submitit's warning to every process of a step
     outlive_the_reader()
+    if args.inline_components:
+        sys.modules["__main__"] = main = ModuleType("__main__")
+        vars(main).update(pickle.loads(args.inline_components))
     index, scratch = int(os.environ["LOCAL_RANK"]), args.scratch
     info = args.launcher.of_worker(index, args.workers)
     (scratch / f"rank_{info.rank}_pid_{os.getpid()}").touch()

@@ -17,17 +17,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
+import cloudpickle
 import psutil
 
 from lmexp import signals
-from lmexp.errors import RunError
+from lmexp.errors import RunError, UserError
+from lmexp.guest import is_guest
 from lmexp.launch.job_store import Failure, JobStore, first_failure
 from lmexp.launch.network import LOOPBACK, is_listening
 from lmexp.launch.rank import Job, Outcome, WorkerArgs, work
 from lmexp.launch.rank_info import RankInfo, external_rank
 from lmexp.launch.watchdog import POLL_SECONDS, StopTimer, stopped_failure
+from lmexp.store.inline_code import inline_components
 
 devices_asked_for: set[str] = set()
 """Their types. Once this process has asked an accelerator's driver anything, even a CPU run fails in its forks."""
@@ -125,7 +129,8 @@ def _torchrun(args: WorkerArgs) -> Exit:
     from torch.distributed.launcher import LaunchConfig, elastic_launch
 
     hardware = args.job.run.hardware
-    forks = hardware.can_fork and devices_asked_for <= {hardware.device_type}
+    # A guest's host may have started thread pools, on which a fork would hang.
+    forks = hardware.can_fork and devices_asked_for <= {hardware.device_type} and not is_guest()
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     config = LaunchConfig(
         min_nodes=1,
@@ -150,14 +155,28 @@ def _torchrun(args: WorkerArgs) -> Exit:
         gc.freeze()  # a worker's collector would copy every page that it visits
     else:
         _start_resource_tracker()
+        args.inline_components = _pickled_inline_components(args.job)
+    main = sys.modules["__main__"]
     try:
+        if not forks:  # or each worker would run the user's script again
+            sys.modules["__main__"] = ModuleType("__main__")
         elastic_launch(config, work)(args)
     except ChildFailedError as error:
         worker, failure = error.get_first_failure()
         if isinstance(failure.message, dict) and not (args.scratch / "failure").exists():  # while it started
             raise _share(RunError(failure.message["extraInfo"]["py_callstack"]), args.job_store) from None
         return Exit(failure.exitcode, worker)
+    finally:
+        sys.modules["__main__"] = main
     return Exit()
+
+
+def _pickled_inline_components(job: Job) -> bytes:
+    components = inline_components(job.run.config)
+    try:
+        return cloudpickle.dumps(components) if components else b""
+    except (TypeError, pickle.PicklingError) as error:
+        raise UserError(f"Cannot send {', '.join(components)} to the workers ({error}): move it to a file.") from None
 
 
 def _start_resource_tracker() -> None:
@@ -170,6 +189,7 @@ def _start_resource_tracker() -> None:
 
 
 def _deepspeed(args: WorkerArgs) -> Exit:
+    args.inline_components = _pickled_inline_components(args.job)
     (args.scratch / "args").write_bytes(pickle.dumps(args))
     nodes = {"localhost": list(range(args.workers))}
     options = {

@@ -1,6 +1,8 @@
-"""A progress bar on a terminal; plain lines in a log file."""
+"""A progress bar on a terminal; plain lines in a log file or a notebook."""
 
+import sys
 import time
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -21,7 +23,8 @@ def format_scores(record: Metrics) -> str:
 class Terminal:
     def __init__(self, last_step: int) -> None:
         self.last_step = last_step
-        self.console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        forced: dict[str, Any] = {"force_jupyter": False, "force_terminal": sys.stderr.isatty()}
+        self.console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True, **forced)
         columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
         self.bar = Progress(
             *columns,

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lmexp.config import Config, apply_overrides, compose
-from lmexp.config.composition import quote
+from lmexp.config.composition import parse, quote
 from lmexp.config.keys import key_of
+from lmexp.console import warn
 from lmexp.contracts import Tokenizer
 from lmexp.errors import UserError
+from lmexp.guest import keep_torch_settings
 from lmexp.run.evaluation import Evaluation
 from lmexp.run.exports import own_model_of
 from lmexp.run.own_code import runnable_config
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 # In place of whatever the model was trained with, unless an override names the group.
 OPTIONS = {"precision": "fp32", "parallel": "auto", "hw": "auto", "optimizer": "sgd", "sync": "none", "eval": "loss"}
+LONGEST_DEFAULT_WINDOW = 2048  # RoPE models claim lengths that few devices could score
 
 
 def model_config(
@@ -38,11 +41,35 @@ def model_config(
             config = compose(options, config_dirs)
             config |= {"model": own["model"], "quantize": own["quantize"], "init_from": model}
             return apply_overrides(config, [f"data.seq_len={own['seq_len']}", *overrides], config_dirs)
+        if Path(model).is_dir() and not Path(model, "config.json").exists():
+            raise UserError(f"{model} is neither a run nor a Hugging Face model: it has no config.json.")
         return compose(["model=hf", f"model.name={quote(model)}", *options, *overrides], config_dirs)
     config = runnable_config(RunFolder(checkpoint.run_path), config_dirs, checkpoint.step)
     config |= {"init_from": str(checkpoint.path), "fork_from": None, "logger": {}}
     config["train"] |= {"micro_batch_size": None, "compile": False, "activation_checkpointing": False}
     return apply_overrides(config, ["tokenizer=auto", *options, *overrides], config_dirs)
+
+
+def evaluation_config(model: str, overrides: Sequence[str], step: int | None, config_dirs: Sequence[str]) -> Config:
+    """Unlike training, it runs `loss` beside another eval only if that is named too."""
+    config = model_config(model, overrides, step, config_dirs)
+    given = {override.key_or_group: override.value() for override in parse(overrides)}
+    named = given.get("eval", "loss")
+    scores_loss = "loss" in (named if isinstance(named, list) else [named])
+    config["eval"] = {name: node for name, node in config["eval"].items() if node and (scores_loss or name != "loss")}
+    if not config["eval"]:
+        raise UserError("There is nothing to score: name an eval, such as eval=perplexity.")
+    if config["init_from"] is None and "loss" not in config["eval"] and "data.seq_len" not in given:
+        # The length that a Hugging Face model was made for, which the default data knows nothing of.
+        probe = Evaluation(config | {"data": config["data"] | {"seq_len": 1}}).model
+        trained_length = min(probe.trained_length or LONGEST_DEFAULT_WINDOW, LONGEST_DEFAULT_WINDOW)
+        config["data"]["seq_len"] = probe.context_length or trained_length
+    if "loss" in config["eval"] and "data" not in given and not find_checkpoint(model, step):
+        warn(
+            f"{model} is not a run, so val/loss is that of the default data, in rows of "
+            f"{config['data']['seq_len']} tokens. Choose your own with data=... and data.seq_len."
+        )
+    return config
 
 
 def load_model(
@@ -51,6 +78,7 @@ def load_model(
     """MODEL in this process, ready to generate."""
     run = Evaluation(model_config(model, ["eval=none", *overrides], step, config_dirs))
     run.hardware.require(1, compile=False)
+    keep_torch_settings()
     run.hardware.activate()
     from lmexp.models import materialise
 

@@ -4,7 +4,7 @@ import platform
 import shlex
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -24,12 +24,13 @@ from lmexp.store import Checkpoint, RunFolder
 from lmexp.store.checkpoint import list_checkpoints
 from lmexp.store.code import checksums_of, copy_path, imported_sources, write_copy
 from lmexp.store.files import writing
+from lmexp.store.inline_code import inline_checksums
 from lmexp.store.metrics import Records
 from lmexp.store.provenance import describe_software
 from lmexp.store.secrets import redact_config
 
 
-@dataclass(frozen=True)
+@dataclass
 class Origin:
     """How a run was asked for."""
 
@@ -37,6 +38,7 @@ class Origin:
     choices: dict[str, Any] = field(default_factory=dict)  # each group's option
     sweep: str | None = None
     parent: dict[str, Any] | None = None
+    command: list[str] = field(default_factory=lambda: ["lmexp", *sys.argv[1:]])
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,10 @@ class Attempt:
     ended: bool = False  # finished or diverged already, so there is nothing to do
 
 
-def derived_origin(source: RunFolder, overrides: list[str], parent: dict[str, Any] | None = None) -> Origin:
+def derived_origin(source: RunFolder, overrides: Sequence[str], fork_step: int | None = None) -> Origin:
     """Of a run that starts from another's config."""
     earlier = source.provenance
+    parent = fork_step and {"id": earlier["id"], "path": str(source.path.absolute()), "step": fork_step}
     given = {key_of(each): each.partition("=")[2] for each in overrides}
     choices = {group: given.get(group, option) for group, option in earlier["choices"].items()}
     return Origin([*earlier["overrides"], *overrides], choices, parent=parent or earlier["parent"])
@@ -138,25 +141,44 @@ def _record_attempt(run: Run, folder: RunFolder, origin: Origin, start: Start) -
     name = name or f"{origin.choices.get('model', 'model')}-{abbreviate(run.parameter_count)}"
     hardware = {"device": run.hardware.device_type, "processes": run.processes, "platform": platform.platform()}
     sources = imported_sources(run.config)
+    checksums = checksums_of(sources) | inline_checksums(run.config)
     attempt = {
         "step": start.progress.step,
         "time": datetime.now().astimezone().isoformat(timespec="seconds"),
-        "command": ["lmexp", *sys.argv[1:]],
+        "command": origin.command,
         "hardware": hardware,
-        **describe_software(sources),
+        **describe_software(checksums),
     }
     if folder.started:
         resumes = [*folder.provenance["resumes"], attempt | {"rewound": _rewinds(folder, start)}]
-        folder.write_provenance(folder.provenance | {"resumes": resumes})
+        folder.write_provenance(_sizes(run, start) | folder.provenance | {"resumes": resumes})
     else:
         identity = {"id": uuid.uuid4().hex[:16], "experiment": experiment_hash(run), "fingerprints": run.fingerprints}
-        folder.write_provenance(identity | vars(origin) | attempt | {"resumes": []})
+        folder.write_provenance(identity | vars(origin) | _sizes(run, start) | attempt | {"resumes": []})
         with writing(folder.tokenizer_path):
             folder.tokenizer_path.mkdir(exist_ok=True)
             run.tokenizer.save(folder.tokenizer_path)
         keep_companions(run, folder)
-    write_copy(sources, copy_path(folder.path, checksums_of(sources)))
+    write_copy(sources, copy_path(folder.path, checksums))
     folder.write_config(run.config | {"run": run.config["run"] | {"name": name, "dir": str(folder.path)}})
+
+
+def _sizes(run: Run, start: Start) -> dict[str, Any]:
+    """A fork may change the FLOPs of a token, so its parent's are carried over as an offset."""
+    import torch
+
+    model, tokens = run.model, start.progress.tokens
+    per_token = model.flops_per_token(run.seq_len)
+    inherited = start.parent and RunFolder(start.parent.run_path).flops(tokens)
+    embeddings = {layer.weight for layer in model.modules() if isinstance(layer, torch.nn.Embedding)}
+    embeddings |= {model.get_parameter(name) for name in model.vocabulary_names()}
+    parameters = {
+        "total": run.parameter_count,
+        "trainable": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
+        "non_embedding": run.parameter_count - sum(weight.numel() for weight in embeddings),
+    }
+    offset = inherited - per_token * tokens if inherited else 0
+    return {"parameters": parameters, "flops": {"per_token": per_token, "offset": offset}}
 
 
 def _rewinds(folder: RunFolder, start: Start) -> bool:

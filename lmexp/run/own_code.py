@@ -7,9 +7,10 @@ from pathlib import Path
 from lmexp.config import Config
 from lmexp.config.schema import check_plain_keys
 from lmexp.config.stored import checked_config, without_stray_sizes
+from lmexp.console import warn_once
 from lmexp.store import RunFolder
 from lmexp.store.code import checksums_of, copy_path, import_roots, locate_sources
-from lmexp.store.files import warn_once
+from lmexp.store.inline_code import inline_checksums
 
 
 def runnable_config(folder: RunFolder, config_dirs: Sequence[str], step: int | None = None) -> Config:
@@ -51,4 +52,4 @@ def warn_of_changed_code(config: Config, folder: RunFolder, step: int | None = N
 
 
 def _present(config: Config, recorded: dict[str, str]) -> dict[str, str]:
-    return checksums_of(locate_sources(recorded, import_roots(config)))
+    return checksums_of(locate_sources(recorded, import_roots(config))) | inline_checksums(config)

@@ -73,8 +73,10 @@ def evaluate(run: Run) -> Metrics:
 def start_strategy(run: Run, start: Start) -> Strategy:
     if run.config["train"]["deterministic"]:
         torch.use_deterministic_algorithms(True)
-    if run.spec.compile and run.config["train"]["compile"] is None:  # nobody asked, so it may not end the run
-        importlib.import_module("torch._dynamo").config.suppress_errors = True
+    if run.spec.compile:
+        torch.compiler.reset()  # or an earlier run in this process would count against the limit of recompilations
+        # If nobody asked for it, a failure to compile may not end the run.
+        importlib.import_module("torch._dynamo").config.suppress_errors = run.config["train"]["compile"] is None
     run.hardware.tune_allocator(run.parameter_count)
     run.hardware.allow_fast_fp32(run.config["precision"] != "fp32")
     return run.layout.start(replace(run.spec, initial_weight=start.initial_weight), run.dims, start.saved)

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,11 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lmexp.console import warn
 from lmexp.errors import RunError, UserError
 from lmexp.store.lock import check_lock
 
 FORMAT_VERSION = 1
 PARTIAL = "partial_"  # starts the name of whatever is still being written
-
-warn_once = cache(warn)  # a launch looks at its folder more than once
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:

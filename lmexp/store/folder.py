@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lmexp.console import warn
+from lmexp.console import warn, warn_once
 from lmexp.contracts import Metrics
 from lmexp.errors import UserError
 from lmexp.store.checkpoint import Checkpoint, list_checkpoints
@@ -20,11 +20,10 @@ from lmexp.store.files import (
     reading,
     to_json,
     to_yaml,
-    warn_once,
     write_atomically,
     writing,
 )
-from lmexp.store.lock import LOCK, writer_lock
+from lmexp.store.lock import LOCK, is_locked, writer_lock
 from lmexp.store.metrics import Records, last_values
 from lmexp.store.migration import migrate
 from lmexp.store.secrets import redact, redact_config
@@ -115,6 +114,15 @@ class RunFolder:
         warn_once(f"{self.result_path} is damaged. `lmexp resume` on the run writes it again.")
         return None
 
+    @property
+    def status(self) -> str:
+        return (self.result or {}).get("status") or ("running" if is_locked(self.path) else "crashed")
+
+    def flops(self, tokens: float) -> float | None:
+        """Of training on the run's first `tokens`. The first release recorded none."""
+        flops = self.provenance.get("flops")
+        return flops and flops["offset"] + flops["per_token"] * tokens
+
     def metrics(self) -> list[Metrics]:
         return list(Records(self.metrics_path))
 
@@ -176,7 +184,8 @@ class RunFolder:
 
     def write_result(self, status: str, step: int | None = None, **details: Any) -> dict[str, Any]:
         last = self.last_metrics(finished=status == "finished")
-        result = {"status": status, "step": last.get("step", 0) if step is None else step, "metrics": last}
+        sizes = {"parameters": self.provenance.get("parameters"), "flops": self.flops(last.get("tokens", 0))}
+        result = {"status": status, "step": last.get("step", 0) if step is None else step, "metrics": last, **sizes}
         write_atomically(self.result_path, to_json(result | redact(details), indent=2))
         return result | details
 

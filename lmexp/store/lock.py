@@ -51,6 +51,18 @@ def writer_of(folder: Path) -> str:
         raise
 
 
+def is_locked(folder: Path) -> bool:
+    """For a listing, so it never waits."""
+    if not writer_of(folder):
+        return False
+    with (folder / LOCK).open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno not in NO_FLOCK or time.time() - os.fstat(file.fileno()).st_mtime < LEASE_SECONDS
+    return False
+
+
 @contextmanager
 def writing_as(writer: str, folder: Path) -> Iterator[None]:
     """For the ranks that write under a lock which their launcher holds."""

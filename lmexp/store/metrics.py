@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from lmexp.console import counted
+from lmexp.console import counted, warn_once
 from lmexp.contracts import Metrics
-from lmexp.store.files import reading, warn_once
+from lmexp.store.files import reading
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import subprocess
 from itertools import islice
 from typing import Any
 
-from lmexp.store.code import PACKAGE, Sources, checksum_of, checksums_of
+from lmexp.store.code import PACKAGE, checksum_of
 
 PACKAGES = [
     "lmexp",
@@ -25,8 +25,8 @@ PACKAGES = [
 DIFF_LIMIT_CHARACTERS = 1_000_000
 
 
-def describe_software(sources: Sources) -> dict[str, Any]:
-    code = {"lmexp": checksum_of(PACKAGE.rglob("*.py"))} | checksums_of(sources)
+def describe_software(own_code: dict[str, str]) -> dict[str, Any]:
+    code = {"lmexp": checksum_of(PACKAGE.rglob("*.py"))} | own_code
     return {"packages": _versions(), "code": code, "git": _git()}
 
 

@@ -12,6 +12,7 @@ template: |
   lmexp eval MODEL                    score a run or a Hugging Face model
   lmexp generate MODEL --prompt TEXT  sample text
   lmexp export RUN OUT                write safetensors, config and tokenizer
+  lmexp runs [DIR]                    list runs
   lmexp compare DIR...                compare runs
   lmexp --version                     print the version
   eval "$$(lmexp -sc install=bash)"    complete with Tab; or install=zsh

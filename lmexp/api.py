@@ -1,0 +1,104 @@
+"""lmexp from Python. Overrides are written as on the command line, and `config_dir` is `--config-dir`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lmexp import launch
+from lmexp.config.composition import Composer, choices_of
+from lmexp.config.keys import key_of
+from lmexp.contracts import Metrics, Tokenizer
+from lmexp.errors import UserError
+from lmexp.guest import as_guest
+from lmexp.launch.inheriting import inherited_config, inherited_tokenizer
+from lmexp.launch.session import is_leader
+from lmexp.run.loading import evaluation_config, load_model
+from lmexp.run.opening import Origin, derived_origin
+from lmexp.run.own_code import runnable_config
+from lmexp.store import RunFolder
+from lmexp.store.result import RunResult
+
+if TYPE_CHECKING:
+    from lmexp.models import LanguageModel
+
+AnyPath = str | os.PathLike[str]
+ConfigDirs = AnyPath | Sequence[AnyPath] | None
+
+
+def train(*overrides: str, config_dir: ConfigDirs = None) -> RunResult:
+    """Start a run, or continue the one in `run.dir`."""
+    with _call(overrides, config_dir) as dirs:
+        composer = Composer(dirs, quiet=not is_leader())
+        composed = composer.with_hydra(overrides)
+        origin = Origin(list(overrides), choices_of(composed.hydra), command=_command(["train"], overrides, dirs))
+        return RunResult.of(launch.train(composer.resolve(composed), origin))
+
+
+def resume(path: AnyPath, *overrides: str, config_dir: ConfigDirs = None) -> RunResult:
+    """Continue a run from its folder alone. The overrides may change only how it is carried out."""
+    with _call(overrides, config_dir) as dirs:
+        folder = _folder(path)
+        if "run.dir" in map(key_of, overrides):
+            raise UserError("A run resumes in its own folder: move the folder, or use `lmexp fork`.")
+        config = inherited_config(runnable_config(folder, dirs), overrides, dirs, run_dir=str(folder.path))
+        origin = Origin(list(overrides), command=_command(["resume", path], overrides, dirs))
+        return RunResult.of(launch.train(config, origin, saved_tokenizer=inherited_tokenizer(folder, overrides)))
+
+
+def fork(path: AnyPath, *overrides: str, step: int | None = None, config_dir: ConfigDirs = None) -> RunResult:
+    """Start a new run from the checkpoint of `step`, by default the latest."""
+    with _call(overrides, config_dir) as dirs:
+        parent = _folder(path)
+        checkpoint = parent.checkpoint(step)
+        frozen = runnable_config(parent, dirs, checkpoint.step)
+        frozen |= {"fork_from": str(checkpoint.path.absolute()), "init_from": None}
+        config = inherited_config(frozen, overrides, dirs, run_dir=None)
+        origin = derived_origin(parent, overrides, checkpoint.step)
+        origin.command = _command(["fork", path, "--step", str(checkpoint.step)], overrides, dirs)
+        return RunResult.of(launch.train(config, origin, saved_tokenizer=inherited_tokenizer(parent, overrides)))
+
+
+def open_run(path: AnyPath) -> RunResult:
+    """A run as its folder has it now, even while it trains."""
+    with _call():
+        return RunResult.read(_folder(path))
+
+
+def evaluate(model: AnyPath, *overrides: str, step: int | None = None, config_dir: ConfigDirs = None) -> Metrics:
+    """Score a run, a Hugging Face folder or a hub model."""
+    with _call(overrides, config_dir) as dirs:
+        if metrics := launch.evaluate(evaluation_config(os.path.expanduser(model), overrides, step, dirs)):  # noqa: PTH111
+            return metrics
+    raise UserError("The data has no validation split: set data.val_path, or name another eval.")
+
+
+def load(
+    model: AnyPath, *overrides: str, step: int | None = None, config_dir: ConfigDirs = None
+) -> tuple[LanguageModel, Tokenizer]:
+    """A plain module in eval mode, whose call on input ids gives logits. It is on the CPU unless `hw` is given."""
+    with _call(overrides, config_dir) as dirs:
+        device = [] if "hw" in map(key_of, overrides) else ["hw=cpu"]
+        return load_model(os.path.expanduser(model), [*device, *overrides], step, dirs)  # noqa: PTH111
+
+
+@contextmanager
+def _call(overrides: Sequence[str] = (), config_dir: ConfigDirs = None) -> Iterator[list[str]]:
+    if wrong := [each for each in overrides if not isinstance(each, str)]:
+        raise UserError(f"Give each override as a string of its own, such as 'train.steps=20', not as {wrong[0]!r}.")
+    given = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir or []
+    dirs = [str(Path(each).expanduser()) for each in given]
+    with as_guest(dirs):
+        yield dirs
+
+
+def _folder(path: AnyPath) -> RunFolder:
+    return RunFolder(Path(path).expanduser())
+
+
+def _command(words: list[AnyPath], overrides: Sequence[str], dirs: list[str]) -> list[str]:
+    """The shell's equivalent of a call, for the run's provenance."""
+    return ["lmexp", *map(str, words), *overrides, *(f"--config-dir={each}" for each in dirs)]
