@@ -2,14 +2,14 @@
 
 from lmexp.data.chat.masking import chat_prompt
 from lmexp.data.chat.source import Chat
+from lmexp.data.io.readers import read_records, read_text
+from lmexp.data.io.record import Record
 from lmexp.data.loader import batches, collate
-from lmexp.data.mix import Mix
-from lmexp.data.readers import read_records, read_text
-from lmexp.data.record import Record
-from lmexp.data.stdlib import Stdlib
-from lmexp.data.text import Text
-from lmexp.data.tokenizer import Bytes, Chars, HuggingFace, load_tokenizer, tokenizer_node
-from lmexp.data.tokens import Tokens
+from lmexp.data.sources.mix import Mix
+from lmexp.data.sources.stdlib import Stdlib
+from lmexp.data.sources.text import Text
+from lmexp.data.sources.tokens import Tokens
+from lmexp.data.tokenizers.options import Bytes, Chars, HuggingFace, load_tokenizer, tokenizer_node
 
 __all__ = [
     "Bytes",

@@ -12,8 +12,8 @@ import filelock
 import platformdirs
 import xxhash
 
-from lmexp.data.files import compression_of, format_of
-from lmexp.data.watch import FileArray, Watch, hash_file, stamp_of
+from lmexp.data.io.files import compression_of, format_of
+from lmexp.data.io.watch import FileArray, Watch, hash_file, stamp_of
 from lmexp.errors import RunError, UserError
 
 FORMAT_VERSION = 1

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lmexp.contracts import IGNORED, Row, Tokenizer
-from lmexp.data.watch import FileArray
+from lmexp.data.io.watch import FileArray
 from lmexp.errors import UserError
 
 

@@ -13,7 +13,7 @@ from pydantic import PositiveInt
 
 from lmexp.contracts import Metrics, Row, Scorer, Tokenizer
 from lmexp.data import Record, read_records
-from lmexp.data.readers import read_text
+from lmexp.data.io.readers import read_text
 from lmexp.errors import UserError
 from lmexp.evals.questions import ArcFields, Fields, HellaSwagFields, PiqaFields, Question
 from lmexp.evals.windows import Windows, choose_window, encode

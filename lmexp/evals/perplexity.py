@@ -6,9 +6,9 @@ import numpy as np
 from pydantic import PositiveInt
 
 from lmexp.contracts import Metrics, Scorer, Tokenizer
-from lmexp.data.files import is_plain_text
-from lmexp.data.finding import find_files
-from lmexp.data.readers import file_records, read_text
+from lmexp.data.io.files import is_plain_text
+from lmexp.data.io.finding import find_files
+from lmexp.data.io.readers import file_records, read_text
 from lmexp.errors import UserError
 from lmexp.evals.loss import perplexity_of
 from lmexp.evals.windows import Windows, choose_window, encode

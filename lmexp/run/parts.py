@@ -12,7 +12,7 @@ from lmexp.config import Config, build
 from lmexp.config.frozen import FrozenConfig
 from lmexp.config.schema import make_importable
 from lmexp.contracts import Dataset, Eval, Logger, Tokenizer
-from lmexp.data.listings import Listings, using_listings
+from lmexp.data.io.listings import Listings, using_listings
 from lmexp.errors import UserError
 from lmexp.run.inputs import build_part, meta_model, resolve_data, resolve_model, with_resolved
 from lmexp.run.setup import resolve_setup

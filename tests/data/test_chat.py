@@ -9,7 +9,7 @@ from lmexp.contracts import IGNORED
 from lmexp.data import Bytes, Chars, Chat, HuggingFace, chat_prompt, load_tokenizer
 from lmexp.data.chat.conversations import Conversation
 from lmexp.data.chat.masking import ChatEncoder
-from lmexp.data.sequences import best_fit
+from lmexp.data.packing import best_fit
 from lmexp.errors import UserError
 from tests.data.support import plain, seeded, target_text, write_lines
 

@@ -8,8 +8,9 @@ import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 
-from lmexp.data import read_records, table_reader
-from lmexp.data.arrow_headers import headers
+from lmexp.data import read_records
+from lmexp.data.io import table_reader
+from lmexp.data.io.arrow_headers import headers
 from lmexp.errors import UserError
 
 WRITERS = [pyarrow.ipc.new_file, pyarrow.ipc.new_stream]

@@ -10,8 +10,9 @@ import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 
-from lmexp.data import Bytes, Text, json_reader, read_records, read_text
-from lmexp.data.files import brief
+from lmexp.data import Bytes, Text, read_records, read_text
+from lmexp.data.io import json_reader
+from lmexp.data.io.files import brief
 from lmexp.errors import UserError
 from tests.data.support import joined, write_documents
 

@@ -17,9 +17,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmexp.contracts import Cursor, Share
-from lmexp.data import Bytes, Chars, Text, encoding, encoding_ahead, load_tokenizer, long_text, parts
-from lmexp.data.listings import using_listings
-from lmexp.data.stream import Bookmark, ShardReader
+from lmexp.data import Bytes, Chars, Text, load_tokenizer
+from lmexp.data.io.listings import using_listings
+from lmexp.data.streaming import encoding_ahead, long_text, parts
+from lmexp.data.streaming.stream import Bookmark, ShardReader
+from lmexp.data.tokenizers import encoding
 from lmexp.errors import UserError
 from tests.data.support import joined, plain, read_on_ranks, seeded, write_documents
 

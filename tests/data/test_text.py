@@ -9,8 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmexp.contracts import IGNORED
-from lmexp.data import Bytes, Chars, HuggingFace, Stdlib, Text, encoding, load_tokenizer, stdlib
+from lmexp.data import Bytes, Chars, HuggingFace, Stdlib, Text, load_tokenizer
 from lmexp.data.rows import TextRows
+from lmexp.data.sources import stdlib
+from lmexp.data.tokenizers import encoding
 from lmexp.errors import UserError
 from tests.data.conftest import sample_text
 from tests.data.support import joined, plain, seeded, write_documents

@@ -135,7 +135,7 @@ def test_without_a_path_it_reads_the_split_that_is_published(write_rows, monkeyp
         assert (name, subset, split) == asked
         return [write_rows(row)]
 
-    monkeypatch.setattr("lmexp.data.finding.hub_files", hub_files)
+    monkeypatch.setattr("lmexp.data.io.finding.hub_files", hub_files)
     assert len(build(task, None).rows) > 0
 
 

@@ -4,8 +4,8 @@ import json
 from typing import Any, NamedTuple
 
 from lmexp.data.chat.template import Message
-from lmexp.data.json_reader import check_depth
-from lmexp.data.record import Record
+from lmexp.data.io.json_reader import check_depth
+from lmexp.data.io.record import Record
 
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython", "pretraining")},

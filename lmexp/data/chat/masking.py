@@ -17,8 +17,8 @@ import tokenizers
 from lmexp.contracts import Tokenizer
 from lmexp.data.chat.conversations import Conversation
 from lmexp.data.chat.template import PROBE, Message, any_of
-from lmexp.data.tokenizer import Chars
-from lmexp.data.vocabulary import Vocabulary
+from lmexp.data.tokenizers.options import Chars
+from lmexp.data.tokenizers.vocabulary import Vocabulary
 from lmexp.errors import UserError
 
 # Noncharacters, like PROBE. BREAK disguises a special token that a message spells. The template's own special

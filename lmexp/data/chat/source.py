@@ -13,17 +13,17 @@ from typing import Any, Literal
 import numpy as np
 
 from lmexp.contracts import Dataset, Tokenizer
-from lmexp.data.alphabet import fitted
 from lmexp.data.cache import cached, files_digest
 from lmexp.data.chat.conversations import conversation_of
 from lmexp.data.chat.masking import ChatEncoder, TokenizedChat
-from lmexp.data.encoding import in_parallel
+from lmexp.data.io.readers import file_records, read_text
+from lmexp.data.io.record import Record
 from lmexp.data.limits import SeqLen
-from lmexp.data.readers import file_records, read_text
-from lmexp.data.record import Record
-from lmexp.data.sequences import StoredSequences, sequence_dataset, write_sequences
-from lmexp.data.source import FileSource, no_data
-from lmexp.data.vocabulary import Vocabulary
+from lmexp.data.packing import StoredSequences, sequence_dataset, write_sequences
+from lmexp.data.sources.base import FileSource, no_data
+from lmexp.data.tokenizers.alphabet import fitted
+from lmexp.data.tokenizers.encoding import in_parallel
+from lmexp.data.tokenizers.vocabulary import Vocabulary
 from lmexp.errors import UserError
 
 SHIPPED_TEMPLATES = {path.stem: path for path in Path(__file__).with_name("templates").glob("*.jinja")}

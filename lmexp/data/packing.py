@@ -12,9 +12,9 @@ import xxhash
 
 from lmexp.contracts import Dataset, Row, Tokenizer
 from lmexp.data.cache import Entry, digest
-from lmexp.data.encoding import ProgressBar
 from lmexp.data.rows import Rows, whole_row
-from lmexp.data.source import held_out
+from lmexp.data.sources.base import held_out
+from lmexp.data.tokenizers.encoding import ProgressBar
 
 
 def write_sequences(sequences: Iterable[tuple[np.ndarray, np.ndarray]], folder: Path) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 from typing import IO, Any
 
-from lmexp.data.hub_file import HubFile
+from lmexp.data.io.hub_file import HubFile
 from lmexp.errors import RunError, UserError
 
 FORMATS = {

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lmexp.data.cache import cached
-from lmexp.data.hub_file import HubFile
-from lmexp.data.hub_retries import Busy, busy_response, patiently
-from lmexp.data.listings import current_listings
+from lmexp.data.io.hub_file import HubFile
+from lmexp.data.io.hub_retries import Busy, busy_response, patiently
+from lmexp.data.io.listings import current_listings
 from lmexp.errors import RunError
 
 T = TypeVar("T")

@@ -8,12 +8,12 @@ from typing import Any
 from pydantic import PositiveFloat
 
 from lmexp.contracts import Dataset, Row, Tokenizer, resolved_config_of
-from lmexp.data.alphabet import needs_alphabet
 from lmexp.data.cache import digest
 from lmexp.data.chat.source import Chat
 from lmexp.data.limits import SeqLen
-from lmexp.data.mixed_rows import MixedRows, Proportions
 from lmexp.data.rows import Rows
+from lmexp.data.sources.mixed_rows import MixedRows, Proportions
+from lmexp.data.tokenizers.alphabet import needs_alphabet
 from lmexp.errors import UserError
 
 SHARED_KEYS = ("seq_len", "isolate_documents", "streaming")

@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 from fractions import Fraction
 from typing import IO, Any
 
-from lmexp.data.arrow_headers import has_footer, headers
-from lmexp.data.files import brief, compression_of, format_of, open_bytes, size_of
+from lmexp.data.io.arrow_headers import has_footer, headers
+from lmexp.data.io.files import brief, compression_of, format_of, open_bytes, size_of
+from lmexp.data.io.record import Record, same_name, too_large
+from lmexp.data.io.watch import stamp_of
 from lmexp.data.limits import MAX_BATCH_BYTES, MAX_EXPANSION, MAX_RECORD_CHARS, MAX_UNPACKED_BYTES
-from lmexp.data.record import Record, same_name, too_large
-from lmexp.data.watch import stamp_of
 from lmexp.errors import UserError
 
 BATCH_ROWS, BATCH_BYTES = 256, 2**22  # turned into Python objects at a time

@@ -5,7 +5,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 
-from lmexp.data.files import CHUNK_CHARS
+from lmexp.data.io.files import CHUNK_CHARS
 from lmexp.errors import RunError
 
 LONG_CHARS = 2**22

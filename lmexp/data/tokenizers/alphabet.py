@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from lmexp.contracts import Tokenizer
-from lmexp.data.bad_rows import BadRows
 from lmexp.data.cache import cached, files_digest
-from lmexp.data.documents import documents
-from lmexp.data.tokenizer import Chars
+from lmexp.data.io.bad_rows import BadRows
+from lmexp.data.io.documents import documents
+from lmexp.data.tokenizers.options import Chars
 
 
 def needs_alphabet(tokenizer: Tokenizer) -> bool:

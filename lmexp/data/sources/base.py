@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from lmexp.data.finding import Found, Paths, find_files
+from lmexp.data.io.finding import Found, Paths, find_files
 from lmexp.errors import UserError
 
 

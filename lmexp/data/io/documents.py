@@ -4,10 +4,10 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from lmexp.data.bad_rows import BadRows
-from lmexp.data.files import format_of, is_plain_text
-from lmexp.data.readers import text_chunks, unparsed_rows
-from lmexp.data.record import Record
+from lmexp.data.io.bad_rows import BadRows
+from lmexp.data.io.files import format_of, is_plain_text
+from lmexp.data.io.readers import text_chunks, unparsed_rows
+from lmexp.data.io.record import Record
 from lmexp.errors import UserError
 
 Document = Iterable[str]  # its text, in chunks

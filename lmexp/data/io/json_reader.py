@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import IO, Any
 
-from lmexp.data.files import CHUNK_CHARS, brief, not_utf8
+from lmexp.data.io.files import CHUNK_CHARS, brief, not_utf8
+from lmexp.data.io.record import Record, Unparsed, too_large
 from lmexp.data.limits import MAX_JSON_DEPTH, MAX_RECORD_CHARS
-from lmexp.data.record import Record, Unparsed, too_large
 from lmexp.errors import UserError
 
 

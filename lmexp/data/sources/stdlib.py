@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lmexp.contracts import Dataset, Tokenizer, derive_seed
-from lmexp.data.alphabet import fitted_to_files
-from lmexp.data.corpus import corpus_dataset, tokenized
-from lmexp.data.encoding import Encoder
 from lmexp.data.limits import SeqLen
+from lmexp.data.sources.corpus import corpus_dataset, tokenized
+from lmexp.data.tokenizers.alphabet import fitted_to_files
+from lmexp.data.tokenizers.encoding import Encoder
 from lmexp.errors import UserError
 
 VALIDATION_BYTES = 200_000

@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from lmexp.data.files import CHUNK_CHARS, format_of, open_text, without_credentials
-from lmexp.data.finding import find_files
-from lmexp.data.json_reader import JsonValues, is_json_array, parse_line
+from lmexp.data.io.files import CHUNK_CHARS, format_of, open_text, without_credentials
+from lmexp.data.io.finding import find_files
+from lmexp.data.io.json_reader import JsonValues, is_json_array, parse_line
+from lmexp.data.io.record import Record, Unparsed, too_large
+from lmexp.data.io.table_reader import table_records
 from lmexp.data.limits import MAX_RECORD_CHARS
-from lmexp.data.record import Record, Unparsed, too_large
-from lmexp.data.table_reader import table_records
 from lmexp.errors import UserError
 
 

@@ -18,14 +18,14 @@ import numpy as np
 
 from lmexp.console import warn
 from lmexp.contracts import Cursor, Row, Share, derive_seed
-from lmexp.data.bad_rows import BadRows
-from lmexp.data.encoding import Encoder, Piece
-from lmexp.data.encoding_ahead import encoded_ahead, thread_share
-from lmexp.data.long_text import HeldText, chunks_of
+from lmexp.data.io.bad_rows import BadRows
+from lmexp.data.io.watch import Watch
 from lmexp.data.order import shuffled
-from lmexp.data.parts import Outcome, Part, portion, read_part
 from lmexp.data.rows import text_row
-from lmexp.data.watch import Watch
+from lmexp.data.streaming.encoding_ahead import encoded_ahead, thread_share
+from lmexp.data.streaming.long_text import HeldText, chunks_of
+from lmexp.data.streaming.parts import Outcome, Part, portion, read_part
+from lmexp.data.tokenizers.encoding import Encoder, Piece
 from lmexp.errors import UserError
 
 BUFFER_CHARS = 2**23  # a buffer of long documents ends here, which bounds memory

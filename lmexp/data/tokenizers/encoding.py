@@ -14,7 +14,7 @@ import xxhash
 from tqdm import tqdm
 
 from lmexp.contracts import Tokenizer
-from lmexp.data.documents import Document
+from lmexp.data.io.documents import Document
 from lmexp.errors import UserError
 
 JOB_CHARS = 2**17

@@ -3,7 +3,7 @@
 import io
 from typing import IO, Any, Literal, Self
 
-from lmexp.data.hub_retries import Busy, busy_response, patiently
+from lmexp.data.io.hub_retries import Busy, busy_response, patiently
 
 BLOCK_BYTES = 5 * 2**20
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from lmexp.data.encoding import PIECE_OVERHEAD_CHARS, Encoder, Piece, core_count
+from lmexp.data.tokenizers.encoding import PIECE_OVERHEAD_CHARS, Encoder, Piece, core_count
 
 JOB_CHARS = 2**15
 

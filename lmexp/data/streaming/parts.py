@@ -8,14 +8,14 @@ from fractions import Fraction
 from functools import partial
 from typing import IO, Any, AnyStr, NamedTuple
 
-from lmexp.data.documents import check_not_tokens, text_of
-from lmexp.data.files import CHUNK_CHARS, compression_of, format_of, is_plain_text, open_bytes, open_text, size_of
-from lmexp.data.json_reader import is_json_array, parse_line
+from lmexp.data.io.documents import check_not_tokens, text_of
+from lmexp.data.io.files import CHUNK_CHARS, compression_of, format_of, is_plain_text, open_bytes, open_text, size_of
+from lmexp.data.io.json_reader import is_json_array, parse_line
+from lmexp.data.io.readers import unparsed_rows
+from lmexp.data.io.record import Record, Unparsed, too_large
+from lmexp.data.io.table_reader import table_records
 from lmexp.data.limits import MAX_RECORD_CHARS
-from lmexp.data.long_text import HeldText, held
-from lmexp.data.readers import unparsed_rows
-from lmexp.data.record import Record, Unparsed, too_large
-from lmexp.data.table_reader import table_records
+from lmexp.data.streaming.long_text import HeldText, held
 from lmexp.errors import UserError
 
 TEXT_DOCUMENT_BYTES = 2**16  # a stream ends a text file's document at the first line end after this many

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lmexp.data.files import FORMATS, brief, format_of, without_credentials
-from lmexp.data.hub import downloaded_splits, streamed_splits
+from lmexp.data.io.files import FORMATS, brief, format_of, without_credentials
+from lmexp.data.io.hub import downloaded_splits, streamed_splits
 from lmexp.errors import RunError, UserError
 
 Paths = str | list[str]

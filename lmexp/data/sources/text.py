@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from lmexp.contracts import Dataset, Tokenizer
-from lmexp.data.alphabet import fitted_to_files, needs_alphabet
-from lmexp.data.bad_rows import BadRows, within
 from lmexp.data.cache import cached, digest, files_digest, watched
-from lmexp.data.corpus import corpus_dataset, tokenized
-from lmexp.data.encoding import Encoder
-from lmexp.data.hub import frozen_revision
+from lmexp.data.io.bad_rows import BadRows, within
+from lmexp.data.io.hub import frozen_revision
+from lmexp.data.io.listings import current_listings
+from lmexp.data.io.watch import Watch
 from lmexp.data.limits import BadRowLimit, Documents, SeqLen, Shards
-from lmexp.data.listings import current_listings
-from lmexp.data.long_text import HeldText, chunks_of
-from lmexp.data.parts import Part, portion, read_part, whole_files
 from lmexp.data.rows import TextRows, boundary_id
-from lmexp.data.source import FileSource, no_data
-from lmexp.data.stream import TextStream
-from lmexp.data.watch import Watch
+from lmexp.data.sources.base import FileSource, no_data
+from lmexp.data.sources.corpus import corpus_dataset, tokenized
+from lmexp.data.streaming.long_text import HeldText, chunks_of
+from lmexp.data.streaming.parts import Part, portion, read_part, whole_files
+from lmexp.data.streaming.stream import TextStream
+from lmexp.data.tokenizers.alphabet import fitted_to_files, needs_alphabet
+from lmexp.data.tokenizers.encoding import Encoder
 from lmexp.errors import UserError
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from lmexp.data.files import brief, without_credentials
-from lmexp.data.vocabulary import FORMAT_VERSION, MARKER_FILE, Vocabulary, saved_digest
+from lmexp.data.io.files import brief, without_credentials
+from lmexp.data.tokenizers.vocabulary import FORMAT_VERSION, MARKER_FILE, Vocabulary, saved_digest
 from lmexp.errors import UserError
 
 SEPARATOR = "<|endoftext|>"

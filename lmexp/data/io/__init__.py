@@ -1,0 +1,1 @@
+"""Find and read users' files, on disk or on the hub, in every format."""

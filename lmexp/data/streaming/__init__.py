@@ -1,0 +1,1 @@
+"""Corpora that are tokenized as they are read."""
