@@ -43,7 +43,7 @@ def train(attempt: Attempt) -> dict[str, Any]:
     recorder = Recorder(run, folder, leader)
     loop = _assemble_loop(attempt, start, recorder.log)
     rows = batches(
-        replace(run.dataset, isolated=run.isolated),
+        replace(run.dataset, isolated=run.spec.isolated),
         start.cursor,
         batch_size=run.config["train"]["batch_size"],
         share=loop.strategy.share,
