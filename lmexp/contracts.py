@@ -71,6 +71,14 @@ class Batch:
         input_ids, targets = (ids.to(where, non_blocking=True) for ids in (self.input_ids, self.targets))
         return Batch(input_ids, targets, positions, self.tokens)
 
+    def split(self, size: int) -> list[Batch]:
+        """Micro-batches of `size` rows. Tokens are counted for the whole step, so theirs are left at 0."""
+        parts = (slice(start, start + size) for start in range(0, len(self.input_ids), size))
+        return [
+            Batch(self.input_ids[rows], self.targets[rows], None if self.positions is None else self.positions[rows], 0)
+            for rows in parts
+        ]
+
 
 class Share(NamedTuple):
     """A rank's part of each step: rows `first`, `first + stride`, and so on."""

@@ -9,6 +9,14 @@ import torch
 from torch import Tensor
 
 
+class QuantizedTensor(Tensor):
+    """A weight that is held in fewer bits than its dtype says."""
+
+
+def is_quantized(tensor: Any) -> bool:
+    return isinstance(local(tensor), QuantizedTensor)
+
+
 def is_distributed(tensor: Any) -> bool:
     # Looked up and not imported, since a one-process run would pay a second for the import.
     # While another thread is importing it, the module is there and the class is not.

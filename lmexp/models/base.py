@@ -27,6 +27,7 @@ class LanguageModel(nn.Module):
     context_length: int | None = None  # None where positions have no limit
     trained_length: int | None = None  # without a limit, how far back generation looks
     needs_positions = False  # even in rows of one document, to tell where the padding begins
+    quantized = False  # set by a `quantize` mode
     # Given the model, opens the weights that it starts from instead of drawn ones.
     open_pretrained: Callable[[Any], Weights] | None = None
     resolved_config: Mapping[str, Any] = MappingProxyType({})  # what the constructor derived; frozen with the config

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lmexp.contracts import SavedState
-from lmexp.shards import local, region
+from lmexp.shards import is_quantized, local, region
 
 
 def cast_parameters(model: nn.Module, dtype: torch.dtype) -> None:
@@ -15,27 +15,32 @@ def cast_parameters(model: nn.Module, dtype: torch.dtype) -> None:
         parameter.data = parameter.data.to(dtype)
 
 
-def allocate(model: nn.Module, parameter_device: torch.device, buffer_device: torch.device) -> None:
-    for parameter in model.parameters():
+def materialise_shards(
+    parameters: Mapping[str, Tensor],
+    device: torch.device,
+    initial_weight: Callable[[str], Tensor],
+    saved: SavedState | None,
+    after_each: Callable[[Tensor], None] = lambda parameter: None,
+) -> None:
+    """Give each parameter this rank's part of the saved weight, or else of the initial one."""
+    stored = saved and saved.under("model/")
+    for name, parameter in parameters.items():
+        value = torch.empty_like(parameter, device=device)
+        part = local(stored.read_like({name: value})[name]) if stored else initial_weight(name)[region(value)]
+        local(value).copy_(part)
         # Swapped in place, which keeps tied weights tied.
-        empty = nn.Parameter(torch.empty_like(parameter, device=parameter_device), parameter.requires_grad)
-        torch.utils.swap_tensors(parameter, empty)
-    # FSDP also takes this call as its cue to adopt the new storage.
-    model._apply(lambda tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.to(buffer_device))
+        torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
+        del value, part  # or they would be held beside the next one
+        after_each(parameter)
 
 
-def fill(weights: Mapping[str, Tensor], whole: Callable[[str], Tensor]) -> None:
-    for name, weight in weights.items():
-        local(weight).copy_(whole(name)[region(weight)])
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    """FSDP also takes this call as its cue to adopt the parameters' new storage."""
+    model._apply(lambda tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.to(device))
 
 
 def as_saved(weight: Tensor) -> Tensor:
     """An int8 weight is saved as the fp32 values that it stands for, which restore it exactly."""
-    if hasattr(local(weight), "codes"):
+    if is_quantized(weight):
         return torch.zeros_like(weight, dtype=torch.float32).copy_(weight.detach())
     return weight.detach()
-
-
-def restore(weights: Mapping[str, Tensor], saved: SavedState) -> None:
-    for name, weight in weights.items():
-        local(weight).copy_(local(saved.read_like({name: weight})[name]))

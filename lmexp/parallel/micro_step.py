@@ -1,36 +1,40 @@
-"""What every strategy does with a step's rows before the first forward pass."""
+"""What happens to one micro-batch, under every strategy: forward, objective, scale."""
 
 import torch
-import torch.distributed as dist
+from torch import Tensor
 
-from lmexp.contracts import IGNORED, Batch, Share, derive_seed
-from lmexp.parallel.spec import TrainSpec
-
-
-def split(batch: Batch, size: int) -> list[Batch]:
-    """Micro-batches of `size` rows. Tokens are counted for the whole step, so theirs are left at 0."""
-    parts = (slice(start, start + size) for start in range(0, len(batch.input_ids), size))
-    positions = batch.positions
-    return [
-        Batch(batch.input_ids[rows], batch.targets[rows], None if positions is None else positions[rows], 0)
-        for rows in parts
-    ]
+from lmexp.models import LanguageModel
 
 
-def count_targets_and_tokens(batch: Batch, dp_group: dist.ProcessGroup | None) -> tuple[int, int]:
-    """Over the ranks that share gradients, on the host. Dividing by a rank's own count would weigh rows unevenly."""
-    counts = torch.tensor([int((batch.targets != IGNORED).sum()), batch.tokens])
-    if dp_group is not None:
-        dist.all_reduce(counts, group=dp_group)
-    targets, tokens = counts.tolist()
-    return targets, tokens
+class MicroStep:
+    """Takes the place of the model's `forward`, so that it runs whichever engine calls the model.
 
+    It is then also inside the hooks in which FSDP and ZeRO 3 gather the head. In training the last stage returns
+    the scaled loss, ready for `backward`. The other stages return hidden states, in the dtype that they travel in.
+    """
 
-def seed_forward(spec: TrainSpec, step: int, share: Share, stage: int) -> None:
-    """Dropout differs by step, rows and stage, and agrees between the ranks that split a layer."""
-    spec.hardware.seed(derive_seed(spec.seed, "forward", step, share.first, stage))
+    def __init__(self, model: LanguageModel, autocast: torch.autocast, hidden_dtype: torch.dtype | None) -> None:
+        self.model, self.hidden_dtype = model, hidden_dtype  # None on the last stage
+        self.model_forward = autocast(model.forward)
+        self.running = False
+        self.start_step(1.0)
+        model.forward = self.forward  # type: ignore[method-assign]
 
+    def start_step(self, scale: float) -> None:
+        self.scale = scale
+        self.losses: list[Tensor] = []  # the unscaled sum of each micro-batch
 
-def seed_update(spec: TrainSpec, step: int, replica: int = 0, shard: int = 0) -> None:
-    """Ranks that hold copies of a shard must round it alike, or the copies would drift apart."""
-    spec.hardware.seed(derive_seed(spec.seed, "update", step, replica, shard))
+    def forward(
+        self, inputs: Tensor, positions: Tensor | None = None, targets: Tensor | None = None, per_row: bool = False
+    ) -> Tensor:
+        nested, self.running = self.running, True  # a model may call itself, as on a chunk of its rows
+        try:
+            outputs = self.model_forward(inputs, positions, targets, per_row=per_row)
+        finally:
+            self.running = nested
+        if self.hidden_dtype is not None and not nested:
+            return outputs.to(self.hidden_dtype).contiguous()
+        if nested or per_row or targets is None:
+            return outputs
+        self.losses.append(outputs.detach())
+        return outputs * self.scale

@@ -1,17 +1,16 @@
 """Any optimizer's state, by parameter name. torch's own helper takes a step to make the state exist."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lmexp.contracts import SavedState
+from lmexp.optim.low_bit import LowBitAdamW
 from lmexp.shards import is_distributed, local
 
 GROUP = "group."  # marks a value that the optimizer keeps in a parameter's group, such as a step count
-
-Read = Callable[[SavedState, Tensor], dict[str, Any]]  # this rank's part of one parameter's entries
 
 
 class NamedOptimizerState:
@@ -36,15 +35,16 @@ class NamedOptimizerState:
                     entries[f"{self.names[parameter]}/{key}"] = value
         return entries
 
-    def load(self, saved: SavedState, read: Read | None = None) -> None:
+    def load(self, saved: SavedState) -> None:
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
                 own = saved.under(f"{self.names[parameter]}/")
-                self._adopt((read or self._read)(own, parameter), parameter, group)
+                self._adopt(self._read(own, parameter), parameter, group)
 
     def _read(self, saved: SavedState, parameter: Tensor) -> dict[str, Any]:
-        # Quantized state is not shaped like its weight, so such an optimizer offers templates.
-        offered: Any = getattr(self.optimizer, "new_state", lambda _: {})(parameter) if saved.shapes else {}
+        """This rank's part of one parameter's entries."""
+        optimizer = self.optimizer  # quantized state is not shaped like its weight, so its optimizer offers templates
+        offered = optimizer.new_state(parameter) if saved.shapes and isinstance(optimizer, LowBitAdamW) else {}
         return saved.read_like({key: offered.get(key, parameter) for key in saved.shapes})
 
     def _adopt(self, entries: dict[str, Any], parameter: Tensor, group: dict[str, Any]) -> None:

@@ -16,8 +16,8 @@ class Precision(NamedTuple):
     weights: torch.dtype
     compute: torch.dtype
 
-    def autocast(self, device: torch.device) -> torch.autocast:
-        return torch.autocast(device.type, self.compute, enabled=self.compute != self.weights)
+    def autocast(self, device: torch.device, cache: bool = True) -> torch.autocast:
+        return torch.autocast(device.type, self.compute, enabled=self.compute != self.weights, cache_enabled=cache)
 
 
 PRECISIONS = {

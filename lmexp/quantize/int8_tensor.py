@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lmexp.quantize.rows import Int8Rows, quantize_rows
+from lmexp.shards import QuantizedTensor
 
 aten = torch.ops.aten
 
@@ -18,7 +19,7 @@ ON_BOTH_PARTS = (aten.clone.default, aten._pin_memory.default)
 ALLOCATIONS = (aten._to_copy.default, aten.empty_like.default)
 
 
-class Int8Tensor(Tensor):
+class Int8Tensor(QuantizedTensor):
     """`dtype` is only that of its gradient. Copying floats into it rounds them to nearest.
 
     torchao's class of the same kind has scales in that dtype, which bf16 rounds again at every update, and it

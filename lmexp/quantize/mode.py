@@ -66,7 +66,7 @@ class Mode(ABC):
             plain: Any = nn.Linear if isinstance(layer, Output) else type(layer)
             layer.__class__ = _quantized_class(plain)
             layer.mode, layer.transposed, layer.input_norm = self, plain.__name__ == "Conv1D", None
-        model.quantized = True  # type: ignore[assignment]
+        model.quantized = True
 
     def check(self, optimizer: partial | None, dims: ParallelDims) -> None:
         """Refuse what cannot work. Called after `apply`, with no optimizer if nothing trains."""

@@ -11,7 +11,7 @@ from lmexp.errors import UserError
 from lmexp.models import Decoder, materialise, meta_parameters, starting_weights
 from lmexp.optim import AdamW8bit, Muon
 from lmexp.parallel.dims import ParallelDims
-from lmexp.parallel.materialise import allocate, fill
+from lmexp.parallel.materialise import materialise_shards
 from lmexp.quantize import BitNet, Int8Mixed, Int8Weights
 from lmexp.quantize.rows import quantize_rows
 
@@ -32,9 +32,7 @@ def decoder(mode=None, **options):
 def filled(model, mode=None):
     if mode:
         mode.apply(model)
-    weights = starting_weights(model, seed=0)
-    allocate(model, CPU, CPU)
-    fill(dict(model.named_parameters()), weights)
+    materialise_shards(dict(model.named_parameters()), CPU, starting_weights(model, seed=0), None)
     return model
 
 

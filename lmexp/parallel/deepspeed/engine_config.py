@@ -47,7 +47,7 @@ def engine_config(spec: TrainSpec, dims: ParallelDims, file: ConfigFile, offload
         "train_batch_size": spec.global_batch_size,
         "train_micro_batch_size_per_gpu": dims.micro_batch_size,
         "gradient_accumulation_steps": dims.micro_batches,
-        "gradient_clipping": (spec.clip_norm or 0.0) if dims.zero_stage else 0.0,  # else WholeUpdate clips
+        "gradient_clipping": 0.0,  # the strategy clips, as under every layout
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "timers.throughput.enabled": False,  # it waits for the device

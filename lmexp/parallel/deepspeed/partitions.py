@@ -27,12 +27,12 @@ class Fragment(NamedTuple):
 class Partitions:
     """DeepSpeed's own getters gather whole tensors on every rank, and its setters need a step first."""
 
-    def __init__(self, zero: Any, parameters: Mapping[str, nn.Parameter]) -> None:
+    def __init__(self, zero: Any, parameters: Mapping[str, Any], zero_stage: int) -> None:
         self.parameters, self.group = parameters, zero.dp_process_group
         self.mesh = DeviceMesh.from_group(self.group, "cpu")
-        self.shapes = {name: getattr(each, "ds_shape", each.shape) for name, each in parameters.items()}
+        self.splits_weights = zero_stage == 3
+        self.shapes = {name: each.ds_shape if self.splits_weights else each.shape for name, each in parameters.items()}
         self.device = next(iter(parameters.values())).device
-        self.splits_weights = hasattr(zero, "fp32_partitioned_groups_flat")  # ZeRO 3
         self.fragments = {name: self._fragment(zero, each) for name, each in parameters.items()}
         (self.flat,) = (
             zero.fp32_partitioned_groups_flat if self.splits_weights else zero.single_partition_of_fp32_groups
@@ -41,13 +41,20 @@ class Partitions:
         self.held: list[Any] = [None] * self.group.size()
         dist.all_gather_object(self.held, {name: f.elements for name, f in self.fragments.items()}, self.group)
 
+    def blank_views(self) -> dict[str, Tensor]:
+        """Stand-ins for the trained parameters, since an optimizer's constructor may go by their whole shapes.
+
+        They take no memory, and have no values.
+        """
+        nan = self.flat.new_full((), math.nan)
+        trained = [name for name, parameter in self.parameters.items() if parameter.requires_grad]
+        return {name: nn.Parameter(nan.expand(self.shapes[name])) for name in trained}
+
     def weights(self) -> dict[str, Tensor]:
-        if not self.splits_weights:
-            return dict(self.parameters)
-        weights: Mapping[str, Any] = self.parameters
+        """Under ZeRO 3. A collective."""
         return {
             name: self.by_rows(name, each.ds_tensor[: len(self.fragments[name].elements)])
-            for name, each in weights.items()
+            for name, each in self.parameters.items()
         }
 
     def _fragment(self, zero: Any, parameter: Any) -> Fragment:

@@ -15,7 +15,7 @@ def check_spec(spec: TrainSpec, zero_stage: int, offloads: bool) -> None:
             "DeepSpeed shares gradients among all its ranks, so it cannot hold "
             f"sync.replicas={spec.replicas}: use sync=none, or parallel=ddp, fsdp or pipeline."
         )
-    if getattr(spec.model, "quantized", False):
+    if spec.model.quantized:
         raise UserError("A quantized model does not run on DeepSpeed: use quantize=none, or parallel=fsdp.")
     if zero_stage and not is_elementwise(spec.optimizer):
         raise UserError(

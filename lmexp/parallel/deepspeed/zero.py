@@ -3,15 +3,16 @@
 from typing import Any
 
 import deepspeed
-import torch
 from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
 from lmexp.contracts import Batch, SavedState
 from lmexp.errors import UserError
-from lmexp.parallel.deepspeed.strategy import EngineStrategy, ReadWeight
+from lmexp.parallel.block_order import BlockOrder
+from lmexp.parallel.deepspeed.strategy import EngineStrategy
 from lmexp.parallel.dims import ParallelDims
 from lmexp.parallel.gradients.reducer import GradientReducer
+from lmexp.parallel.materialise import materialise_shards
 from lmexp.parallel.spec import TrainSpec
 
 
@@ -21,44 +22,35 @@ class ZeroStrategy(EngineStrategy):
         self.reducer = None
         if dims.zero_stage == 0 and self.dp_group:  # the engine would start only after the backward pass
             self.engine.enable_backward_allreduce = False
-            dtype = self.engine.communication_data_type
-            self.reducer = GradientReducer(self.parameters.values(), self.dp_group, dtype)
+            self.reducer = GradientReducer(self.parameters.values(), self.dp_group, self.engine.communication_data_type)
+            self.averaged_over = dims.micro_batches  # ours sums over the ranks
         if dims.zero_stage == 3:
             units = {self.model, *self.model.block_modules()}
-            _unhook(set(self.model.modules()) - units, self.engine.optimizer.parameter_offload)
+            _unhook(set(self.model.modules()) - units, self.zero.parameter_offload)
+            if self.dp_group:
+                BlockOrder(self.model, self.dp_group)
 
-    def _build(self, read: ReadWeight) -> nn.Module:
-        for name, parameter in self.parameters.items():
-            self._fill(parameter, read(name))
-            if self.dims.zero_stage == 3:
-                self._partition(parameter)
+    def _build(self, saved: SavedState | None) -> nn.Module:
         if self.dims.zero_stage == 3:
+            materialise_shards(self.parameters, self.device, self.spec.initial_weight, saved, self._partition)
             self._gather_by_block()
+        else:
+            materialise_shards(self.parameters, self.device, self.spec.initial_weight, saved)
         return self.model
 
-    def _run(self, micro_batches: list[Batch], factor: float) -> Tensor:
-        losses = []
-        for batch in micro_batches:
-            loss = self.engine(batch.input_ids, batch.positions, batch.targets)
-            self._backward(loss, factor, last=batch is micro_batches[-1])
+    def _run_step(self, batch: Batch) -> None:
+        micro_batches = batch.split(self.micro_batch_size)
+        for each in micro_batches:
+            loss = self.engine(each.input_ids, each.positions, each.targets)
+            if self.reducer and each is micro_batches[-1]:
+                self.reducer.overlap_next_backward()
+                self.engine.backward(loss)
+                self.reducer.finish()
+            else:
+                self.engine.backward(loss)
             self.engine.step()  # it counts the calls, and updates in the last
-            losses.append(loss.detach())
-        return torch.stack(losses).sum()
 
-    def _backward(self, loss: Tensor, factor: float, last: bool) -> None:
-        if self.reducer is None:
-            self.engine.backward(loss * factor)
-            return
-        if last:
-            self.reducer.overlap_next_backward()
-        self.engine.backward(loss * (factor / self.dims.dp_size))  # `factor` expects a mean over the ranks
-        if last:
-            self.reducer.finish()
-
-    def _score(self, batch: Batch) -> Tensor:
-        return self.engine(batch.input_ids, batch.positions, batch.targets, per_row=True)
-
-    def _partition(self, parameter: nn.Parameter) -> None:
+    def _partition(self, parameter: Tensor) -> None:
         """Keep only this rank's part, before the next parameter is read."""
         first = next(iter(self.parameters.values()))
         if parameter is first:

@@ -1,1 +1,1 @@
-"""Reducing, scaling and clipping gradients that are spread over ranks."""
+"""Gradients that are spread over ranks: their all-reduce, the loss scale, and unused parameters."""

@@ -1,4 +1,4 @@
-"""Summing, measuring and clipping gradients that are spread over ranks."""
+"""The all-reduce of gradients, as DDP does it."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -66,15 +66,3 @@ class GradientReducer:
         # A large one, which has a bucket to itself, is summed where it lies, and copying it back does nothing.
         flat = (torch.cat(gradients) if len(gradients) > 1 else gradients[0]).to(self.dtype)
         self.sent.append((flat, dist.all_reduce(flat, group=self.group, async_op=True)))
-
-
-def squared_norm(gradients: list[Tensor], copies: Tensor) -> Tensor:
-    """This rank's part of the squared norm, given how many ranks hold each of its shards."""
-    if not gradients:
-        return copies.new_zeros(())
-    norms = torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float32))
-    return (norms.square() / copies).sum()
-
-
-def clip_factor(norm: float, clip_norm: float | None) -> float:
-    return 1.0 if clip_norm is None else min(1.0, clip_norm / (norm + 1e-6))

@@ -1,47 +1,32 @@
-"""The run's optimizer, over this rank's fragment of each parameter.
+"""The state of the run's optimizer, over this rank's fragment of each parameter.
 
 ZeRO would give it one flat tensor for a group, in which no parameter could miss an update or count its own steps.
 """
 
-import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lmexp.contracts import SavedState
 from lmexp.errors import UserError
-from lmexp.optim.groups import Factory, Group, optimizer_for
 from lmexp.parallel.deepspeed.partitions import Partitions
 from lmexp.parallel.optimizer_state import GROUP, NamedOptimizerState
 
 
-class FragmentOptimizer:
-    def __init__(self, partitions: Partitions, param_groups: list[Group], factory: Factory) -> None:
-        self.partitions, flat = partitions, partitions.flat
-        # Its constructor may go by shapes, so it sees whole ones. They take no memory, and have no values.
-        self.views = {
-            name: nn.Parameter(flat.new_full((), math.nan).expand(partitions.shapes[name]))
-            for name, parameter in partitions.parameters.items()
-            if parameter.requires_grad
-        }
-        self.optimizer = optimizer_for(self.views, param_groups, factory)
-        for name, view in self.views.items():
-            self._cut_initial_state(name, self.optimizer.state.get(view, {}))
-            view.data = partitions.fragments[name].of(flat)
-        self.state = NamedOptimizerState(self.optimizer, self.views)
-
-    def step(self, unused: set[str]) -> None:
-        gradient: Any = self.partitions.flat.grad
-        for name, view in self.views.items():
-            view.grad = None if name in unused else self.partitions.fragments[name].of(gradient)
-        self.optimizer.step()
-        for view in self.views.values():
-            view.grad = None
+class FragmentState(NamedOptimizerState):
+    def __init__(self, optimizer: torch.optim.Optimizer, views: Mapping[str, Tensor], partitions: Partitions) -> None:
+        """Points `views`, which the optimizer was built with, at the fragments."""
+        super().__init__(optimizer, views)
+        self.views, self.partitions = views, partitions
+        for name, view in views.items():
+            self._cut_initial_state(name, optimizer.state.get(view, {}))
+            view.data = partitions.fragments[name].of(partitions.flat)
 
     def entries(self) -> dict[str, Any]:
         """As if the optimizer had been given the plain parameters. A collective."""
-        entries = self.state.entries()
+        entries = super().entries()
         for key, value in entries.items():
             name = key.partition("/")[0]
             if self._is_per_element(name, key, value):
@@ -51,21 +36,22 @@ class FragmentOptimizer:
     def load(self, saved: SavedState) -> None:
         shapes = self.partitions.shapes
         # Found from the other parameters, since a scalar's moments have the shape of its step count.
-        per_element = {
+        self.per_element = {
             key.partition("/")[2]
             for key, shape in saved.shapes.items()
             if shape and shape == shapes.get(key.partition("/")[0])
         }
+        super().load(saved)
 
-        def read(own: SavedState, view: Tensor) -> dict[str, Any]:
-            fragment = self.partitions.fragments[self.state.names[view]]
+    def _read(self, saved: SavedState, parameter: Tensor) -> dict[str, Any]:
+        fragment = self.partitions.fragments[self.names[parameter]]
 
-            def part(key: str) -> Tensor:
-                return fragment.cut_from(own.read(key)).to(view.dtype) if fragment.elements else view.new_empty(0)
+        def part(key: str) -> Tensor:
+            if not fragment.elements:
+                return parameter.new_empty(0)
+            return fragment.cut_from(saved.read(key)).to(parameter.dtype)
 
-            return {key: part(key) if key in per_element else own.read(key) for key in own.shapes}
-
-        self.state.load(saved, read)
+        return {key: part(key) if key in self.per_element else saved.read(key) for key in saved.shapes}
 
     def _is_per_element(self, name: str, key: str, value: Any) -> bool:
         return isinstance(value, Tensor) and value.shape == self.views[name].shape and f"/{GROUP}" not in key

@@ -1,0 +1,69 @@
+"""torch's pipeline schedules, over this rank's stage of the model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+
+from lmexp.contracts import Batch
+from lmexp.errors import UserError
+from lmexp.models import StagedModel
+from lmexp.parallel.groups import ProcessGroups
+
+SCHEDULES = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}
+
+
+class Pipeline(PipelineStage):
+    def __init__(
+        self,
+        model: StagedModel,
+        groups: ProcessGroups,
+        schedule: str,
+        seq_len: int,
+        hidden_dtype: torch.dtype,
+        before_last_backward: Callable[[], None],
+    ) -> None:
+        dims, group = groups.dims, groups.group("pp")
+        _connect_stages(group, groups.device)
+        # Shapes are given up front: to infer them, torch would run a pass that uses up the first step's dropout draws.
+        ids = torch.empty(dims.micro_batch_size, seq_len, dtype=torch.int64, device="meta")
+        hidden = torch.empty(*ids.shape, model.width, dtype=hidden_dtype, device="meta", requires_grad=True)
+        loss = torch.empty((), device="meta", requires_grad=True)
+        ends = [ids, *[hidden] * (len(dims.stages) - 1), loss]
+        inputs, outputs = ends[groups.stage : groups.stage + 2]
+        super().__init__(
+            model, groups.stage, len(dims.stages), groups.device, input_args=inputs, output_args=outputs, group=group
+        )
+        self.last_micro_batch, self.before_last_backward = dims.micro_batches - 1, before_last_backward
+        # The last stage's output is the scaled loss already.
+        self.schedule = SCHEDULES[schedule](self, dims.micro_batches, loss_fn=lambda loss, _: loss, scale_grads=False)
+
+    def run(self, batch: Batch) -> None:
+        inputs = [batch.input_ids] if self.is_first else []
+        positions: dict[str, Any] = {} if batch.positions is None else {"positions": batch.positions}
+        try:
+            self.schedule.step(*inputs, target=batch.targets, return_outputs=False, targets=batch.targets, **positions)
+        except RuntimeError as error:  # a stage wraps what its forward pass raises
+            if isinstance(error.__cause__, UserError):
+                raise error.__cause__ from None
+            raise
+
+    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+        if bwd_chunk_id == self.last_micro_batch:
+            self.before_last_backward()
+        return super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
+
+
+def _connect_stages(group: Any, device: torch.device) -> None:
+    """Reach both neighbours, both ways. NCCL gives a pair's lone messages a communicator apart from batched ones."""
+    stage, messages = group.rank(), []
+    for peer in (stage - 1, stage + 1):
+        if 0 <= peer < group.size():
+            for operation in (dist.isend, dist.irecv) if stage < peer else (dist.irecv, dist.isend):
+                messages.append(dist.P2POp(operation, torch.zeros(1, device=device), group=group, group_peer=peer))
+    for message in messages:
+        message.op(message.tensor, message.peer, group).wait()
+    for work in dist.batch_isend_irecv(messages):
+        work.wait()
