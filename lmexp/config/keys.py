@@ -2,19 +2,14 @@
 
 from typing import Any
 
+from lmexp.dotted_keys import flatten
+
 ALTERNATIVES = (("train.steps", "train.epochs", "train.tokens"), ("schedule.warmup_steps", "schedule.warmup_fraction"))
 LAYOUT_NODES = ("parallel", "hw", "logger", "eval", "checkpoint", "profile", "run", "hydra")
 LAYOUT_KEYS = (
     *("train.micro_batch_size", "train.stop_at", "train.log_every", "train.max_skipped_steps"),
     *("train.compile", "train.activation_checkpointing", "train.deterministic"),
 )
-
-
-def flatten(node: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in node.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
 
 
 def key_of(override: str) -> str:

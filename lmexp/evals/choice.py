@@ -17,6 +17,7 @@ from lmexp.data.io.readers import read_text
 from lmexp.errors import UserError
 from lmexp.evals.questions import ArcFields, Fields, HellaSwagFields, PiqaFields, Question
 from lmexp.evals.windows import Windows, choose_window, encode
+from lmexp.ranks import own_rank
 
 
 class HubSplit(NamedTuple):
@@ -73,7 +74,7 @@ class MultipleChoice:
 
     def __call__(self, score: Scorer) -> Metrics:
         answers = list(map(_answer, self.questions, self.log_likelihoods(score)))
-        if self.answers_file and os.environ.get("RANK", "0") == "0":
+        if self.answers_file and own_rank() == 0:
             self.answers_file.write_text("".join(json.dumps(answer) + "\n" for answer in answers))
 
         metrics: Metrics = {}

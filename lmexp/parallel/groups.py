@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from lmexp.contracts import Share
 from lmexp.parallel.dims import ParallelDims
+from lmexp.ranks import own_rank
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -27,16 +28,16 @@ class ProcessGroups:
         self.dims, self.device = dims, device
         shape = (dims.replicas, len(dims.stages), dims.dp_replicate, dims.dp_shard, dims.tp)
         self.table = torch.arange(dims.processes).view(shape)
-        self.rank = dist.get_rank() if dist.is_initialized() else 0
-        place = (self.table == self.rank).nonzero()[0].tolist()
-        self.replica, self.stage, self.dp_replicate_rank, self.dp_shard_rank, self.tp_rank = place
+        self.rank = own_rank()
+        coordinates = (self.table == self.rank).nonzero()[0].tolist()
+        self.replica, self.stage, self.dp_replicate_rank, self.dp_shard_rank, self.tp_rank = coordinates
         self._groups: dict[tuple[int, ...], Any] = {tuple(range(dims.processes)): dist.group.WORLD}
 
     @property
     def share(self) -> Share:
         """Row i belongs to replica i % replicas, whatever the layout inside the replicas."""
-        data_rank = self.dp_replicate_rank * self.dims.dp_shard + self.dp_shard_rank
-        return Share(self.replica + self.dims.replicas * data_rank, self.dims.replicas * self.dims.dp_size)
+        dp_rank = self.dp_replicate_rank * self.dims.dp_shard + self.dp_shard_rank
+        return Share(self.replica + self.dims.replicas * dp_rank, self.dims.replicas * self.dims.dp_size)
 
     @cached_property
     def mesh(self) -> "DeviceMesh":
@@ -57,16 +58,16 @@ class ProcessGroups:
         return moved.flatten(1).T.tolist()
 
     def ranks_along(self, *axes: str) -> list[int]:
-        return next(line for line in self.all_ranks_along(*axes) if self.rank in line)
+        return next(ranks for ranks in self.all_ranks_along(*axes) if self.rank in ranks)
 
     def group(self, *axes: str, host_only: bool = False) -> dist.ProcessGroup | None:
         """This rank's group along `axes`, or None if it would be alone in it."""
-        lines = self.all_ranks_along(*axes)
-        return self._own_group(lines, host_only) if len(lines[0]) > 1 else None
+        rank_sets = self.all_ranks_along(*axes)
+        return self._own_group(rank_sets, host_only) if len(rank_sets[0]) > 1 else None
 
     def pipeline_ends(self) -> dist.ProcessGroup | None:
         """The first and last stage, which both hold a tied embedding. None on the stages between."""
-        return self._own_group([[line[0], line[-1]] for line in self.all_ranks_along("pp")])
+        return self._own_group([[ranks[0], ranks[-1]] for ranks in self.all_ranks_along("pp")])
 
     def new_group(self, ranks: Iterable[int], host_only: bool = False) -> Any:
         """As torch's function of this name, but equal groups are one."""
@@ -77,6 +78,6 @@ class ProcessGroups:
             dist.all_reduce(torch.zeros(1, device=self.device), group=self._groups[members])
         return self._groups[members]
 
-    def _own_group(self, lines: list[list[int]], host_only: bool = False) -> Any:
-        groups = [self.new_group(line, host_only) for line in lines]
-        return next((group for line, group in zip(lines, groups, strict=True) if self.rank in line), None)
+    def _own_group(self, rank_sets: list[list[int]], host_only: bool = False) -> Any:
+        groups = [self.new_group(ranks, host_only) for ranks in rank_sets]
+        return next((group for ranks, group in zip(rank_sets, groups, strict=True) if self.rank in ranks), None)

@@ -11,6 +11,7 @@ from lmexp.errors import RunError, UserError
 from lmexp.optim import state_bytes
 from lmexp.parallel.dims import ParallelDims
 from lmexp.parallel.traffic import stage_parameters
+from lmexp.shards import is_quantized
 
 if TYPE_CHECKING:
     from lmexp.run.parts import Run
@@ -35,7 +36,7 @@ def weight_bytes(run: Run, dims: ParallelDims, stage: int) -> float:
     """Of one rank's shards, wherever they rest."""
     size = run.spec.precision.weights.itemsize
     held = stage_parameters(run.model, dims, stage).items()
-    whole = sum(elements * (1 if hasattr(weight, "codes") else size) for weight, elements in held)
+    whole = sum(elements * (1 if is_quantized(weight) else size) for weight, elements in held)
     return whole / (dims.dp_shard if dims.zero_stage else 1)
 
 

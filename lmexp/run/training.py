@@ -13,6 +13,7 @@ from lmexp.contracts import Metrics, Scorer, Strategy
 from lmexp.data import batches
 from lmexp.evals import scorer
 from lmexp.loggers.profiler import profiling
+from lmexp.ranks import own_rank
 from lmexp.run.opening import Attempt
 from lmexp.run.parts import Run
 from lmexp.run.recorder import Recorder
@@ -20,7 +21,6 @@ from lmexp.run.start import Start, find_start
 from lmexp.run.summary import describe
 from lmexp.store.checkpoint import verified_elsewhere
 from lmexp.store.checkpoint_writer import AsyncCheckpointWriter
-from lmexp.store.ranks import own_rank
 from lmexp.sync import Replicas
 from lmexp.training.checkpointing import CheckpointManager
 from lmexp.training.loop import Intervals, Loop

@@ -12,10 +12,10 @@ from typing import Any
 import torch.distributed as dist
 
 from lmexp.errors import RunError
+from lmexp.ranks import from_all_ranks, own_rank
 from lmexp.store.checkpoint import MANIFEST, Checkpoint, checksum, list_checkpoints, manifest_checksum
 from lmexp.store.files import FORMAT_VERSION, PARTIAL, flush, write_atomically
 from lmexp.store.lock import check_lock
-from lmexp.store.ranks import from_all_ranks, own_rank
 
 
 def expired(checkpoints: list[Checkpoint], keep: int) -> list[Checkpoint]:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from lmexp.contracts import Cursor, Metrics, Strategy
+from lmexp.ranks import from_all_ranks
 from lmexp.shards import local
 from lmexp.store.checkpoint_writer import AsyncCheckpointWriter
-from lmexp.store.ranks import from_all_ranks
 from lmexp.sync import Replicas
 from lmexp.training.progress import Progress
 from lmexp.training.snapshot import snapshot

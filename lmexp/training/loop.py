@@ -12,7 +12,7 @@ import numpy as np
 from lmexp.console import warn
 from lmexp.contracts import Batch, Cursor, Eval, Metrics, Row, Scorer, StepResult, Strategy
 from lmexp.errors import RunError, UserError, explain
-from lmexp.store.ranks import own_rank
+from lmexp.ranks import own_rank
 from lmexp.sync import Replicas
 from lmexp.training.checkpointing import CheckpointManager
 from lmexp.training.failures import Failures

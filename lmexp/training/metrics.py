@@ -11,8 +11,8 @@ import torch.distributed as dist
 from lmexp.contracts import Cursor, Metrics, StepResult, Strategy
 from lmexp.evals.loss import perplexity_of
 from lmexp.hardware import Hardware
+from lmexp.ranks import from_all_ranks
 from lmexp.shards import shard_count
-from lmexp.store.ranks import from_all_ranks
 from lmexp.training.progress import Progress
 
 

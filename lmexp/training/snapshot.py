@@ -8,8 +8,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from lmexp.ranks import from_all_ranks, own_rank
 from lmexp.shards import local, region
-from lmexp.store.ranks import from_all_ranks, own_rank
 
 Part = tuple[str, str]  # an entry's name, and where in it a shard lies
 

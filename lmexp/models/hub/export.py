@@ -127,7 +127,7 @@ def _gives_same_logits(
 
 def _describe(model: LanguageModel, weights: Weights) -> tuple[dict[str, Any], Tensors] | None:
     """The config of the stock class that it seems to be, and the tensors under the names that go with it."""
-    if getattr(model, "quantized", False):
+    if model.quantized:
         return None
     if isinstance(model, Wrapped):
         config = json.loads(model.transformer.config.to_json_string())

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
+from lmexp.dotted_keys import flatten
 from lmexp.errors import UserError
 from lmexp.parallel.deepspeed.file_keys import MOOT_PREFIXES, REPLACED, TUNING, ZERO, ZERO_3_TUNING
 
@@ -26,7 +27,7 @@ class ConfigFile:
     def __init__(self, source: str | dict[str, Any] | None) -> None:
         self.name = source if isinstance(source, str) else "parallel.config"
         self.contents = _read(source) if isinstance(source, str) else source or {}
-        self.given = {_current_name(key): value for key, value in _flatten(self.contents).items()}
+        self.given = {_current_name(key): value for key, value in flatten(self.contents).items()}
         self.literals = {key: value for key, value in self.given.items() if not _is_auto(value)}
         for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
             if self.literals.pop(ZERO + old, False):
@@ -120,13 +121,6 @@ def _read(path: str) -> dict[str, Any]:
     if not isinstance(contents, dict) or not contents:
         raise UserError(f"{path} holds no DeepSpeed settings: it should be one JSON object of them.")
     return contents
-
-
-def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in section.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
 
 
 def _current_name(key: str) -> str:

@@ -1,4 +1,4 @@
-"""Write DeepSpeed's config from ours, and hold a user's file against it."""
+"""Write DeepSpeed's config from ours, and say which values a user's file has to agree with."""
 
 import sys
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
+from lmexp.dotted_keys import nest
 from lmexp.errors import UserError
 from lmexp.parallel.deepspeed.config_file import ConfigFile, Expected
 from lmexp.parallel.deepspeed.file_keys import ZERO
@@ -62,7 +63,7 @@ def engine_config(spec: TrainSpec, dims: ParallelDims, file: ConfigFile, offload
             switches = ("enabled", "bf16_master_weights_and_grads", "bf16_optimizer_states")
             settings |= {f"bf16.{switch}": True for switch in switches}
             settings["data_types.keep_in_fp32_modules"] = []
-    config = _nest(settings)
+    config = nest(settings)
     for section in ("offload_optimizer", "offload_param"):
         if f"{ZERO}{section}.device" not in offloaded:
             config["zero_optimization"].pop(section, None)
@@ -72,7 +73,7 @@ def engine_config(spec: TrainSpec, dims: ParallelDims, file: ConfigFile, offload
 def validate(config: dict[str, Any], file: ConfigFile, device_type: str) -> None:
     """Let DeepSpeed judge the file's values before launch, rather than in every worker."""
     deepspeed = load_deepspeed(device_type)
-    try:  # without the batch size, which it would hold against this process's own world size
+    try:  # without the batch size, which it would check against this process's own world size
         deepspeed.DeepSpeedConfig({key: value for key, value in config.items() if key != "train_batch_size"})
     except ValidationError as error:
         first = error.errors()[0]
@@ -95,14 +96,3 @@ def _buffer_sizes(spec: TrainSpec) -> dict[str, Any]:
         ZERO + "stage3_max_reuse_distance": 0,
         ZERO + "stage3_param_persistence_threshold": vector,
     }
-
-
-def _nest(settings: dict[str, Any]) -> dict[str, Any]:
-    config: dict[str, Any] = {}
-    for key, value in settings.items():
-        *sections, leaf = key.split(".")
-        node = config
-        for section in sections:
-            node = node.setdefault(section, {})
-        node[leaf] = value
-    return config

@@ -36,10 +36,6 @@ class _DeepSpeedLayout(Layout):
         self.resolved_config = {"config": self.file.contents} if self.file.contents else {}
 
     @property
-    def model_ranks(self) -> int:
-        return self.stages if isinstance(self.stages, int) else len(self.stages)
-
-    @property
     def fewest_processes(self) -> int:
         return max(2, self.model_ranks)  # on one rank, ZeRO would have nothing to shard
 
@@ -59,6 +55,14 @@ class _DeepSpeedLayout(Layout):
             check_stages(spec, dims)
         validate(self._engine_config(spec, dims), self.file, spec.hardware.device_type)
         return dims
+
+    def start(self, spec: TrainSpec, dims: ParallelDims, saved: SavedState | None) -> Strategy:
+        load_deepspeed(spec.hardware.device_type)
+        from lmexp.parallel.deepspeed.pipeline import PipelineStrategy
+        from lmexp.parallel.deepspeed.zero import ZeroStrategy
+
+        kind = PipelineStrategy if self.pp > 1 else ZeroStrategy
+        return kind(spec, dims, self._engine_config(spec, dims), saved)
 
     def _engine_config(self, spec: TrainSpec, dims: ParallelDims) -> dict[str, Any]:
         return engine_config(spec, dims, self.file, self._offloaded(dims.zero_stage))
@@ -89,13 +93,7 @@ class _DeepSpeedLayout(Layout):
         return dict.fromkeys(OFFLOAD_KEYS, ours)
 
     def _dims(self, spec: TrainSpec, processes: int, zero_stage: int) -> ParallelDims:
-        stages = split_blocks(spec.model, self.stages)
-        dp_size, left_over = divmod(processes, len(stages))
-        if left_over:
-            raise UserError(
-                f"parallel.stages={self.stages} needs a multiple of {len(stages)} processes, and there are "
-                f"{processes}: set hw.devices={len(stages)}, or change the stages."
-            )
+        stages, dp_size = split_blocks(spec.model, self.stages), self._dp_size(processes)
         size = spec.micro_batch_size or self.file.micro_batch_size(spec.global_batch_size // dp_size)
         size, count = split_batch(replace(spec, micro_batch_size=size), dp_size, len(stages))
         shard = dp_size if zero_stage else 1
@@ -127,12 +125,6 @@ class DeepSpeed(_DeepSpeedLayout):
     ) -> None:
         super().__init__(1, zero_stage, offload, config)
 
-    def start(self, spec: TrainSpec, dims: ParallelDims, saved: SavedState | None) -> Strategy:
-        load_deepspeed(spec.hardware.device_type)
-        from lmexp.parallel.deepspeed.zero import ZeroStrategy
-
-        return ZeroStrategy(spec, dims, self._engine_config(spec, dims), saved)
-
 
 class DeepSpeedPipeline(_DeepSpeedLayout):
     """DeepSpeed's pipeline engine. Ranks left over are data-parallel, under ZeRO 0 or 1."""
@@ -149,12 +141,6 @@ class DeepSpeedPipeline(_DeepSpeedLayout):
         super().__init__(stages, zero_stage, offload, config)
         if self.model_ranks < 2:
             raise UserError(f"parallel.stages={stages} is no pipeline: give 2 or more, or use parallel=deepspeed.")
-
-    def start(self, spec: TrainSpec, dims: ParallelDims, saved: SavedState | None) -> Strategy:
-        load_deepspeed(spec.hardware.device_type)
-        from lmexp.parallel.deepspeed.pipeline import PipelineStrategy
-
-        return PipelineStrategy(spec, dims, self._engine_config(spec, dims), saved)
 
     def _choose_zero_stage(self, spec: TrainSpec) -> int:
         zero_stage = super()._choose_zero_stage(spec)

@@ -31,17 +31,10 @@ class Mesh(Layout):
 
     def __post_init__(self) -> None:
         self.needs_process_group = self.zero_stage > 0
-        for key, unsharded in (("offload", False), ("param_dtype", None), ("replicate", 1)):
-            if self.zero_stage == 0 and getattr(self, key) != unsharded:
+        fsdp_keys = {"offload": self.offload, "param_dtype": self.param_dtype, "replicate": self.replicate > 1}
+        for key, is_set in fsdp_keys.items():
+            if is_set and self.zero_stage == 0:
                 raise UserError(f"parallel.{key} applies to sharded weights: use it with parallel=fsdp.")
-
-    @property
-    def stage_count(self) -> int:
-        return self.stages if isinstance(self.stages, int) else len(self.stages)
-
-    @property
-    def model_ranks(self) -> int:
-        return self.stage_count * self.tp
 
     @property
     def fewest_processes(self) -> int:
@@ -50,7 +43,12 @@ class Mesh(Layout):
     def arrange(self, spec: TrainSpec, processes: int) -> ParallelDims:
         stages = split_blocks(spec.model, self.stages)
         self._check_model(spec)
-        dp_size = self._dp_size(spec.replicas, processes)
+        dp_size = self._dp_size(processes, spec.replicas, self.replicate)
+        if self.data_parallel == "never" and (needed := spec.replicas * self.fewest_processes) < processes:
+            raise UserError(
+                f"parallel=single runs on {needed} process(es), not {processes}: "
+                f"set hw.devices={needed}, or use parallel=ddp."
+            )
         size, count = split_batch(spec, dp_size, len(stages))
         if count < len(stages) and self.schedule == "1f1b":
             raise UserError(
@@ -88,20 +86,3 @@ class Mesh(Layout):
                 f"parallel.param_dtype={self.param_dtype} would change the run's arithmetic, which a layout "
                 "may not: choose it with precision=..., and leave parallel.param_dtype=null."
             )
-
-    def _dp_size(self, replicas: int, processes: int) -> int:
-        factors = {"sync.replicas": replicas, "parallel.stages": self.stage_count, "parallel.tp": self.tp}
-        factors["parallel.replicate"] = self.replicate
-        unit = replicas * self.model_ranks * self.replicate
-        if processes % unit:
-            named = " x ".join(f"{key}={size}" for key, size in factors.items() if size > 1)
-            raise UserError(
-                f"{named} needs a multiple of {unit} processes, and there are {processes}: "
-                f"set hw.devices={unit}, or change the layout."
-            )
-        if self.data_parallel == "never" and processes > unit:
-            raise UserError(
-                f"parallel=single runs on {unit} process(es), not {processes}: "
-                f"set hw.devices={unit}, or use parallel=ddp."
-            )
-        return processes // unit * self.replicate

@@ -1,4 +1,4 @@
-"""What the writers of a run folder ask of the other ranks. A process without a group is the only rank."""
+"""This process among the ranks. A process without a group is the only rank."""
 
 from typing import Any, TypeVar
 
