@@ -12,9 +12,10 @@ import psutil
 from omegaconf import DictConfig
 
 from lmexp import signals
-from lmexp.config.composition import Composer, overrides_of, parse, quote
+from lmexp.config.composition import Composer, overrides_of
 from lmexp.config.hydra_compat import IntervalSweep, Override, RangeSweep, grid_of
 from lmexp.config.keys import key_of
+from lmexp.config.overrides import parse, quote
 from lmexp.console import say
 from lmexp.errors import RunError, UserError
 from lmexp.launch.jobs import local_setup

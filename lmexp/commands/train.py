@@ -9,6 +9,7 @@ from lmexp.commands.ending import conclude
 from lmexp.config.composition import Composer, choices_of, explained, suggestion
 from lmexp.config.hydra_compat import RunMode, get_args_parser, isolated
 from lmexp.config.keys import key_of
+from lmexp.config.overrides import with_quotes
 from lmexp.errors import UserError
 from lmexp.launch.session import is_leader
 from lmexp.run.opening import Origin
@@ -29,6 +30,7 @@ def main(argv: list[str]) -> None:
     if args.config_path:
         raise UserError("lmexp's own configs cannot be replaced: add your folder to them with --config-dir.")
     composer = Composer(args.config_dirs, args.config_name or "config", quiet=not is_leader())
+    args.overrides = with_quotes(args.overrides)
     composed = composer.with_hydra(args.overrides, sweep=args.multirun or args.help)
     if args.help or args.hydra_help or args.cfg or args.info:
         with explained():

@@ -20,9 +20,9 @@ from lmexp.config.hydra_compat import (
     Override,
     RunMode,
     isolated,
-    parse_override,
 )
 from lmexp.config.keys import ALTERNATIVES, key_of
+from lmexp.config.overrides import parse, with_quotes
 from lmexp.config.recipes import fit_to_option
 from lmexp.console import warn
 from lmexp.errors import UserError
@@ -48,10 +48,9 @@ class Composer(Loader):
 
     def with_hydra(self, overrides: Sequence[str], sweep: bool = False) -> DictConfig:
         """Unresolved, and with Hydra's own node."""
-        parse(overrides)
         printed, mode = len(self.notes), RunMode.MULTIRUN if sweep else RunMode.RUN
         with explained():
-            composed = self.load_configuration(self.config_name, list(overrides), mode)
+            composed = self.load_configuration(self.config_name, with_quotes(overrides), mode)
         for note in [] if self.quiet else self.notes[printed:]:
             warn(redact(note))
         return composed
@@ -144,24 +143,6 @@ def choices_of(composed_hydra: Any) -> dict[str, Any]:
 def overrides_of(composed_hydra: Any) -> list[str]:
     """As typed: reading them one by one would resolve `${...}`."""
     return cast(list[str], OmegaConf.to_container(composed_hydra.overrides.task))
-
-
-def parse(overrides: Sequence[str]) -> list[Override]:
-    parsed = []
-    for override in overrides:
-        try:
-            parsed.append(parse_override(override))
-        except (HydraException, RecursionError):
-            raise UserError(
-                f"Cannot read the override {override!r:.200}. Write key=value, and quote a value that holds commas, "
-                f"brackets or other marks: \"{key_of(override)}='...'\"."
-            ) from None
-    return parsed
-
-
-def quote(value: object) -> str:
-    """A string as the value of an override."""
-    return "'" + re.sub(r"(\\*)('|$)", lambda found: found[1] * 2 + "\\'" * len(found[2]), escape(str(value))) + "'"
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Override, OverrideType, RangeSweep
+from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, Override, OverrideType, RangeSweep
 from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime, setup_globals
@@ -23,7 +23,7 @@ from hydra.version import VersionBase
 from omegaconf import DictConfig
 from omegaconf.basecontainer import BaseContainer
 
-__all__ = ["HydraConfig", "HydraException", "IntervalSweep", "MissingConfigException", "RangeSweep", "RunMode"]
+__all__ = ["ChoiceSweep", "HydraConfig", "HydraException", "IntervalSweep", "MissingConfigException", "RangeSweep"]
 
 
 @contextmanager

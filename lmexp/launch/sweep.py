@@ -90,7 +90,7 @@ class Sweep:
         return self.folder / name
 
     def _swept_values(self, overrides: Sequence[str]) -> dict[str, str]:
-        values = {key_of(each): each.partition("=")[2] for each in redact(list(overrides))}
+        values = {key_of(each): each.partition("=")[2].strip("'") for each in redact(list(overrides))}
         return {key: values[key] for key in self.swept_keys if key in values}
 
     @contextmanager

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lmexp.config import Config, apply_overrides, compose
-from lmexp.config.composition import parse, quote
 from lmexp.config.keys import key_of
+from lmexp.config.overrides import parse, quote
 from lmexp.console import warn
 from lmexp.contracts import Tokenizer
 from lmexp.errors import UserError

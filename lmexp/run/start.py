@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -83,7 +84,8 @@ def _fork(run: Run, checkpoint: Checkpoint | None, replica: int) -> Start:
     weights = _weights_of_run(run, checkpoint)
     starting_weights(run.model, run.config["seed"], weights)  # for its account of names and shapes that differ
     if weights.shapes != {name: tuple(weight.shape) for name, weight in run.model.named_parameters()}:
-        raise UserError(f"A fork keeps its parent's shapes: to grow the vocabulary, use init_from={checkpoint.path}.")
+        source = shlex.quote(str(checkpoint.path))
+        raise UserError(f"A fork keeps its parent's shapes: to grow the vocabulary, use init_from={source}.")
 
     changes = experiment_changes(before, run.config)
 

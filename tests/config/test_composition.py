@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from lmexp.config import apply_overrides, compose
-from lmexp.config.composition import BUILT_IN, Composer, quote
+from lmexp.config.composition import BUILT_IN, Composer
 from lmexp.config.keys import flatten
+from lmexp.config.overrides import quote
 from lmexp.config.schema import INJECTED, check_group, check_plain_keys
 from lmexp.run import Run
 from lmexp.store.files import read_yaml, to_yaml

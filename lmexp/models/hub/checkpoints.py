@@ -1,5 +1,6 @@
 """Open someone else's checkpoint as a model's weights, strictly and one tensor at a time."""
 
+import shlex
 from collections.abc import Collection
 from functools import partial
 from typing import Any
@@ -61,17 +62,20 @@ def open_weights(name: str, model: LanguageModel, revision: str | None = None, m
 
 def _check_decoder(options: dict[str, Any] | None, model: LanguageModel, name: str, meant: Collection[str]) -> None:
     if options is None or not isinstance(model, Decoder):
-        raise UserError(f"{name} is another architecture than this model: use model=hf model.name={name}.")
+        raise UserError(f"{name} is another architecture than this model: use {_choosing(name)}.")
     theirs = Shape(**options)
     differing = [key for key in DECODER_BEHAVIOUR if getattr(theirs, key) != getattr(model, key)]
     if set(differing) - set(meant):
         overrides = " ".join(f"model.{key}={_as_override(getattr(theirs, key))}" for key in differing)
         raise UserError(
-            f"{name} is not this model: it was trained with {overrides}. "
-            f"Match these, or use model=hf model.name={name}."
+            f"{name} is not this model: it was trained with {overrides}. Match these, or use {_choosing(name)}."
         )
     if theirs.norm_eps != model.norm_eps:
         warn(f"{name} was trained with model.norm_eps={theirs.norm_eps}, and this model has {model.norm_eps}.")
+
+
+def _choosing(name: str) -> str:
+    return f"model=hf model.name={shlex.quote(name)}"
 
 
 def _as_override(value: Any) -> str:
@@ -85,7 +89,7 @@ def _check_wrapped(config: Any, model: Wrapped, name: str) -> None:
     for key in sorted(theirs.keys() & ours.keys() - HARMLESS_KEYS):
         free = key == "vocab_size" or key.endswith("_token_id") or configs.DROPOUT_KEY.search(key)
         if not free and theirs[key] != ours[key]:
-            raise UserError(f"{name} has {key}={theirs[key]}, and this model has {ours[key]}: use model.name={name}.")
+            raise UserError(f"{name} has {key}={theirs[key]}, and this model has {ours[key]}: use {_choosing(name)}.")
 
 
 def _arrange(

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from functools import partial
 from typing import Any
 
@@ -62,7 +63,7 @@ def _from_export(config: dict[str, Any], name: str, vocab_size: int, dropout: fl
     if options is None:
         raise UserError(
             f"{name} holds only weights: choose the model and quantize settings "
-            f"that they were trained with, and init_from={name}."
+            f"that they were trained with, and init_from={shlex.quote(name)}."
         )
     options["vocab_size"] = max(options["vocab_size"], vocab_size)
     if dropout is not None:
