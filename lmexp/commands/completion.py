@@ -16,7 +16,7 @@ from lmexp.config.components import defaults_of, is_component
 from lmexp.config.composition import Composer
 from lmexp.config.hydra_compat import get_args_parser, isolated
 from lmexp.config.keys import flatten, key_of
-from lmexp.config.schema import INJECTED
+from lmexp.config.schema import INJECTED, make_importable
 from lmexp.errors import UserError
 
 # Each passes the line up to the cursor, and the end of it that the shell replaces. With no answer, it completes a path.
@@ -75,7 +75,7 @@ def candidates(words: list[str], word: str) -> list[str]:
     groups = [parent + each for each in composer.list_groups(parent) if composer.get_group_options(parent + each)]
     names = ["hydra/" if group == "hydra" else f"{group}=" for group in groups]
     composed = composer.with_hydra(given[required:], sweep="-m" in words or "--multirun" in words)
-    sys.path += composer.config_dirs
+    make_importable(composer.config_dirs)
     for key in _keys(OmegaConf.to_container(composed), stem.rpartition(".")[0]):
         names.append(key[: key.find(".", len(stem)) + 1] or f"{key}=")
     return [sign + each for each in names] + ([] if words else COMMANDS)

@@ -1,6 +1,5 @@
 """What is left of a recipe's keys in a group for which the command line chooses another option."""
 
-import sys
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -40,6 +39,7 @@ def fit_to_option(composed: DictConfig, without_recipe: DictConfig, group: str, 
 def _takes_unlisted(option: dict[str, Any], name: str, import_paths: list[str]) -> bool:
     """Our own options list all their arguments, and importing them would load torch before the hardware is set up."""
     from lmexp.config.components import accepts
+    from lmexp.config.schema import make_importable
 
-    sys.path += [folder for folder in import_paths if folder not in sys.path]
+    make_importable(import_paths)
     return not str(option["_target_"]).startswith("lmexp.") and accepts(option, name)
