@@ -2,6 +2,7 @@
 
 from lmexp.models.base import LanguageModel, StagedModel, meta_parameters
 from lmexp.models.decoder import Decoder
+from lmexp.models.decoder.config import DecoderConfig
 from lmexp.models.generate import generate_text
 from lmexp.models.hub.checkpoints import open_weights
 from lmexp.models.hub.export import export_model
@@ -10,6 +11,7 @@ from lmexp.models.weights import materialise, starting_weights
 
 __all__ = [
     "Decoder",
+    "DecoderConfig",
     "LanguageModel",
     "StagedModel",
     "export_model",

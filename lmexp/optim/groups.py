@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
-from lmexp.optim.matrices import Storage, storage_of
+from lmexp.optim.matrices import WeightLayout, weight_layout
 from lmexp.shards import is_distributed, local
 
 Factory = partial[Optimizer]
@@ -26,7 +26,7 @@ ELEMENTWISE = tuple(
 def named_groups(model: nn.Module, decay_norms_and_biases: bool = False) -> list[Group]:
     """`parameter_groups` with names for `params`. Taken from the whole model, they are the same under any layout."""
     in_blocks = {module for block in model.block_modules() for module in block.modules()}  # type: ignore[operator]
-    groups: dict[tuple[Storage | None, bool], list[str]] = defaultdict(list)
+    groups: dict[tuple[WeightLayout | None, bool], list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
             continue
@@ -34,7 +34,9 @@ def named_groups(model: nn.Module, decay_norms_and_biases: bool = False) -> list
         owner = model.get_submodule(path)
         norm_or_bias = model.is_norm_or_bias(name)  # type: ignore[operator]
         is_matrix = owner in in_blocks and parameter.ndim == 2 and not (norm_or_bias or isinstance(owner, nn.Embedding))
-        groups[storage_of(model, path) if is_matrix else None, decay_norms_and_biases or not norm_or_bias].append(name)
+        groups[weight_layout(model, path) if is_matrix else None, decay_norms_and_biases or not norm_or_bias].append(
+            name
+        )
     return [
         {"params": names, "matrices": matrices} | ({} if decays else {"weight_decay": 0.0})
         for (matrices, decays), names in groups.items()
@@ -90,7 +92,7 @@ def state_bytes(factory: Factory, model: nn.Module, dtype: torch.dtype) -> int:
     for group in parameter_groups(model):
         probe = nn.Parameter(torch.ones(64, 256, dtype=dtype))
         probe.grad = torch.ones_like(probe)
-        optimizer = factory([{"params": [probe], "matrices": group["matrices"] and Storage()}])
+        optimizer = factory([{"params": [probe], "matrices": group["matrices"] and WeightLayout()}])
         with torch.compiler.set_stance("force_eager"):
             optimizer.step()
         state = [value for value in optimizer.state[probe].values() if isinstance(value, Tensor) and value.ndim]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 
-class Storage(NamedTuple):
+class WeightLayout(NamedTuple):
     """How a weight holds its `[outputs, inputs]` matrices."""
 
     transposed: bool = False
@@ -19,24 +19,24 @@ class Storage(NamedTuple):
         return stacked.split([part * unit for part in self.parts], dim=1)
 
 
-def storage_of(model: nn.Module, path: str) -> Storage:
-    """The storage of the layer at `path`. transformers marks fused layers by their names alone."""
+def weight_layout(model: nn.Module, path: str) -> WeightLayout:
+    """The layout of the layer at `path`. transformers marks fused layers by their names alone."""
     layer: Any = model.get_submodule(path)
     transposed = hasattr(layer, "nf")  # the outputs of transformers' Conv1D, and of its copies in remote code
     name = path.rpartition(".")[2]
     if name == "gate_up_proj":
-        return Storage(transposed, (1, 1))
+        return WeightLayout(transposed, (1, 1))
     config = _transformers_config(model) if name in ("c_attn", "qkv_proj", "Wqkv", "query_key_value") else None
     if config is None:
-        return Storage(transposed)
+        return WeightLayout(transposed)
     heads = config.num_attention_heads
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
     outputs = layer.weight.shape[transposed]
     kv_heads = (outputs // head_width - heads) // 2
     if kv_heads < 1 or heads % kv_heads or outputs != (heads + 2 * kv_heads) * head_width:
-        return Storage(transposed)
+        return WeightLayout(transposed)
     interleaved = name == "query_key_value" or (name == "c_attn" and not transposed)
-    return Storage(transposed, (heads // kv_heads, 1, 1), kv_heads if interleaved else 1)
+    return WeightLayout(transposed, (heads // kv_heads, 1, 1), kv_heads if interleaved else 1)
 
 
 def _transformers_config(model: nn.Module) -> Any:

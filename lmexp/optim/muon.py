@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from typing_extensions import TypedDict
 
+from lmexp.optim.all_to_all import Round, plan_rounds
 from lmexp.optim.groups import has_fused_kernels
-from lmexp.optim.matrices import Storage
-from lmexp.optim.owners import Round, plan_rounds
+from lmexp.optim.matrices import WeightLayout
 from lmexp.optim.standard import Betas, Momentum, Parameters, Rate
 from lmexp.shards import local
 
@@ -24,17 +24,17 @@ BATCH_ELEMENTS = 2**23  # of the matrices that are iterated together
 
 
 @with_config(ConfigDict(extra="forbid"))
-class Companion(TypedDict, total=False):
+class AdamWOptions(TypedDict, total=False):
     lr: Rate
     betas: Betas
     eps: Rate
     weight_decay: Rate
 
 
-COMPANION: Companion = {"lr": 3e-3, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.0}
+ADAMW_DEFAULTS: AdamWOptions = {"lr": 3e-3, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.0}
 
 
-def orthogonalise(x: Tensor, iterations: int) -> Tensor:
+def newton_schulz(x: Tensor, iterations: int) -> Tensor:
     """Newton-Schulz on a stack of matrices no taller than wide: singular values end up roughly 1."""
     a, b, c = COEFFICIENTS
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-12)
@@ -64,21 +64,21 @@ class Muon(torch.optim.Optimizer):
         weight_decay: Rate = 0.0,
         nesterov: bool = True,
         iterations: PositiveInt = 5,
-        adamw: Companion = COMPANION,
+        adamw: AdamWOptions = ADAMW_DEFAULTS,
         compute_dtype: torch.dtype = torch.float32,
     ) -> None:
-        self.companion = COMPANION | adamw
+        self.adamw_options = ADAMW_DEFAULTS | adamw
         self.nesterov, self.iterations = nesterov, iterations
         # bf16 would turn the rounding differences between layouts into visibly different updates.
         self.dtype = torch.float32 if compute_dtype == torch.float32 else torch.bfloat16
         self.ranks: dist.ProcessGroup | None = None
         self.accelerator: torch.device | None = None
-        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "matrices": Storage()}
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "matrices": WeightLayout()}
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if param_group.get("matrices", Storage()) is None:
-            param_group = {**self.companion, **param_group}
+        if param_group.get("matrices", WeightLayout()) is None:
+            param_group = {**self.adamw_options, **param_group}
         # Unwrapped, since torch's wrapper imports the compiler, which adds a second to every start.
         inspect.unwrap(torch.optim.Optimizer.add_param_group)(self, param_group)
         vars(self).pop("_rounds", None)
@@ -103,7 +103,7 @@ class Muon(torch.optim.Optimizer):
         loss = torch.enable_grad()(closure)() if closure else None
         for group in self.param_groups:
             if group["matrices"] is None:
-                self._step_companion(group)
+                self._step_adamw(group)
         matrices = self._matrices()
         for round_ in self._rounds:
             updates = {index: self._direction(*matrices[index]) for index in round_.indices}
@@ -149,13 +149,13 @@ class Muon(torch.optim.Optimizer):
             for batch in (views[start : start + size] for start in range(0, len(views), size)):
                 stack = torch.stack([view.flatten(0, 1) for view in batch])
                 if rows > columns:
-                    stack = orthogonalise(stack.mT, self.iterations).mT * (rows / columns) ** 0.5
+                    stack = newton_schulz(stack.mT, self.iterations).mT * (rows / columns) ** 0.5
                 else:
-                    stack = orthogonalise(stack, self.iterations)
+                    stack = newton_schulz(stack, self.iterations)
                 for view, result in zip(batch, stack, strict=True):
                     view.copy_(result.reshape(view.shape))
 
-    def _step_companion(self, group: dict[str, Any]) -> None:
+    def _step_adamw(self, group: dict[str, Any]) -> None:
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
         if not parameters:
             return

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lmexp.contracts import Weights
 from lmexp.errors import UserError
 from lmexp.models.base import LanguageModel, compute_dtype
-from lmexp.models.loss import Output
+from lmexp.models.kernels.loss import LMHead
 
 if TYPE_CHECKING:
     from lmexp.parallel.dims import ParallelDims
@@ -63,7 +63,7 @@ class Mode(ABC):
             layers.append(_head(model))
         for layer in layers:
             # The head becomes a plain linear layer, since its fused loss would bypass `forward`.
-            plain: Any = nn.Linear if isinstance(layer, Output) else type(layer)
+            plain: Any = nn.Linear if isinstance(layer, LMHead) else type(layer)
             layer.__class__ = _quantized_class(plain)
             layer.mode, layer.transposed, layer.input_norm = self, plain.__name__ == "Conv1D", None
         model.quantized = True

@@ -201,7 +201,7 @@ class Run:
         return {name: build_part(self.config, f"{group}.{name}", **offered) for name in names}
 
     def _check_data_fits(self, model: LanguageModel) -> None:
-        from lmexp.models.shape import check_length
+        from lmexp.models.decoder.config import check_length
 
         check_length(model.context_length, self.seq_len)
         if self.dataset.largest_id >= model.vocab_size:

@@ -10,8 +10,8 @@ import torch
 
 from lmexp.contracts import IGNORED
 from lmexp.hardware import Cuda
-from lmexp.models import loss
-from lmexp.models.attention import Context, attend, attention_mask
+from lmexp.models.kernels import loss
+from lmexp.models.kernels.attention import AttentionContext, attend, attention_mask
 from tests.experiments import SGD, assert_close, assert_identical
 from tests.harness import Command, read_metrics
 
@@ -80,7 +80,7 @@ def test_flex_attention_agrees_with_a_dense_mask_across_tiles():
     q, k, v = (torch.randn(2, heads, 400, 32, device="cuda", requires_grad=True) for heads in (4, 2, 2))
     results = {}
     for kernel in ("flex", "sdpa"):
-        mixed = attend(q, k, v, Context(kernel, attention_mask(kernel, q, positions), None), dropout=0.0)
+        mixed = attend(q, k, v, AttentionContext(kernel, attention_mask(kernel, q, positions), None), dropout=0.0)
         results[kernel] = mixed, *torch.autograd.grad(mixed.square().sum(), (q, k, v))
     torch.testing.assert_close(results["flex"], results["sdpa"], rtol=1e-3, atol=1e-3)
 
@@ -89,7 +89,7 @@ def test_flex_attention_agrees_with_a_dense_mask_across_tiles():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_chunked_loss_and_its_gradients_equal_plain_torch(dtype, monkeypatch):
     monkeypatch.setattr(loss, "CHUNK_LOGITS_ON_ACCELERATORS", 2**16)
-    head, hidden = loss.Output(64, 1001).cuda(), torch.randn(4, 50, 64, device="cuda", requires_grad=True)
+    head, hidden = loss.LMHead(64, 1001).cuda(), torch.randn(4, 50, 64, device="cuda", requires_grad=True)
     head.cross_entropy_ = torch.compile(loss.fusable_cross_entropy_)
     targets = torch.randint(1001, (4, 50), device="cuda").masked_fill(hidden[..., 0] > 1, IGNORED)
     with torch.autocast("cuda", dtype):

@@ -9,8 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lmexp.errors import UserError
 from lmexp.models import Decoder, materialise, meta_parameters, starting_weights
-from lmexp.models.attention import Context, attend, dense_mask, first_keys
-from lmexp.models.flex import FLEX_TILE, block_mask, flex_builds
+from lmexp.models.kernels.attention import AttentionContext, attend, dense_mask, first_keys
+from lmexp.models.kernels.flex import FLEX_BLOCK, block_mask, flex_builds
 from tests.models.helpers import SHAPES, assert_documents_are_isolated, decoder, meta_decoder, token_ids
 
 every_shape = pytest.mark.parametrize("options", SHAPES.values(), ids=SHAPES)
@@ -59,7 +59,7 @@ def test_bf16_attention_isolates_documents_and_follows_fp32(options):
     model = decoder(**options)
     exact = model(token_ids())
     with torch.autocast("cpu", torch.bfloat16):
-        assert model.block_context(exact, None).kernel == "products"
+        assert model.block_context(exact, None).kernel == "matmul"
         assert_documents_are_isolated(model, model, tolerance=0.05)
         assert (model(token_ids()) - exact).norm() < 0.04 * exact.norm()
 
@@ -96,8 +96,8 @@ def test_a_compiled_block_has_one_graph_wherever_the_documents_end():
 
 def test_positions_stay_exact_when_the_whole_model_is_cast():
     model, hidden = decoder(), torch.zeros(1, 2000, 32)
-    exact = model.block_context(hidden, None).rotation
-    cast = model.bfloat16().block_context(hidden.bfloat16(), None).rotation
+    exact = model.block_context(hidden, None).rope
+    cast = model.bfloat16().block_context(hidden.bfloat16(), None).rope
     assert all(table.bfloat16().equal(other) for table, other in zip(exact, cast, strict=True))
 
 
@@ -134,12 +134,12 @@ def test_stages_compose_to_the_whole_model():
 
 
 def packed_positions(length, device="cpu"):
-    rows = [[length], [3, 2 * FLEX_TILE + 100, length], [FLEX_TILE, FLEX_TILE - 1, 1, length]]
+    rows = [[length], [3, 2 * FLEX_BLOCK + 100, length], [FLEX_BLOCK, FLEX_BLOCK - 1, 1, length]]
     return torch.stack([torch.cat([torch.arange(size) for size in row])[:length] for row in rows]).to(device)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("length", [4 * FLEX_TILE, 3 * FLEX_TILE + 5])
+@pytest.mark.parametrize("length", [4 * FLEX_BLOCK, 3 * FLEX_BLOCK + 5])
 def test_the_tiles_for_flex_attention_are_those_torch_finds_from_the_dense_mask(length):
     from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
@@ -162,11 +162,11 @@ def test_the_tiles_for_flex_attention_are_those_torch_finds_from_the_dense_mask(
     ],
 )
 def test_flex_attention_equals_dense_attention(device):
-    positions = packed_positions(3 * FLEX_TILE + 5, device)
+    positions = packed_positions(3 * FLEX_BLOCK + 5, device)
     sizes = [(3, heads, positions.size(1), 32) for heads in (4, 2, 2)]
     inputs = [torch.randn(size, device=device, requires_grad=device != "cpu") for size in sizes]
-    flex = attend(*inputs, Context("flex", block_mask(positions), None), 0.0)
-    dense = attend(*inputs, Context("sdpa", dense_mask(positions, torch.float32), None), 0.0)
+    flex = attend(*inputs, AttentionContext("flex", block_mask(positions), None), 0.0)
+    dense = attend(*inputs, AttentionContext("sdpa", dense_mask(positions, torch.float32), None), 0.0)
     torch.testing.assert_close(flex, dense, atol=2e-3, rtol=2e-3)
     if device != "cpu":
         gradients = (torch.autograd.grad(output.square().sum(), inputs) for output in (flex, dense))

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from lmexp.data import Bytes
 from lmexp.errors import UserError
 from lmexp.models import Decoder, export_model, materialise, open_weights, starting_weights
-from lmexp.models.hub.wrapped import ISOLATES_BY_POSITION
+from lmexp.models.hub.causal_lm import ISOLATES_BY_POSITION
 from tests.models.helpers import (
     VOCABULARY,
     Tensors,
@@ -37,7 +37,7 @@ AS_DECODER = [
     ("gpt2", {}),
     ("gpt2", {"activation_function": "gelu", "tie_word_embeddings": False, "n_inner": 40}),
 ]
-WRAPPED = [
+AS_HF_CAUSAL_LM = [
     ("llama", {"hidden_act": "gelu"}),
     ("llama", {"attention_bias": True}),
     ("llama", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 100.0, "factor": 2.0}}),
@@ -68,7 +68,7 @@ def llama(tmp_path):
     return transformers_model("llama", tmp_path)
 
 
-@pytest.mark.parametrize(("kind", "options"), AS_DECODER + WRAPPED)
+@pytest.mark.parametrize(("kind", "options"), AS_DECODER + AS_HF_CAUSAL_LM)
 def test_logits_equal_transformers_alone_and_packed(tmp_path, kind, options):
     theirs, ours = transformers_model(kind, tmp_path, **options), load_hf(tmp_path)
     assert isinstance(ours, Decoder) == ((kind, options) in AS_DECODER)
@@ -79,11 +79,11 @@ def test_logits_equal_transformers_alone_and_packed(tmp_path, kind, options):
 
 @pytest.mark.parametrize("kind", sorted(ISOLATES_BY_POSITION))
 def test_each_family_trusted_with_packed_rows_isolates_them(kind):
-    from lmexp.models.hub.wrapped import Wrapped
+    from lmexp.models.hub.causal_lm import HFCausalLM
 
     experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8} if "moe" in kind else {}
     theirs = transformers_model(kind, **experts)
-    ours = Wrapped(type(theirs.config).from_dict(theirs.config.to_dict())).eval()  # with the default kernel
+    ours = HFCausalLM(type(theirs.config).from_dict(theirs.config.to_dict())).eval()  # with the default kernel
     ours.transformer.load_state_dict(theirs.state_dict())
     assert_documents_are_isolated(ours, ours)
     ids, cache = token_ids(), {}
@@ -111,7 +111,9 @@ def test_what_is_settled_rebuilds_the_model_without_its_folder(tmp_path, kind):
     assert materialise(again, first.get_parameter).eval()(token_ids()).equal(first(token_ids()))
 
 
-@pytest.mark.parametrize(("kind", "options"), [("gemma", {}), ("mamba", {}), *WRAPPED[4:5], *WRAPPED[7:8]])
+@pytest.mark.parametrize(
+    ("kind", "options"), [("gemma", {}), ("mamba", {}), *AS_HF_CAUSAL_LM[4:5], *AS_HF_CAUSAL_LM[7:8]]
+)
 def test_fresh_weights_follow_the_models_own_rules(tmp_path, kind, options):
     config = transformers_model(kind, tmp_path, **options).config
     ours, again = (load_hf(tmp_path, pretrained=False) for _ in range(2))

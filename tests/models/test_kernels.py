@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from lmexp.models.attention import dense_mask
-from lmexp.models.kernels import AttentionByProducts, RMSNorm, Rotate, squared_relu
-from lmexp.models.positions import angles, rotation
+from lmexp.models.decoder.positions import angles, rope_tables
+from lmexp.models.kernels.attention import dense_mask
+from lmexp.models.kernels.fused import ApplyRoPE, MatmulAttention, RMSNorm, squared_relu
 
 
 def assert_same_with_gradients(ours, theirs, inputs, tolerance):
@@ -32,7 +32,7 @@ def test_rotation_equals_a_complex_product():
     heads, angle = torch.randn(2, 3, 5, 8, requires_grad=True), angles(torch.arange(10).view(2, 5), 8, 100.0)
     turned = torch.complex(*heads.chunk(2, dim=-1)) * torch.exp(1j * angle[:, None])
     theirs = torch.cat([turned.real, turned.imag], dim=-1)
-    assert_same_with_gradients(Rotate.apply(heads, *rotation(angle, torch.float32)), theirs, heads, 1e-5)
+    assert_same_with_gradients(ApplyRoPE.apply(heads, *rope_tables(angle, torch.float32)), theirs, heads, 1e-5)
 
 
 @pytest.mark.parametrize("positions", [[[0, 1, 2, 3, 4]], [[0, 1, 0, 1, 2], [0, 1, 2, 3, 0]]])
@@ -40,4 +40,4 @@ def test_attention_by_products_equals_torchs(positions):
     inputs = [torch.randn(2, 5, 3, 8).transpose(1, 2).requires_grad_() for _ in "qkv"]
     mask = dense_mask(torch.tensor(positions), torch.float32)
     theirs = scaled_dot_product_attention(*inputs, mask)
-    assert_same_with_gradients(AttentionByProducts.apply(*inputs, mask), theirs, inputs, 1e-5)
+    assert_same_with_gradients(MatmulAttention.apply(*inputs, mask), theirs, inputs, 1e-5)

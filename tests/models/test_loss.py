@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lmexp.contracts import IGNORED
-from lmexp.models import loss
+from lmexp.models.kernels import loss
 from tests.models.helpers import VOCABULARY, decoder, token_ids, uneven_targets
 
 IDS = token_ids(rows=3)
@@ -67,7 +67,7 @@ def test_mixed_precision_takes_the_loss_in_fp32(dtype, tolerance):
 
 
 def test_a_lower_loss_scale_brings_fp16_gradients_into_range():
-    output, hidden = loss.Output(4, VOCABULARY), torch.full((1, 8, 4), 30000.0)
+    output, hidden = loss.LMHead(4, VOCABULARY), torch.full((1, 8, 4), 30000.0)
     nn.init.zeros_(output.weight)
     targets = torch.zeros(1, 8, dtype=torch.long)
     exact = gradients(output, output(hidden, targets))
@@ -78,7 +78,7 @@ def test_a_lower_loss_scale_brings_fp16_gradients_into_range():
 
 
 def test_chunks_of_the_weight_gradient_are_summed_in_fp32():
-    output, hidden = loss.Output(4, VOCABULARY), torch.ones(1, 8 * 400, 4)
+    output, hidden = loss.LMHead(4, VOCABULARY), torch.ones(1, 8 * 400, 4)
     nn.init.zeros_(output.weight)
     with torch.autocast("cpu", torch.bfloat16):
         output(hidden, torch.zeros(1, 8 * 400, dtype=torch.long)).backward()

@@ -5,7 +5,7 @@ from torch import nn
 from lmexp.errors import UserError
 from lmexp.models import StagedModel, materialise, meta_parameters, starting_weights
 from lmexp.optim import parameter_groups
-from lmexp.optim.matrices import Storage
+from lmexp.optim.matrices import WeightLayout
 from tests.models.helpers import GPT2, VOCABULARY, Tensors, decoder, meta_decoder
 
 TOKENS, QUERY, HEAD = "embedding.tokens.weight", "blocks.0.attention.q.weight", "head.output.weight"
@@ -70,7 +70,7 @@ def test_a_parameter_starts_and_is_grouped_by_what_it_is():
         value, group = weight(f"blocks.0.{name}"), groups[parameter]
         if name in matrices:
             assert value.std().item() == pytest.approx(0.02, rel=0.1), name
-            assert group["matrices"] == Storage(transposed=False) and "weight_decay" not in group, name
+            assert group["matrices"] == WeightLayout(transposed=False) and "weight_decay" not in group, name
         else:
             assert value.eq(constants[name]).all() and group["matrices"] is None and group["weight_decay"] == 0, name
 

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from lmexp.models import LanguageModel
-from lmexp.optim import Muon, build_optimizer, owners
+from lmexp.optim import Muon, all_to_all, build_optimizer
 from tests.harness import on_ranks
 
 SHAPES = [(8, 8), (8, 8), (22, 6), (6, 22), (5, 7), (1, 6)]
@@ -97,13 +97,13 @@ def train_under_each_sharding():
 
     results = {}
     for name, layout in layouts.items():
-        for round_size in (owners.ROUND_ELEMENTS_PER_RANK, 1):
+        for round_size in (all_to_all.ROUND_ELEMENTS_PER_RANK, 1):
             place = partial(distribute, layout=layout)
             weights = [place(weight) for weight in draw(0)]
             optimizer = Muon(weights, **SETTINGS)
             optimizer.share_work(dist.group.WORLD)
             with (
-                mock.patch.object(owners, "ROUND_ELEMENTS_PER_RANK", round_size),
+                mock.patch.object(all_to_all, "ROUND_ELEMENTS_PER_RANK", round_size),
                 mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as collective,
                 mock.patch.object(optimizer, "_orthogonalise", wraps=optimizer._orthogonalise) as work,
             ):

@@ -12,13 +12,13 @@ from lmexp.contracts import Weights
 from lmexp.errors import UserError
 from lmexp.models.base import LanguageModel
 from lmexp.models.decoder import Decoder
+from lmexp.models.decoder.config import DecoderConfig
 from lmexp.models.hub import configs
+from lmexp.models.hub.causal_lm import HFCausalLM
 from lmexp.models.hub.conversions import convert_stored
-from lmexp.models.hub.names import RECOMPUTED, Format, Place, full_key, place
+from lmexp.models.hub.names import RECOMPUTED, Format, TensorLocation, full_key, locate
 from lmexp.models.hub.repository import Repository
-from lmexp.models.hub.stored import Stored, StoredWeights, open_tensors
-from lmexp.models.hub.wrapped import Wrapped
-from lmexp.models.shape import Shape
+from lmexp.models.hub.stored import StoredTensor, StoredWeights, open_tensors
 from lmexp.models.weights import check_names, check_shapes
 
 # The decoder's options that change what the same tensors compute.
@@ -46,10 +46,10 @@ def open_weights(name: str, model: LanguageModel, revision: str | None = None, m
         if options := configs.own_options(raw, name):
             _check_decoder(options, model, name, meant)
         return _arrange(repository.tensors(), model, "own", name)
-    if isinstance(model, Wrapped):
+    if isinstance(model, HFCausalLM):
         config = configs.parse_config(raw, repository, model.trust_remote_code)
         if "config" not in meant:
-            _check_wrapped(config, model, name)
+            _check_hf_config(config, model, name)
         stored = convert_stored(repository.tensors(), model.transformer)
         return _arrange(stored, model, "own", name, config.get_text_config().vocab_size)
     config = configs.parse_config(raw, repository)
@@ -63,7 +63,7 @@ def open_weights(name: str, model: LanguageModel, revision: str | None = None, m
 def _check_decoder(options: dict[str, Any] | None, model: LanguageModel, name: str, meant: Collection[str]) -> None:
     if options is None or not isinstance(model, Decoder):
         raise UserError(f"{name} is another architecture than this model: use {_choosing(name)}.")
-    theirs = Shape(**options)
+    theirs = DecoderConfig(**options)
     differing = [key for key in DECODER_BEHAVIOUR if getattr(theirs, key) != getattr(model, key)]
     if set(differing) - set(meant):
         overrides = " ".join(f"model.{key}={_as_override(getattr(theirs, key))}" for key in differing)
@@ -84,7 +84,7 @@ def _as_override(value: Any) -> str:
     return "null" if value is None else str(value).lower()
 
 
-def _check_wrapped(config: Any, model: Wrapped, name: str) -> None:
+def _check_hf_config(config: Any, model: HFCausalLM, name: str) -> None:
     theirs, ours = config.get_text_config().to_dict(), model.given_config
     for key in sorted(theirs.keys() & ours.keys() - HARMLESS_KEYS):
         free = key == "vocab_size" or key.endswith("_token_id") or configs.DROPOUT_KEY.search(key)
@@ -93,38 +93,38 @@ def _check_wrapped(config: Any, model: Wrapped, name: str) -> None:
 
 
 def _arrange(
-    stored: dict[str, Stored], model: LanguageModel, form: Format, source: str, vocab_size: int | None = None
+    stored: dict[str, StoredTensor], model: LanguageModel, form: Format, source: str, vocab_size: int | None = None
 ) -> Weights:
     """Check the tensors under the names that the files use, so that an error names them as the user would."""
     canonical = model.canonical_names()
-    places = {name: place(name, form, len(model.block_modules())) for name in canonical}
-    keys = {where.key for where in places.values()}
+    locations = {name: locate(name, form, len(model.block_modules())) for name in canonical}
+    keys = {where.key for where in locations.values()}
     stored = {key: value for key, value in stored.items() if key in keys or not RECOMPUTED.search(key)}
     for name, first in canonical.items():
         if name != first:
-            _merge_tied(stored, places[first].key, places[name].key, source)
+            _merge_tied(stored, locations[first].key, locations[name].key, source)
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-    expected = {places[name].key: places[name].stored_shape(shape) for name, shape in shapes.items()}
+    expected = {locations[name].key: locations[name].stored_shape(shape) for name, shape in shapes.items()}
     growing = model.vocabulary_names() & shapes.keys()
     check_names(expected, stored, source)
-    check_shapes(expected, StoredWeights(stored), {places[name].key for name in growing}, source)
+    check_shapes(expected, StoredWeights(stored), {locations[name].key for name in growing}, source)
     for name in growing:
-        shapes[name] = stored[places[name].key].shape
+        shapes[name] = stored[locations[name].key].shape
         if vocab_size not in (None, shapes[name][0]):
             raise UserError(
-                f"{places[name].key} has {shapes[name][0]} rows in {source}, "
+                f"{locations[name].key} has {shapes[name][0]} rows in {source}, "
                 f"whose config.json has a vocab_size of {vocab_size}."
             )
     return StoredWeights(
-        {name: Stored(shape, partial(_extract, stored, places[name])) for name, shape in shapes.items()}
+        {name: StoredTensor(shape, partial(_extract, stored, locations[name])) for name, shape in shapes.items()}
     )
 
 
-def _extract(stored: dict[str, Stored], where: Place) -> Tensor:
+def _extract(stored: dict[str, StoredTensor], where: TensorLocation) -> Tensor:
     return where.extract(stored[where.key].read())
 
 
-def _merge_tied(stored: dict[str, Stored], first: str, second: str, source: str) -> None:
+def _merge_tied(stored: dict[str, StoredTensor], first: str, second: str, source: str) -> None:
     """A tied weight may have been saved under either name, or under both."""
     if second not in stored:
         return

@@ -10,9 +10,9 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from lmexp.errors import UserError
+from lmexp.models.decoder.config import MOST_LAYERS, DecoderConfig, is_known_scaling
 from lmexp.models.hub.library import load_modeling_code
 from lmexp.models.hub.repository import Repository
-from lmexp.models.shape import MOST_LAYERS, Shape, is_known_scaling
 
 OWN_TYPE = "lmexp"  # the `model_type` of an export that transformers has no class for
 OWN_FORMAT_VERSION = 1
@@ -136,54 +136,54 @@ def _gpt2_options(config: Any) -> dict[str, Any] | None:
     return options | {"positions": "learned", "norm": "layer", "bias": True, "activation": activation}
 
 
-def transformers_config(shape: Shape) -> dict[str, Any] | None:
+def transformers_config(decoder: DecoderConfig) -> dict[str, Any] | None:
     """A `config.json` under which transformers computes this decoder, if it has a class for it."""
-    if shape.post_norm or shape.width % shape.heads:
+    if decoder.post_norm or decoder.width % decoder.heads:
         return None
-    if (shape.positions, shape.norm, shape.gated) == ("rotary", "rms", True):
-        return _llama_config(shape)
-    plain_heads = shape.width == shape.query_width == shape.key_width and not shape.qk_norm
-    if (shape.positions, shape.norm, shape.gated) == ("learned", "layer", False) and plain_heads:
-        return {theirs: getattr(shape, ours) for ours, theirs in GPT2_KEYS.items()} | {
+    if (decoder.positions, decoder.norm, decoder.gated) == ("rotary", "rms", True):
+        return _llama_config(decoder)
+    plain_heads = decoder.width == decoder.query_width == decoder.key_width and not decoder.qk_norm
+    if (decoder.positions, decoder.norm, decoder.gated) == ("learned", "layer", False) and plain_heads:
+        return {theirs: getattr(decoder, ours) for ours, theirs in GPT2_KEYS.items()} | {
             "model_type": "gpt2",
             "architectures": ["GPT2LMHeadModel"],
-            "activation_function": GPT2_ACTIVATIONS[shape.activation],
-            "embd_pdrop": shape.dropout,
+            "activation_function": GPT2_ACTIVATIONS[decoder.activation],
+            "embd_pdrop": decoder.dropout,
         }
     return None
 
 
-def _llama_config(shape: Shape) -> dict[str, Any] | None:
-    if shape.qk_norm and shape.bias:
+def _llama_config(decoder: DecoderConfig) -> dict[str, Any] | None:
+    if decoder.qk_norm and decoder.bias:
         return None
-    kind = "qwen3" if shape.qk_norm else "qwen2" if shape.bias == "qkv" else "llama"
+    kind = "qwen3" if decoder.qk_norm else "qwen2" if decoder.bias == "qkv" else "llama"
     # Rotary settings go under their older keys, which every version of transformers reads.
-    config = {theirs: getattr(shape, ours) for ours, theirs in LLAMA_KEYS.items()} | {
+    config = {theirs: getattr(decoder, ours) for ours, theirs in LLAMA_KEYS.items()} | {
         "model_type": kind,
         "architectures": [LLAMA_CLASSES[kind]],
         "hidden_act": "silu",
-        "head_dim": shape.head_size,
-        "attention_bias": shape.bias is True,
-        "mlp_bias": shape.bias is True,
-        "rope_theta": shape.rotary_base,
+        "head_dim": decoder.head_size,
+        "attention_bias": decoder.bias is True,
+        "mlp_bias": decoder.bias is True,
+        "rope_theta": decoder.rotary_base,
     }
-    if length := shape.context_length or shape.seq_len:
+    if length := decoder.context_length or decoder.seq_len:
         config["max_position_embeddings"] = length
-    if shape.rotary_scaling:
+    if decoder.rotary_scaling:
         config["rope_scaling"] = {
-            "rope_type" if key == "type" else key: value for key, value in shape.rotary_scaling.items()
+            "rope_type" if key == "type" else key: value for key, value in decoder.rotary_scaling.items()
         }
     return config
 
 
-def _options_of(shape: Shape) -> dict[str, Any]:
-    return {field.name: getattr(shape, field.name) for field in dataclasses.fields(Shape)}
+def _options_of(decoder: DecoderConfig) -> dict[str, Any]:
+    return {field.name: getattr(decoder, field.name) for field in dataclasses.fields(DecoderConfig)}
 
 
-def own_config(shape: Shape | None) -> dict[str, Any]:
-    """For a decoder that transformers cannot run or, without `shape`, for a user's own model."""
-    decoder = shape and _options_of(shape)
-    return {"model_type": OWN_TYPE, "format_version": OWN_FORMAT_VERSION, "decoder": decoder}
+def own_config(decoder: DecoderConfig | None) -> dict[str, Any]:
+    """For a decoder that transformers cannot run or, without `decoder`, for a user's own model."""
+    options = decoder and _options_of(decoder)
+    return {"model_type": OWN_TYPE, "format_version": OWN_FORMAT_VERSION, "decoder": options}
 
 
 def own_options(raw: dict[str, Any], name: str) -> dict[str, Any] | None:
@@ -195,7 +195,7 @@ def own_options(raw: dict[str, Any], name: str) -> dict[str, Any] | None:
     if raw.get("decoder") is None:
         return None
     try:
-        return _options_of(TypeAdapter(Shape).validate_python(raw["decoder"]))
+        return _options_of(TypeAdapter(DecoderConfig).validate_python(raw["decoder"]))
     except ValidationError as error:
         fault = error.errors()[0]
         raise UserError(f"The config.json of {name} has a bad {fault['loc']}: {fault['msg']}.") from None

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from lmexp.contracts import Weights
 from lmexp.errors import UserError
-from lmexp.models.hub.stored import Stored
+from lmexp.models.hub.stored import StoredTensor
 
 PREFIX = "transformer."  # of the names in a wrapped model
 
-Source = tuple[str, str, Stored]  # a stored key, the pattern that it matched, and its tensor
+Source = tuple[str, str, StoredTensor]  # a stored key, the pattern that it matched, and its tensor
 
 
-def convert_stored(stored: dict[str, Stored], transformer: Any) -> dict[str, Stored]:
+def convert_stored(stored: dict[str, StoredTensor], transformer: Any) -> dict[str, StoredTensor]:
     """A checkpoint's tensors under the wrapped model's names."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
@@ -31,7 +31,7 @@ def convert_stored(stored: dict[str, Stored], transformer: Any) -> dict[str, Sto
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
     own = transformer.state_dict()
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, StoredTensor] = {}
     groups: dict[str, list[Source]] = defaultdict(list)
     for key in sorted(stored, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, transformer.base_model_prefix, own)
@@ -46,7 +46,7 @@ def convert_stored(stored: dict[str, Stored], transformer: Any) -> dict[str, Sto
         converter = next(rule for rule in converters if parts[0][1] in rule.source_patterns)
         run = partial(_convert, converter, template, first, parts)
         for name, empty in run(meta=True).items():
-            tensors[name] = Stored(tuple(empty.shape), partial(lambda run, name: run()[name], run, name))
+            tensors[name] = StoredTensor(tuple(empty.shape), partial(lambda run, name: run()[name], run, name))
     return {PREFIX + name: tensor for name, tensor in tensors.items() if not _unused(name, tensor, transformer)}
 
 
@@ -61,7 +61,7 @@ def _convert(converter: Any, model: Any, first: str, parts: list[Source], meta: 
     return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
 
-def _unused(name: str, tensor: Stored, transformer: Any) -> bool:
+def _unused(name: str, tensor: StoredTensor, transformer: Any) -> bool:
     """Whether the model says that it has no use for a stored tensor, or already holds the same."""
     buffer = dict(transformer.named_buffers()).get(name)
     if buffer is not None and not buffer.is_floating_point() and not buffer.equal(tensor.read().to(buffer.dtype)):

@@ -19,14 +19,14 @@ from lmexp.errors import RunError, UserError
 from lmexp.models.base import LanguageModel, meta_parameters
 from lmexp.models.decoder import Decoder
 from lmexp.models.hub import configs
+from lmexp.models.hub.causal_lm import HFCausalLM
 from lmexp.models.hub.checkpoints import open_weights
 from lmexp.models.hub.checks import check_tokenizer, same_logits, sample_ids, streamed_logits
 from lmexp.models.hub.companions import GENERATION_CONFIG, Companions, generation_config
 from lmexp.models.hub.conversions import stored_form
 from lmexp.models.hub.model import hugging_face
-from lmexp.models.hub.names import Format, place
+from lmexp.models.hub.names import Format, locate
 from lmexp.models.hub.repository import Repository
-from lmexp.models.hub.wrapped import Wrapped
 from lmexp.models.weights import check_names, check_shapes
 
 SHARD_BYTES = 2 * 10**9  # also the most that is held in memory
@@ -96,7 +96,7 @@ def _write_stock(
         return None
     before, config = set(folder.iterdir()), stock[0] | shared
     _write_shards(stock[1], folder, dtype)
-    if remote := isinstance(model, Wrapped) and model.transformer.is_custom_code():
+    if remote := isinstance(model, HFCausalLM) and model.transformer.is_custom_code():
         from transformers.dynamic_module_utils import custom_object_save
 
         custom_object_save(model.transformer, folder, config)
@@ -116,7 +116,7 @@ def _gives_same_logits(
         if config["model_type"] == configs.OWN_TYPE:
             loaded = hugging_face(str(folder))
         else:
-            loaded = Wrapped(configs.parse_config(config, Repository(str(folder)), remote), remote)
+            loaded = HFCausalLM(configs.parse_config(config, Repository(str(folder)), remote), remote)
     try:
         written = open_weights(str(folder), loaded)
     except UserError:  # that class has other tensors
@@ -129,7 +129,7 @@ def _describe(model: LanguageModel, weights: Weights) -> tuple[dict[str, Any], T
     """The config of the stock class that it seems to be, and the tensors under the names that go with it."""
     if model.quantized:
         return None
-    if isinstance(model, Wrapped):
+    if isinstance(model, HFCausalLM):
         config = json.loads(model.transformer.config.to_json_string())
         config["architectures"] = [type(model.transformer).__name__]
         return config, stored_form(weights, model.transformer)
@@ -162,7 +162,7 @@ def _renamed(model: Decoder, weights: Weights, form: Format) -> Iterator[tuple[s
             model = dataclasses.replace(model, bias=True)
     parts = defaultdict(list)
     for name, parameter in model.named_parameters():
-        where = place(name, form, model.layers)
+        where = locate(name, form, model.layers)
         parts[where.key, where.transposed].append((name, parameter.shape))
     for (key, transposed), named in parts.items():
         pieces = [weights.read(name) if name in weights.shapes else torch.zeros(size) for name, size in named]

@@ -11,11 +11,11 @@ from pydantic import PositiveInt
 from lmexp.errors import UserError
 from lmexp.models.base import LanguageModel
 from lmexp.models.decoder import Decoder
+from lmexp.models.decoder.config import Probability
 from lmexp.models.hub import configs
+from lmexp.models.hub.causal_lm import HFCausalLM
 from lmexp.models.hub.checkpoints import open_weights
 from lmexp.models.hub.repository import Repository
-from lmexp.models.hub.wrapped import Wrapped
-from lmexp.models.shape import Probability
 
 # The config is frozen into the run's YAML, where these would be evaluated.
 ACTIVE_IN_YAML = re.compile(r'"_target_"|\$\{')
@@ -44,7 +44,7 @@ def hugging_face(
         parsed = configs.parse_config(config, repository, trust_remote_code)
         model = _from_transformers(parsed, vocab_size or 0, dropout, trust_remote_code)
     if freeze_embeddings:
-        tokens = model.transformer.get_input_embeddings() if isinstance(model, Wrapped) else None
+        tokens = model.transformer.get_input_embeddings() if isinstance(model, HFCausalLM) else None
         (tokens or model.get_submodule("embedding.tokens")).requires_grad_(False)
     if pretrained:
         model.pretrained_from = repository.name, repository.revision
@@ -73,7 +73,7 @@ def _from_export(config: dict[str, Any], name: str, vocab_size: int, dropout: fl
 
 def _from_transformers(
     config: Any, vocab_size: int, dropout: float | None, trust_remote_code: bool
-) -> Decoder | Wrapped:
+) -> Decoder | HFCausalLM:
     text = config.get_text_config()
     if hasattr(text, "vocab_size"):
         text.vocab_size = max(text.vocab_size, vocab_size)
@@ -82,7 +82,7 @@ def _from_transformers(
     remote = trust_remote_code and hasattr(config, "auto_map")
     options = None if remote else configs.decoder_options(config)
     if options is None:
-        return Wrapped(config, trust_remote_code)
+        return HFCausalLM(config, trust_remote_code)
     model = Decoder(**options)
     model.trained_length = config.max_position_embeddings
     return model

@@ -31,7 +31,7 @@ BASE_PREFIXES = {"llama": "model.", "gpt2": "transformer."}
 RECOMPUTED = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|\.position_ids$")
 
 
-class Place(NamedTuple):
+class TensorLocation(NamedTuple):
     key: str
     transposed: bool = False
     third: int | None = None  # of a fused q, k and v
@@ -45,18 +45,22 @@ class Place(NamedTuple):
         return (fused if self.third is None else fused.chunk(3)[self.third]).contiguous()
 
 
-def place(name: str, form: Format, layers: int) -> Place:
+def locate(name: str, form: Format, layers: int) -> TensorLocation:
     if form == "own":
-        return Place(name)
+        return TensorLocation(name)
     owner, _, leaf = name.rpartition(".")
     _, block, module = owner.split(".", 2) if owner.startswith("blocks.") else ("", "", owner)
     llama, gpt2, layer = (f"{theirs or module}.{leaf}" for theirs in MODULES[module])
     if form == "llama":
-        return Place(f"model.layers.{block}.{llama}" if block else llama)
+        return TensorLocation(f"model.layers.{block}.{llama}" if block else llama)
     if form == "gpt2":
-        return Place(f"transformer.h.{block}.{gpt2}", True, FUSED_IN_GPT2.get(module)) if block else Place(gpt2)
+        return (
+            TensorLocation(f"transformer.h.{block}.{gpt2}", True, FUSED_IN_GPT2.get(module))
+            if block
+            else TensorLocation(gpt2)
+        )
     number = int(block) + 1 if block else 0 if module.startswith("embedding") else layers + 1
-    return Place(f"layer_{number:02}-model_states.pt:{layer}")
+    return TensorLocation(f"layer_{number:02}-model_states.pt:{layer}")
 
 
 def full_key(key: str, form: Format) -> str:

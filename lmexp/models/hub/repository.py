@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lmexp.errors import UserError
-from lmexp.models.hub.stored import Stored, open_tensors
+from lmexp.models.hub.stored import StoredTensor, open_tensors
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -71,7 +71,7 @@ class Repository:
     def config(self) -> dict[str, Any]:
         return read_json(self.require("config.json"))
 
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self) -> dict[str, StoredTensor]:
         for filename in WEIGHT_FILES:
             if path := self.find(filename):
                 return open_tensors(path)

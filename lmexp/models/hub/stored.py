@@ -13,7 +13,7 @@ from torch import Tensor
 from lmexp.errors import UserError
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
 
@@ -21,7 +21,7 @@ class Stored(NamedTuple):
 class StoredWeights:
     """The `Weights` protocol over tensors that are still on disk."""
 
-    def __init__(self, tensors: dict[str, Stored]) -> None:
+    def __init__(self, tensors: dict[str, StoredTensor]) -> None:
         self.tensors = tensors
         self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
 
@@ -29,7 +29,7 @@ class StoredWeights:
         return self.tensors[name].read()
 
 
-def open_tensors(path: Path) -> dict[str, Stored]:
+def open_tensors(path: Path) -> dict[str, StoredTensor]:
     """Each read maps the file anew, so that the pages of tensors already used do not stay resident."""
     try:
         if path.suffix == ".safetensors":
@@ -42,7 +42,7 @@ def open_tensors(path: Path) -> dict[str, Stored]:
             f"{path} is cut short, is a Git LFS pointer or is in an unknown format: fetch it again. "
             f"({str(error).splitlines()[0]})"
         ) from None
-    return {key: Stored(tuple(shape), partial(_read_tensor, path, key)) for key, shape in shapes.items()}
+    return {key: StoredTensor(tuple(shape), partial(_read_tensor, path, key)) for key, shape in shapes.items()}
 
 
 def _read_tensor(path: Path, key: str) -> Tensor:

@@ -60,7 +60,7 @@ def squared_relu(inputs: Tensor) -> Tensor:
     return SquaredRelu.apply(inputs)
 
 
-class Rotate(torch.autograd.Function):
+class ApplyRoPE(torch.autograd.Function):
     """Turns feature i of the first half with feature i of the second, the pairing that transformers uses."""
 
     @staticmethod
@@ -74,7 +74,7 @@ class Rotate(torch.autograd.Function):
         return (upstream * cos).addcmul_(upstream.roll(upstream.size(-1) // 2, -1), sin, value=-1), None, None
 
 
-class AttentionByProducts(torch.autograd.Function):
+class MatmulAttention(torch.autograd.Function):
     """Over `[rows, heads, length, head size]`, with a mask to add to the scores. It stores the weights."""
 
     @staticmethod

@@ -66,7 +66,7 @@ def _tile_cross_entropy_(logits: Tensor, targets: Tensor, scale: Tensor | float 
     return -chosen[:, 0].log()
 
 
-class Output(nn.Linear):
+class LMHead(nn.Linear):
     """The projection onto the vocabulary. Given targets it returns the loss, and never holds all logits."""
 
     def __init__(self, width: int, vocab_size: int) -> None:
@@ -83,13 +83,13 @@ class Output(nn.Linear):
             kept = (labels != IGNORED).nonzero()[:, 0]
         inputs = tokens[kept].to(compute_dtype(hidden)), self.weight, labels[kept], self.cross_entropy_
         if torch.is_grad_enabled() and not per_row:
-            return SummedLoss.apply(*inputs)
+            return FusedLinearCrossEntropy.apply(*inputs)
         losses = torch.zeros_like(labels, dtype=torch.float32)
-        losses[kept] = sweep(*inputs)[0]
+        losses[kept] = linear_cross_entropy(*inputs)[0]
         return losses.view_as(targets).sum(dim=1) if per_row else losses.sum()
 
 
-class SummedLoss(torch.autograd.Function):
+class FusedLinearCrossEntropy(torch.autograd.Function):
     """Finds the gradients in the forward pass, while each chunk's logits are at hand."""
 
     @staticmethod
@@ -98,7 +98,7 @@ class SummedLoss(torch.autograd.Function):
         ctx.kernel, ctx.dtypes = kernel, (hidden.dtype, weight.dtype)
         # fp16 gradients are in range only under the loss scale, which is not known until the backward pass.
         scale = None if hidden.dtype == torch.float16 else 1.0
-        losses, ctx.gradients = sweep(hidden, weight, targets, kernel, scale, ctx.needs_input_grad[1])
+        losses, ctx.gradients = linear_cross_entropy(hidden, weight, targets, kernel, scale, ctx.needs_input_grad[1])
         return losses.sum()
 
     @staticmethod
@@ -106,7 +106,7 @@ class SummedLoss(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         if gradients is None:
             hidden, weight, targets = ctx.saved_tensors
-            _, gradients = sweep(hidden, weight, targets, ctx.kernel, upstream, ctx.needs_input_grad[1])
+            _, gradients = linear_cross_entropy(hidden, weight, targets, ctx.kernel, upstream, ctx.needs_input_grad[1])
         else:
             gradients = [None if part is None else part.mul_(upstream) for part in gradients]
         pairs = zip(gradients, ctx.dtypes, strict=True)
@@ -114,7 +114,7 @@ class SummedLoss(torch.autograd.Function):
 
 
 @torch.no_grad()
-def sweep(
+def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
     targets: Tensor,

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from lmexp.console import warn
 
-FLEX_TILE = 128
+FLEX_BLOCK = 128
 NARROWEST_HEAD = 16
 
 
@@ -27,8 +27,8 @@ def flex_runs(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: in
 
 def flex_builds(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, head_size: int) -> bool:
     """Found by trying, since Triton needs a C compiler, and a kernel may exceed the device's shared memory."""
-    positions = torch.arange(2 * FLEX_TILE, device=device).expand(2, -1)
-    sizes = [(2, count, 2 * FLEX_TILE, head_size) for count in (heads, kv_heads, kv_heads)]
+    positions = torch.arange(2 * FLEX_BLOCK, device=device).expand(2, -1)
+    sizes = [(2, count, 2 * FLEX_BLOCK, head_size) for count in (heads, kv_heads, kv_heads)]
     q, k, v = (torch.zeros(size, dtype=dtype, device=device, requires_grad=True) for size in sizes)
     try:
         with torch.enable_grad():
@@ -63,8 +63,8 @@ def block_mask(positions: Tensor) -> Any:
     from torch.nn.attention.flex_attention import BlockMask
 
     length = positions.size(1)
-    documents = (functional.pad(positions, (0, -length % FLEX_TILE)) == 0).cumsum(dim=1)
-    first, last = documents[:, None, ::FLEX_TILE], documents[:, None, FLEX_TILE - 1 :: FLEX_TILE]
+    documents = (functional.pad(positions, (0, -length % FLEX_BLOCK)) == 0).cumsum(dim=1)
+    first, last = documents[:, None, ::FLEX_BLOCK], documents[:, None, FLEX_BLOCK - 1 :: FLEX_BLOCK]
     touched = (first[..., :, None] <= last[..., None, :]).tril()
     full = (last[..., :, None] == first[..., None, :]).tril(-1)
 
@@ -75,5 +75,5 @@ def block_mask(positions: Tensor) -> Any:
         return (query >= key) & (documents[row, query] == documents[row, key])
 
     return BlockMask.from_kv_blocks(
-        *listed(touched & ~full), *listed(full), BLOCK_SIZE=FLEX_TILE, mask_mod=visible, seq_lengths=(length, length)
+        *listed(touched & ~full), *listed(full), BLOCK_SIZE=FLEX_BLOCK, mask_mod=visible, seq_lengths=(length, length)
     )

@@ -19,14 +19,14 @@ Width = Annotated[int, Field(gt=0, le=2**17)]
 InnerWidth = Annotated[int, Field(gt=0, le=2**20)]
 Count = Annotated[int, Field(gt=0, le=2**25)]
 
-ROTARY_SCALINGS = {
+ROPE_SCALINGS = {
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
 }
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Shape:
+class DecoderConfig:
     """The defaults are Llama's. A size left at None is derived from the others."""
 
     vocab_size: Count
@@ -103,7 +103,7 @@ class Shape:
             raise UserError("Learned positions need a length: set model.context_length.")
         check_length(self.context_length, self.seq_len)
         if self.rotary_scaling is not None and not is_known_scaling(self.rotary_scaling):
-            forms = " or ".join(f"type {kind} with {sorted(keys)}" for kind, keys in ROTARY_SCALINGS.items())
+            forms = " or ".join(f"type {kind} with {sorted(keys)}" for kind, keys in ROPE_SCALINGS.items())
             raise UserError(f"model.rotary_scaling={self.rotary_scaling} is not understood: give {forms}.")
 
 
@@ -117,7 +117,7 @@ def check_length(context_length: int | None, seq_len: int | None) -> None:
 
 def is_known_scaling(scaling: dict) -> bool:
     numbers = {key for key, value in scaling.items() if isinstance(value, int | float)}
-    return numbers == scaling.keys() - {"type"} == ROTARY_SCALINGS.get(scaling.get("type", ""))
+    return numbers == scaling.keys() - {"type"} == ROPE_SCALINGS.get(scaling.get("type", ""))
 
 
 def divisors(number: int) -> list[int]:

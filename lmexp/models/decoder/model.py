@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from lmexp.errors import UserError
-from lmexp.models import costs
-from lmexp.models.attention import Context, attention_mask, choose_kernel, first_keys, fuses_gqa
 from lmexp.models.base import StagedModel, compute_dtype
-from lmexp.models.layers import Block, Embedding, Head
-from lmexp.models.loss import Output, fusable_cross_entropy_
-from lmexp.models.positions import angles, rotation
-from lmexp.models.shape import Shape
+from lmexp.models.decoder import costs
+from lmexp.models.decoder.config import DecoderConfig
+from lmexp.models.decoder.layers import Block, Embedding, Head
+from lmexp.models.decoder.positions import angles, rope_tables
+from lmexp.models.kernels.attention import AttentionContext, Kernel, attention_mask, cpu_kernel, first_keys, fuses_gqa
+from lmexp.models.kernels.flex import flex_runs
+from lmexp.models.kernels.loss import LMHead, fusable_cross_entropy_
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Decoder(Shape, StagedModel):
-    """A causal Transformer. Its keyword arguments are the fields of `Shape`."""
+class Decoder(DecoderConfig, StagedModel):
+    """A causal Transformer. Its keyword arguments are the fields of `DecoderConfig`."""
 
     def __post_init__(self) -> None:
         derived = [key for key in ("kv_heads", "mlp_width", "context_length") if getattr(self, key) is None]
@@ -31,17 +32,26 @@ class Decoder(Shape, StagedModel):
         self.trained_length = self.seq_len
         self.resolved_config = {key: getattr(self, key) for key in derived}
 
-    def block_context(self, hidden: Tensor, positions: Tensor | None) -> Context:
-        kernel = choose_kernel(self, hidden, positions is not None, self.training)
+    def block_context(self, hidden: Tensor, positions: Tensor | None) -> AttentionContext:
+        kernel = self._choose_kernel(hidden, packed=positions is not None)
         mask = attention_mask(kernel, hidden, positions)
         places = torch.arange(hidden.size(1), device=hidden.device)[None] if positions is None else positions
-        return Context(kernel, mask, self._rotation(hidden, places), first_keys(positions), fuses_gqa=fuses_gqa(hidden))
+        return AttentionContext(
+            kernel, mask, self._rope(hidden, places), first_keys(positions), fuses_gqa=fuses_gqa(hidden)
+        )
 
-    def _rotation(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor] | None:
+    def _choose_kernel(self, hidden: Tensor, packed: bool) -> Kernel:
+        dropout, dtype = self.attention_dropout if self.training else 0.0, compute_dtype(hidden)
+        if hidden.is_cpu:
+            return cpu_kernel(hidden.size(1), dtype, dropout)
+        heads = self.heads, self.kv_heads, self.head_size
+        return "flex" if packed and not dropout and flex_runs(hidden.device, dtype, *heads) else "sdpa"
+
+    def _rope(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor] | None:
         if self.positions != "rotary":
             return None
         angle = angles(positions, self.head_size, self.rotary_base, self.rotary_scaling)
-        return rotation(angle, compute_dtype(hidden))
+        return rope_tables(angle, compute_dtype(hidden))
 
     def next_logits(self, input_ids: Tensor, cache: dict) -> Tensor:
         assert self.embedding is not None and self.head is not None, "a pipeline stage cannot generate"
@@ -49,7 +59,7 @@ class Decoder(Shape, StagedModel):
         start = length - 1 if cache else 0
         positions = torch.arange(start, length, device=input_ids.device)[None]
         hidden = self.embedding(input_ids[:, start:], positions)
-        context = Context("sdpa", None, self._rotation(hidden, positions), cache=cache)
+        context = AttentionContext("sdpa", None, self._rope(hidden, positions), kv_cache=cache)
         for block in self.blocks.values():
             hidden = block(hidden, context)
         return self.head(hidden[:, -1])
@@ -80,7 +90,7 @@ class Decoder(Shape, StagedModel):
 
     def compile_loss(self, compiler: Callable[[Callable], Callable]) -> None:
         for layer in self.modules():
-            if isinstance(layer, Output):
+            if isinstance(layer, LMHead):
                 layer.cross_entropy_ = compiler(fusable_cross_entropy_)
 
     def vocabulary_names(self) -> set[str]:

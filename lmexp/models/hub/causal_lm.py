@@ -9,7 +9,7 @@ from lmexp.errors import UserError
 from lmexp.models.base import LanguageModel
 from lmexp.models.hub.dynamic_rope import scale_by_document, unscaled_length
 from lmexp.models.hub.library import load_modeling_code
-from lmexp.models.loss import chunked_loss
+from lmexp.models.kernels.loss import chunked_loss
 
 # The model types that a test shows to keep packed documents apart by position. Others get a row per document.
 ISOLATES_BY_POSITION = {
@@ -18,7 +18,7 @@ ISOLATES_BY_POSITION = {
 }
 
 
-class Wrapped(LanguageModel):
+class HFCausalLM(LanguageModel):
     def __init__(self, config: Any, trust_remote_code: bool = False) -> None:
         from transformers import AutoModelForCausalLM
 

@@ -15,11 +15,11 @@ def angles(positions: Tensor, width: int, base: float, scaling: dict[str, Any] |
     exponents = torch.arange(0, width, 2, dtype=torch.float32, device=positions.device) / width
     frequencies = 1.0 / base**exponents
     if scaling:
-        frequencies = slow_down(frequencies, scaling)
+        frequencies = scale_rope(frequencies, scaling)
     return positions[..., None] * frequencies
 
 
-def slow_down(frequencies: Tensor, scaling: dict[str, Any]) -> Tensor:
+def scale_rope(frequencies: Tensor, scaling: dict[str, Any]) -> Tensor:
     """Stretch to a longer context: every frequency, or as Llama 3 does, only those that turn rarely."""
     slowed = frequencies / scaling["factor"]
     if scaling["type"] == "linear":
@@ -35,7 +35,7 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
     return torch.stack([angle.sin(), angle.cos()], dim=-1).flatten(-2)[..., :width]
 
 
-def rotation(angle: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The two tables that `Rotate` takes, from `[rows, length, pairs]` angles."""
+def rope_tables(angle: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The two tables that `ApplyRoPE` takes, from `[rows, length, pairs]` angles."""
     cos, sin = angle.cos().unsqueeze(1), angle.sin().unsqueeze(1)
     return torch.cat([cos, cos], dim=-1).to(dtype), torch.cat([-sin, sin], dim=-1).to(dtype)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lmexp.models.attention import Attention, Context
 from lmexp.models.base import compute_dtype
-from lmexp.models.kernels import RMSNorm, squared_relu
-from lmexp.models.loss import Output, chunked_loss
-from lmexp.models.positions import sinusoids
-from lmexp.models.shape import Shape
+from lmexp.models.decoder.attention import Attention
+from lmexp.models.decoder.config import DecoderConfig
+from lmexp.models.decoder.positions import sinusoids
+from lmexp.models.kernels.attention import AttentionContext
+from lmexp.models.kernels.fused import RMSNorm, squared_relu
+from lmexp.models.kernels.loss import LMHead, chunked_loss
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": functional.silu,
@@ -23,20 +24,20 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def make_norm(shape: Shape) -> nn.Module:
-    if shape.norm == "rms":
-        return RMSNorm(shape.width, shape.norm_eps)
-    return nn.LayerNorm(shape.width, shape.norm_eps, bias=shape.bias is True)
+def make_norm(config: DecoderConfig) -> nn.Module:
+    if config.norm == "rms":
+        return RMSNorm(config.width, config.norm_eps)
+    return nn.LayerNorm(config.width, config.norm_eps, bias=config.bias is True)
 
 
 class Embedding(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(shape.vocab_size, shape.width)
-        self.encoding = shape.positions
-        if shape.positions == "learned":
-            self.positions = nn.Embedding(shape.context_length or 0, shape.width)
-        self.dropout = nn.Dropout(shape.dropout)
+        self.tokens = nn.Embedding(config.vocab_size, config.width)
+        self.encoding = config.positions
+        if config.positions == "learned":
+            self.positions = nn.Embedding(config.context_length or 0, config.width)
+        self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, input_ids: Tensor, positions: Tensor | None) -> Tensor:
         hidden = self.tokens(input_ids)
@@ -50,14 +51,14 @@ class Embedding(nn.Module):
         return self.dropout(hidden)
 
 
-class Mlp(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+class MLP(nn.Module):
+    def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        inner, bias = shape.inner_width, shape.bias is True
-        self.activation = ACTIVATIONS[shape.activation]
-        self.gate = nn.Linear(shape.width, inner, bias=bias) if shape.gated else None
-        self.up = nn.Linear(shape.width, inner, bias=bias)
-        self.down = nn.Linear(inner, shape.width, bias=bias)
+        inner, bias = config.inner_width, config.bias is True
+        self.activation = ACTIVATIONS[config.activation]
+        self.gate = nn.Linear(config.width, inner, bias=bias) if config.gated else None
+        self.up = nn.Linear(config.width, inner, bias=bias)
+        self.down = nn.Linear(inner, config.width, bias=bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
         inputs = hidden.to(compute_dtype(hidden))
@@ -67,16 +68,16 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        self.post_norm = shape.post_norm
-        self.attention_norm = make_norm(shape)
-        self.attention = Attention(shape)
-        self.mlp_norm = make_norm(shape)
-        self.mlp = Mlp(shape)
-        self.dropout = nn.Dropout(shape.dropout)
+        self.post_norm = config.post_norm
+        self.attention_norm = make_norm(config)
+        self.attention = Attention(config)
+        self.mlp_norm = make_norm(config)
+        self.mlp = MLP(config)
+        self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+    def forward(self, hidden: Tensor, context: AttentionContext) -> Tensor:
         if self.post_norm:
             hidden = self.attention_norm(hidden + self.dropout(self.attention(hidden, context)))
             return self.mlp_norm(hidden + self.dropout(self.mlp(hidden)))
@@ -85,16 +86,16 @@ class Block(nn.Module):
 
 
 class Head(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        self.vocab_size = shape.vocab_size
-        self.norm = nn.Identity() if shape.post_norm else make_norm(shape)
-        self.output: nn.Module = Output(shape.width, shape.vocab_size)
+        self.vocab_size = config.vocab_size
+        self.norm = nn.Identity() if config.post_norm else make_norm(config)
+        self.output: nn.Module = LMHead(config.width, config.vocab_size)
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None, per_row: bool = False) -> Tensor:
         hidden = self.norm(hidden)
         if targets is None:
             return self.output(hidden)
-        if isinstance(self.output, Output):
+        if isinstance(self.output, LMHead):
             return self.output(hidden, targets, per_row)
         return chunked_loss(self.output, self.vocab_size, hidden, targets, per_row)  # a quantized layer
