@@ -128,6 +128,7 @@ class Tokenizer(Protocol):
         """Write files that `lmexp.data.load_tokenizer` and transformers both read."""
 
 
+@runtime_checkable
 class RowStream(Protocol):
     """Training rows that have no index, such as a streamed corpus or a weighted mix."""
 
@@ -152,6 +153,7 @@ class Dataset:
     warnings: tuple[str, ...] = ()  # shown before training, such as what was dropped
 
 
+@runtime_checkable
 class DataSource(Protocol):
     """The `data` node."""
 

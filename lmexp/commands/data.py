@@ -51,7 +51,7 @@ def statistics(dataset: Dataset) -> dict[str, Any]:
 
 
 def as_lists(row: Row) -> dict[str, list[int]]:
-    return {name: getattr(row, name).tolist() for name in ("input_ids", "targets", "positions")}
+    return {"input_ids": row.input_ids.tolist(), "targets": row.targets.tolist(), "positions": row.positions.tolist()}
 
 
 def marked(row: Row, tokenizer: Tokenizer) -> str:

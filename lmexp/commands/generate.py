@@ -24,7 +24,7 @@ def main(argv: list[str]) -> None:
     add_json(command)
     add_overrides(command)
     args = command.parse_args(argv)
-    sampling = {key: getattr(args, key) for key in ("max_tokens", "temperature", "top_k", "seed")}
+    sampling = {key: vars(args)[key] for key in ("max_tokens", "temperature", "top_k", "seed")}
     for key, value in sampling.items():
         if not 0 <= value <= sys.maxsize:
             raise UserError(f"--{key.replace('_', '-')} must be between 0 and 2^63, and is {value}.")

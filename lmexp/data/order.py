@@ -35,7 +35,7 @@ def read_steps(
     rows: Sequence[Row] | RowStream, cursor: Cursor, batch_size: int, share: Share, seed: int
 ) -> Iterator[tuple[list[Row], Cursor]]:
     """`RowStream.read`, for indexed rows too."""
-    if hasattr(rows, "read"):
+    if isinstance(rows, RowStream):
         yield from rows.read(cursor, batch_size, share, seed)
         return
     for start in itertools.count(cursor.rows, batch_size):
@@ -45,6 +45,6 @@ def read_steps(
 
 def rows_of_step(rows: Sequence[Row] | RowStream, step: int, batch_size: int, seed: int) -> list[Row]:
     """Steps count from 1. A stream is read from its start to get there."""
-    skipped = 0 if hasattr(rows, "read") else step - 1
+    skipped = 0 if isinstance(rows, RowStream) else step - 1
     steps = read_steps(rows, Cursor(skipped * batch_size), batch_size, Share(), seed)
     return next(itertools.islice(steps, step - 1 - skipped, None))[0]

@@ -59,7 +59,8 @@ class StoredTensors:
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(getattr(self._entry(name), "size", ())) for name in self.stored_names}
+        entries = ((name, self._entry(name)) for name in self.stored_names)
+        return {name: tuple(each.size) if isinstance(each, dcp.TensorStorageMetadata) else () for name, each in entries}
 
     def under(self, prefix: str) -> "StoredTensors":
         names = self.stored_names.items()

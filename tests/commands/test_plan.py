@@ -1,6 +1,14 @@
-import pytest
+import itertools
 
-from tests.harness import read_metrics
+import pytest
+import torch
+
+from lmexp.config import compose
+from lmexp.contracts import Batch
+from lmexp.run import Run
+from lmexp.run.start import find_start
+from lmexp.run.training import start_strategy
+from tests.harness import read_checkpoint, read_metrics
 
 PARAMETERS = {
     "llama_470m": 468_239_360,
@@ -24,7 +32,37 @@ def test_a_cluster_is_sized_without_its_hardware(lmexp):
     assert plan["tokens_per_step"] == 128 * 2048
     assert plan["memory"]["optimizer"] == PARAMETERS["llama_65b"] * 8 / 64
     assert plan["checkpoint_bytes"] == PARAMETERS["llama_65b"] * 12
-    assert plan["bytes_per_device"] == sum(plan["memory"].values())
+
+
+def peak_allocated_bytes(overrides):
+    """Of torch's allocator, from building the model to the end of the second step."""
+    run = Run(compose(overrides))
+    ids = torch.randint(256, (run.global_batch_size, run.seq_len))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        strategy = start_strategy(run, find_start(run, None))
+        for step in (1, 2):
+            strategy.train_step(Batch(ids, ids, None, ids.numel()), step, 1.0)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "optimizer=adamw train.batch_size=1 data.seq_len=16",  # mostly weights, gradients and optimizer state
+        "optimizer=muon",  # mostly activations
+        "optimizer=adamw train.micro_batch_size=4",
+        "optimizer=adamw train.activation_checkpointing=true",
+        "optimizer=adamw precision=bf16_mixed",
+        "optimizer=adamw model.vocab_size=8000",
+    ],
+)
+def test_the_estimate_is_within_a_tenth_of_what_torch_allocates(lmexp, small, overrides):
+    data = [each for each in small if each.startswith(("data=", "data.path="))]
+    experiment = [*data, "hw=cpu", "precision=fp32", "train.batch_size=8", *overrides.split()]
+    plan = lmexp("plan", *experiment, "--json").json
+    while_stepping = plan["bytes_per_device"] - plan["memory"]["saving"]
+    assert while_stepping == pytest.approx(peak_allocated_bytes(experiment), rel=0.1)
 
 
 def test_a_plan_agrees_with_its_run(lmexp, small):
@@ -33,7 +71,10 @@ def test_a_plan_agrees_with_its_run(lmexp, small):
     assert not any(lmexp.folder.iterdir())
     lmexp(*experiment, "run.dir=run")
     last = read_metrics(lmexp.folder / "run")[-1]
-    assert (plan["passes"], 2 * plan["bytes_sent_per_step"]) == (last["epoch"], last["sync/bytes"])
+    assert plan["passes"] == last["epoch"]
+    # In a ring all-reduce, each of two ranks sends every fp32 gradient once.
+    gradient_bytes = sum(weight.nbytes for weight in read_checkpoint(lmexp.folder / "run").values())
+    assert plan["bytes_sent_per_step"] == last["sync/bytes"] / 2 == gradient_bytes
     on_disk = sum(path.stat().st_size for path in (lmexp.folder / "run").glob("checkpoints/step_2/*"))
     assert plan["checkpoint_bytes"] == pytest.approx(on_disk, rel=0.1)
     assert "memory per device" in lmexp("plan", *experiment).stdout

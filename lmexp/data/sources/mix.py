@@ -7,13 +7,14 @@ from typing import Any
 
 from pydantic import PositiveFloat
 
-from lmexp.contracts import Dataset, Row, Tokenizer, resolved_config_of
+from lmexp.contracts import Dataset, DataSource, Row, Tokenizer, resolved_config_of
 from lmexp.data.cache import digest
 from lmexp.data.chat.source import Chat
 from lmexp.data.limits import SeqLen
 from lmexp.data.rows import Rows
 from lmexp.data.sources.mixed_rows import MixedRows, Proportions
 from lmexp.data.tokenizers.alphabet import needs_alphabet
+from lmexp.data.tokenizers.vocabulary import Vocabulary
 from lmexp.errors import UserError
 
 SHARED_KEYS = ("seq_len", "isolate_documents", "streaming")
@@ -72,7 +73,7 @@ class Mix:
     def _checked_weights(self) -> dict[str, float]:
         if not self.sources:
             raise UserError("data=mix has no sources. Add each as in `+data@data.sources.web=text`.")
-        if other := [name for name, source in self.sources.items() if not hasattr(source, "load")]:
+        if other := [name for name, source in self.sources.items() if not isinstance(source, DataSource)]:
             raise UserError(f"data.sources.{other[0]} is not a data source: it needs a _target_.")
         weights = self.weights or dict.fromkeys(self.sources, 1.0)
         if weights.keys() != self.sources.keys():
@@ -83,11 +84,13 @@ class Mix:
         source = self.sources[name]
         if not is_dataclass(source) or isinstance(source, type):
             return source
-        own = getattr(source, "seq_len", None)
-        if own not in (None, self.seq_len, getattr(type(source), "seq_len", own)):
+        defaults, own = {field.name: field.default for field in fields(source)}, vars(source).get("seq_len")
+        if own not in (None, self.seq_len, defaults.get("seq_len")):
             warnings.append(f"{name}: the mix's data.seq_len={self.seq_len} replaces its own {own}.")
-        shared = set(SHARED_KEYS) & {field.name for field in fields(source)}
-        return replace(source, **{key: getattr(self, key) for key in shared if getattr(self, key) is not None})
+        return replace(source, **{key: value for key, value in self._shared().items() if key in defaults})
+
+    def _shared(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key in SHARED_KEYS and value is not None}
 
     def _load_all(self, sources: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Dataset]:
         """All under one tokenizer. Chat may extend it, so chat goes first; what used an older one loads again."""
@@ -102,7 +105,9 @@ class Mix:
         for name in sorted(sources, key=lambda name: not isinstance(sources[name], Chat)):
             datasets[name] = load(name)
             tokenizer = datasets[name].tokenizer
-        templates = {getattr(dataset.tokenizer, "chat_template", None) for dataset in datasets.values()}
+        templates = {
+            each.tokenizer.chat_template for each in datasets.values() if isinstance(each.tokenizer, Vocabulary)
+        }
         if len(templates) > 1:
             raise UserError("A model has one chat template: give every chat source of the mix the same `template`.")
         stale = [name for name in sources if datasets[name].tokenizer.fingerprint != tokenizer.fingerprint]
@@ -116,7 +121,7 @@ class Mix:
         """A source speaks of `data.path`, which in a mix is `data.sources.NAME.path`."""
         source = self.sources[name]
         keys = {field.name for field in fields(source)} if is_dataclass(source) else set()
-        own = keys - {key for key in SHARED_KEYS if getattr(self, key) is not None}
+        own = keys - self._shared().keys()
         return re.sub(
             r"(?<![\w./-])data\.(\w+)", lambda key: f"data.sources.{name}.{key[1]}" if key[1] in own else key[0], text
         )

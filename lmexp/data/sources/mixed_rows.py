@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
-from lmexp.contracts import Cursor, Row, Share, derive_seed
+from lmexp.contracts import Cursor, Row, RowStream, Share, derive_seed
 from lmexp.data.order import row_at, shuffled
 from lmexp.errors import UserError
 
@@ -59,7 +59,7 @@ class MixedRows:
         streams = {
             name: self.sources[name].read(Cursor(rows + offsets[name], states.get(name, {})), 1, Share(), seeds[name])
             for name, rows in self.proportions.given(cursor.rows).items()
-            if hasattr(self.sources[name], "read")
+            if isinstance(self.sources[name], RowStream)
         }
         for start in itertools.count(cursor.rows, batch_size):
             origins = [self.proportions.origin(count) for count in range(start, start + batch_size)]

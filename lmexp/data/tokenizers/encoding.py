@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from lmexp.contracts import Tokenizer
 from lmexp.data.io.documents import Document
+from lmexp.data.tokenizers.vocabulary import Vocabulary
 from lmexp.errors import UserError
 
 JOB_CHARS = 2**17
@@ -34,9 +35,11 @@ class Encoder:
     """Gives each document the tokenizer's start token, if it has one, and its separator."""
 
     def __init__(self, tokenizer: Tokenizer, parse_special_tokens: bool = False) -> None:
-        if parse_special_tokens and not hasattr(tokenizer, "encode_special"):
-            raise UserError(f"{type(tokenizer).__name__} cannot serve data.parse_special_tokens=true.")
-        self.encode = getattr(tokenizer, "encode_special" if parse_special_tokens else "encode")
+        self.encode = tokenizer.encode
+        if parse_special_tokens:
+            if not isinstance(tokenizer, Vocabulary):
+                raise UserError(f"{type(tokenizer).__name__} cannot serve data.parse_special_tokens=true.")
+            self.encode = tokenizer.encode_special
         self.key = (tokenizer.fingerprint, parse_special_tokens)
         self.dtype = id_dtype(tokenizer)
         start, separator = tokenizer.start_id, tokenizer.separator_id
