@@ -3,11 +3,13 @@ path: ??? # a file, folder, glob or hub name, or a list of them
 val_path: null
 val_fraction: 0.05 # the end of the data validates, unless val_path or val_split is set; 0 for no validation
 template: auto # the tokenizer's, or ChatML if it has none; or chatml, instructlab, a Jinja file
-special_tokens: null # those of your template that do not look like <|this|>
+special_tokens: null # tokens to add: those of your messages, and those of your template unless they look like <|this|>
 seq_len: 1024 # null: the longest conversation's
 pack: true # false: one conversation to a row, padded
 isolate_documents: true
 overlong: drop # or truncate
+reply_column: null # chosen: train on that side of preference pairs
+ignore_fields: null # names of columns and message fields to leave unread
 
 # For a hub data set, or one saved with its splits:
 subset: null

@@ -5,6 +5,7 @@ import difflib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.resources import files
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,7 +13,6 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationToMissingValueError, MissingMandatoryValue, OmegaConfBaseException
 
-import lmexp.conf
 from lmexp.config.hydra_compat import (
     HydraException,
     Loader,
@@ -31,7 +31,7 @@ from lmexp.store.secrets import redact
 
 Config = dict[str, Any]
 
-BUILT_IN = Path(lmexp.conf.__file__).parent
+BUILT_IN = Path(str(files("lmexp.conf")))
 SECTIONS = ("run", "train", "model", "data", "hw", "sync", "eval")
 
 

@@ -1,13 +1,8 @@
-"""Tokenize a conversation under a chat template, and find the tokens that the assistant says.
-
-A reply is found by position: the conversation is rendered again with a probe in the reply's place, and what
-the two renderings do not share is the reply. That needs no help from the template.
-"""
+"""Tokenize a conversation under a chat template, with a loss mask over the tokens that the assistant says."""
 
 import itertools
-import json
-import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +11,9 @@ import tokenizers
 
 from lmexp.contracts import Tokenizer
 from lmexp.data.chat.conversations import Conversation
+from lmexp.data.chat.reasoning import HIDE
+from lmexp.data.chat.rendering import render
+from lmexp.data.chat.spans import unmaskable
 from lmexp.data.chat.template import PROBE, Message, any_of
 from lmexp.data.tokenizers.options import Chars
 from lmexp.data.tokenizers.vocabulary import Vocabulary
@@ -24,12 +22,14 @@ from lmexp.errors import UserError
 # Noncharacters, like PROBE. BREAK disguises a special token that a message spells. The template's own special
 # tokens are then replaced by aliases, which the tokenizer matches while it reads the spelled ones as text.
 BREAK, ALIAS = "\ufdd1", "\ufdd2"
+REASONING_TAGS = ("<think>", "</think>")
 
 
 class TokenizedChat(NamedTuple):
     ids: np.ndarray
     loss_mask: np.ndarray  # whether each token is a target
-    complete: bool  # false if the template left out the tools or a message
+    losses: Counter[str]  # these two as in `Rendered`
+    unused_fields: Counter[str]
 
 
 class ChatEncoder:
@@ -40,6 +40,7 @@ class ChatEncoder:
         special = {id_: token for id_, token in tokenizer.added_tokens.items() if token.special}
         self.aliases = {token.content: f"{ALIAS}{id_}{ALIAS}" for id_, token in special.items()}
         self.special = re.compile(any_of(self.aliases))
+        self.in_text = set(filter(self._is_not_control, tokenizer.tokens_in_text))
         self.backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
         self.backend.encode_special_tokens = True
         self.backend.post_processor = tokenizers.processors.Sequence([])  # or it might trim the offsets
@@ -54,57 +55,39 @@ class ChatEncoder:
         return self._tokenized(self._aliased(text))[0].tolist()
 
     def conversation(self, conversation: Conversation) -> TokenizedChat:
-        messages, tools = conversation = Conversation(*self._disguised(list(conversation)))
-        text = self.template.render(messages, tools)
-        edges = [0, *(edge for index in conversation.replies for edge in self._reply(conversation, index, text))]
-        if edges != sorted(edges):
-            raise _unmaskable("it reorders the replies")
-        parts = [self._aliased(text[start:stop]) for start, stop in itertools.pairwise([*edges, len(text)])]
+        disguised = Conversation(self._disguised(conversation.messages), self._disguised(conversation.tools))
+        text, spans, losses, unused_fields = render(self.template, disguised)
+        edges = [0, *itertools.chain.from_iterable(spans), len(text)]
+        parts = [self._aliased(text[start:stop].replace(HIDE, "")) for start, stop in itertools.pairwise(edges)]
         aliased, ends = "".join(parts), list(itertools.accumulate(map(len, parts)))
         ids, offsets = self._tokenized(aliased)
 
         loss_mask = np.zeros(len(ids), bool)
         for start, stop in zip(ends[:-1:2], ends[1::2], strict=True):
             inside = (offsets[:, 1] > start) & (offsets[:, 0] < stop)
-            if aliased[offsets[inside, 0].min(initial=start) : start].strip():
-                raise _unmaskable("one token holds both a role's header and the start of its reply")
+            # A reply's first token may take in blanks, or the end of the tag that opens its reasoning.
+            if not "<think>".endswith(aliased[offsets[inside, 0].min(initial=start) : start].strip()):
+                raise unmaskable("one token holds both a role's header and the start of its reply")
             loss_mask |= inside
-        return TokenizedChat(ids, loss_mask, _shows_everything(conversation, text))
+        return TokenizedChat(ids, loss_mask, losses, unused_fields)
 
-    def _reply(self, conversation: Conversation, index: int, text: str) -> tuple[int, int]:
-        """Where in `text` a reply starts, and where its end-of-turn token stops."""
-        messages, tools = conversation
-        probe = {"role": messages[index]["role"], "content": PROBE}
-        around = self.template.render([*messages[:index], probe, *messages[index + 1 :]], tools).split(PROBE)
-        if len(around) != 2:
-            raise _unmaskable("it does not show each reply exactly once")
-        head, tail = around
-        closing = self.template.closing_token.match(tail)
-        if not closing or closing[1] not in self.template.closers:
-            raise _unmaskable("no end-of-turn token follows a reply, so the model would not learn to stop")
-        start = len(head) if text.startswith(head) else len(os.path.commonprefix([head, text]))  # noqa: RUF071
-        if head[start:].strip():
-            # The header depends on the reply, as with reasoning: the model writes all after its prompt.
-            prompt = self.template.render(messages[:index], tools, prompt=True)
-            if not text.startswith(prompt) or prompt == self.template.render(messages[:index], tools):
-                raise _unmaskable("what comes before a reply depends on the reply")
-            start = len(prompt)
-        stop = len(text) - len(tail) + closing.end()
-        if stop < start or text[stop:] != tail[closing.end() :]:
-            raise _unmaskable("what comes after a reply depends on the reply")
-        _check_calls(messages[index], text[start:stop])
-        return start, stop
+    def _is_not_control(self, token: str) -> bool:
+        """A message must never be able to end its turn, or to start another."""
+        frames_turns = token in self.template.frame and not re.search("think|thought|reason", token, re.IGNORECASE)
+        return not frames_turns and token not in (self.template.end_of_call, *self.tokenizer.named_tokens.values())
 
-    def _disguised(self, value: Any) -> Any:
+    def _disguised(self, value: Any, kept: Sequence[str] = ()) -> Any:
         if isinstance(value, dict):
-            return {self._disguised(key): self._disguised(item) for key, item in value.items()}
+            tags = REASONING_TAGS if value.get("role") == "assistant" else ()
+            return {self._disguised(key): self._disguised(item, tags) for key, item in value.items()}
         if isinstance(value, list):
             return [self._disguised(item) for item in value]
         if not isinstance(value, str):
             return value
-        if reserved := re.search(f"[{PROBE}{BREAK}{ALIAS}]", value):
+        if reserved := re.search(f"[{PROBE}{BREAK}{ALIAS}{HIDE}]", value):
             raise UserError(f"a message holds U+{ord(reserved[0]):X}, which is not a character. Remove it.")
-        return self.special.sub(lambda spelled: BREAK.join(spelled[0]), value)
+        matched = {*self.in_text, *kept}
+        return self.special.sub(lambda token: token[0] if token[0] in matched else BREAK.join(token[0]), value)
 
     def _aliased(self, text: str) -> str:
         return self.special.sub(lambda token: self.aliases[token[0]], text).replace(BREAK, "")
@@ -119,22 +102,3 @@ class ChatEncoder:
 def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
     """The ids of `messages` under the tokenizer's chat template, up to where the next reply starts."""
     return ChatEncoder(tokenizer).prompt(messages)
-
-
-def _check_calls(message: Message, rendered: str) -> None:
-    rest = rendered.replace(message["content"].strip(), "", 1)
-    names = [call["function"]["name"] for call in message.get("tool_calls", ())]
-    if any(rest.count(name) < names.count(name) for name in names):
-        raise UserError("the chat template would drop this row's tool calls. Use data.template=chatml.")
-
-
-def _shows_everything(conversation: Conversation, text: str) -> bool:
-    expected = [message["content"].strip() for message in conversation.messages if message["role"] != "assistant"]
-    for tool in conversation.tools or ():
-        function = tool.get("function", tool) if isinstance(tool, dict) else None
-        expected.append(str(function.get("name", "")) if isinstance(function, dict) else "")
-    return all(part in text or json.dumps(part, ensure_ascii=False) in text for part in expected)
-
-
-def _unmaskable(cause: str) -> UserError:
-    return UserError(f"the chat template cannot be masked reliably: {cause}. Use data.template=chatml.")

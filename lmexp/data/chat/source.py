@@ -14,7 +14,7 @@ import numpy as np
 
 from lmexp.contracts import Dataset, Tokenizer
 from lmexp.data.cache import cached, files_digest
-from lmexp.data.chat.conversations import conversation_of
+from lmexp.data.chat.conversations import ChatRow, read_row
 from lmexp.data.chat.masking import ChatEncoder, TokenizedChat
 from lmexp.data.io.readers import file_records, read_text
 from lmexp.data.io.record import Record
@@ -27,10 +27,14 @@ from lmexp.data.tokenizers.vocabulary import Vocabulary
 from lmexp.errors import UserError
 
 SHIPPED_TEMPLATES = {path.stem: path for path in Path(__file__).with_name("templates").glob("*.jinja")}
+ROWS_VERSION = 2  # raised when the same files come to give other rows, so that no older cache serves them
 WARNINGS = {
     "dropped_too_long": "Conversations dropped for being over data.seq_len={seq_len}: {count:,}.",
     "truncated": "Conversations cut to data.seq_len={seq_len}: {count:,}.",
     "dropped_without_reply": "Conversations dropped for having no reply to learn: {count:,}.",
+    "dropped_by_label": "Conversations dropped for a label or weight that is false: {count:,}.",
+    "replies_without_reasoning": "Replies whose reasoning the template drops, as many do in earlier turns: {count:,}.",
+    "replies_without_text": "Replies whose text the template drops or alters, as some do beside a call: {count:,}.",
     "rendered_in_part": "Conversations whose tools or messages the template leaves out in part: {count:,}.",
 }
 
@@ -45,6 +49,8 @@ class Chat(FileSource):
     pack: bool = True
     isolate_documents: bool = True
     overlong: Literal["drop", "truncate"] = "drop"
+    reply_column: str | None = None
+    ignore_fields: list[str] | None = None
 
     def load(self, tokenizer: Tokenizer) -> Dataset:
         if self.pack and not self.isolate_documents:
@@ -53,7 +59,7 @@ class Chat(FileSource):
         if self.template == "auto" and not getattr(tokenizer, "chat_template", None):
             files.warnings.append("The tokenizer has no chat template, so it is given ChatML.")
         tokenizer = self._with_template(tokenizer, files.train + files.validation)
-        stores = [_tokenized(part, tokenizer) for part in (files.train, files.validation) if part]
+        stores = [self._tokenized(part, tokenizer) for part in (files.train, files.validation) if part]
         lengths = np.concatenate([store.lengths for store in stores])
         seq_len, counts = self.seq_len or int(lengths.max()), Counter[str]()
         keys = ("data.path", "data.val_path")
@@ -65,6 +71,9 @@ class Chat(FileSource):
             **{name: counts[name] for name in WARNINGS},
         }
         warnings = [WARNINGS[name].format(count=count, seq_len=seq_len) for name, count in counts.items() if count]
+        if unused := sum((Counter(store.summary["unused_fields"]) for store in stores), Counter[str]()):
+            listed = ", ".join(f"{name!r:.40} ({count:,})" for name, count in unused.most_common(20))
+            warnings.append(f"Fields that nothing uses: {listed}. To silence this, list them in data.ignore_fields.")
         return sequence_dataset(
             chosen,
             self.val_fraction,
@@ -90,7 +99,7 @@ class Chat(FileSource):
             dropped_too_long=int((has_reply & ~kept).sum()),
             truncated=int((kept & too_long).sum()),
             dropped_without_reply=int((~has_reply).sum()),
-            rendered_in_part=store.summary["rendered_in_part"],
+            **store.summary["counts"],
         )
         return np.flatnonzero(kept)
 
@@ -102,13 +111,12 @@ class Chat(FileSource):
         if self.template != "auto" or not source:
             source = self._template_source()
             special_tokens += _special_tokens_in(source)
-        texts = (json.dumps(conversation_of(record), ensure_ascii=False, default=str) for record in _records(files))
+        texts = (json.dumps(self._read(each).conversation, ensure_ascii=False, default=str) for each in _records(files))
         texts_to_fit = itertools.chain([source, string.printable], texts)
-        tokenizer = fitted(tokenizer, (files_digest(files), source), texts_to_fit)
+        tokenizer = fitted(tokenizer, (self._cache_key(files), source), texts_to_fit)
         assert isinstance(tokenizer, Vocabulary)
-        if self.template == "instructlab":
-            return tokenizer.extended(source, [*special_tokens, "<|pad|>"], pad_token="<|pad|>")
-        return tokenizer.extended(source, special_tokens)
+        pad = {"pad_token": "<|pad|>"} if self.template == "instructlab" else {}
+        return tokenizer.extended(source, [*special_tokens, *pad.values()], self.special_tokens or (), **pad)
 
     def _template_source(self) -> str:
         name = "chatml" if self.template == "auto" else self.template
@@ -126,6 +134,41 @@ class Chat(FileSource):
         self.resolved_config = {"template": source}  # so that the run folder alone can resume
         return source
 
+    def _read(self, record: Record) -> ChatRow:
+        return read_row(record, self.reply_column, [name.strip().lower() for name in self.ignore_fields or ()])
+
+    def _cache_key(self, files: Sequence[str]) -> tuple[Any, ...]:
+        return "chat", ROWS_VERSION, files_digest(files), self.reply_column, self.ignore_fields
+
+    def _tokenized(self, files: Sequence[str], tokenizer: Vocabulary) -> StoredSequences:
+        def build(folder: Path) -> dict[str, Any]:
+            encoder, counts, unused = ChatEncoder(tokenizer), Counter[str](), Counter[str]()
+
+            def encode(record: Record) -> tuple[TokenizedChat | None, list[str]]:
+                conversation, wanted, unused_columns = self._read(record)
+                try:
+                    return encoder.conversation(conversation) if wanted else None, unused_columns
+                except UserError as error:
+                    raise record.error(str(error)) from error
+
+            def sequences() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+                kept = False
+                for _, (chat, unused_columns) in in_parallel(encode, _records(files)):
+                    counts["dropped_by_label"] += chat is None
+                    if chat:
+                        kept = True
+                        counts.update(chat.losses)
+                        unused.update(chat.unused_fields + Counter(unused_columns))
+                        yield chat.ids, chat.loss_mask
+                if not kept:
+                    cause = f"{files[0]} leaves nothing to learn: every row has a label or weight that is false."
+                    raise UserError(cause) if counts else no_data(files)
+
+            return write_sequences(sequences(), folder) | {"counts": counts, "unused_fields": unused}
+
+        rendering = tokenizer.chat_template, tokenizer.named_tokens, tokenizer.tokens_in_text
+        return StoredSequences(cached((self._cache_key(files), tokenizer.fingerprint, rendering), build))
+
 
 def _special_tokens_in(template: str) -> list[str]:
     """Those that look like `<|this|>`. Templates also spell a role's token as `'<|' + role + '|>'`."""
@@ -137,28 +180,3 @@ def _special_tokens_in(template: str) -> list[str]:
 
 def _records(files: Sequence[str]) -> Iterator[Record]:
     return itertools.chain.from_iterable(map(file_records, files))
-
-
-def _tokenized(files: Sequence[str], tokenizer: Vocabulary) -> StoredSequences:
-    def build(folder: Path) -> dict[str, Any]:
-        encoder, counts = ChatEncoder(tokenizer), Counter[bool]()
-
-        def encode(record: Record) -> TokenizedChat:
-            conversation = conversation_of(record)
-            try:
-                return encoder.conversation(conversation)
-            except UserError as error:
-                raise record.error(str(error)) from error
-
-        def sequences() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            for _, chat in in_parallel(encode, _records(files)):
-                counts[chat.complete] += 1
-                yield chat.ids, chat.loss_mask
-
-        summary = write_sequences(sequences(), folder)
-        if not counts:
-            raise no_data(files)
-        return summary | {"rendered_in_part": counts[False]}
-
-    key = ("chat", files_digest(files), tokenizer.fingerprint, tokenizer.chat_template, tokenizer.named_tokens)
-    return StoredSequences(cached(key, build))

@@ -1,6 +1,7 @@
 """Render a Jinja chat template as transformers does, without the seconds that importing it takes."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -13,6 +14,10 @@ Message = dict[str, Any]
 
 PROBE = "\ufdd0"  # a Unicode noncharacter: it stands in for a reply, to show where the template puts one
 TODAY = datetime(2024, 7, 26)  # some templates print the date, and the rows must not depend on it
+QUESTION: Message = {"role": "user", "content": "?"}
+REPLY: Message = {"role": "assistant", "content": PROBE}
+CALL = {"id": "call00001", "type": "function", "function": {"name": PROBE, "arguments": {}}}
+RESULT = {"role": "tool", "content": "!", "tool_call_id": CALL["id"], "name": "tool"}
 
 
 class Template:
@@ -42,22 +47,75 @@ class Template:
                 f"the chat template fails on this conversation ({error}). Try data.template=chatml."
             ) from error
 
+    def try_render(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False) -> str:
+        """Empty if the template fails."""
+        try:
+            return self.render(messages, tools, prompt)
+        except UserError:
+            return ""
+
+    def render_closed(self, messages: Sequence[Message], tools: Any = None) -> str:
+        """With the token that ends the last reply, even where that is the header of the next turn."""
+        text = self.render(messages, tools)
+        if not (self.header_ends_turn and messages and messages[-1]["role"] == "assistant"):
+            return text
+        return text + ((self.end_of_call if messages[-1].get("tool_calls") else self.end_of_turn) or "")
+
+    @cached_property
+    def reply_header(self) -> str:
+        """What the generation prompt adds to a question."""
+        without, prompt = (self.try_render([QUESTION], prompt=prompt) for prompt in (False, True))
+        return prompt[shared_length(without, prompt) :]
+
+    @cached_property
+    def header_ends_turn(self) -> bool:
+        """Whether nothing follows a final reply, as in GLM: the model stops by writing the next role's header."""
+        return self.try_render([QUESTION, REPLY]).rstrip().endswith(PROBE)
+
     @cached_property
     def end_of_turn(self) -> str | None:
         """The token that follows a final reply."""
-        return self._closing([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": PROBE}])
+        return self._closing([QUESTION, REPLY, QUESTION] if self.header_ends_turn else [QUESTION, REPLY])
 
     @cached_property
-    def closers(self) -> set[str | None]:
+    def end_of_call(self) -> str | None:
+        """The token that ends a reply with a tool call."""
+        messages = [QUESTION, REPLY | {"content": "", "tool_calls": [CALL]}]
+        text = self.try_render(messages).rstrip()
+        if self.header_ends_turn:
+            closing = self.closing_token.match(self.try_render([*messages, RESULT]), len(text))
+        else:
+            closing = re.search(rf"{self.closing_token.pattern}\Z", text)
+        return closing[1] if closing and PROBE in text else None
+
+    @cached_property
+    def closers(self) -> set[str]:
         """The tokens that end a turn. Some templates end earlier replies as they end a question."""
-        return {self.end_of_turn, self._closing([{"role": "user", "content": PROBE}])}
+        return set(filter(None, [self.end_of_turn, self._closing([QUESTION | {"content": PROBE}])]))
+
+    @cached_property
+    def frame(self) -> str:
+        """What the template writes around the turns of a plain conversation."""
+        turns = [QUESTION, REPLY, QUESTION, REPLY]
+        samples = (turns, [QUESTION | {"role": "system"}, *turns])
+        return "".join(map(self.try_render, samples)) + self.reply_header
 
     def _closing(self, messages: list[Message]) -> str | None:
-        try:
-            closing = self.closing_token.match(self.render(messages).partition(PROBE)[2])
-        except UserError:
-            return None
+        closing = self.closing_token.match(self.try_render(messages).partition(PROBE)[2])
         return closing[1] if closing else None
+
+
+def one_template(templates: dict[str, str]) -> str | None:
+    """A tokenizer's named templates as one, which chooses between them as transformers does."""
+    if not {"default", "tool_use"} <= templates.keys():
+        return templates.get("default")
+    # Jinja drops the last line end of a template, the first after a tag, and the blanks before one.
+    with_tools, default = (templates[name].removesuffix("\n") + "{{ '' }}" for name in ("tool_use", "default"))
+    return "{% if tools %}\n" + with_tools + "{% else %}\n" + default + "{% endif %}"
+
+
+def shared_length(one: str, other: str) -> int:
+    return len(one) if other.startswith(one) else len(os.path.commonprefix([one, other]))  # noqa: RUF071
 
 
 def any_of(tokens: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """Read any range of rows from a Parquet or Arrow file, a few megabytes at a time."""
 
 import itertools
+import json
 import mmap
 import struct
 import tempfile
@@ -10,6 +11,7 @@ from fractions import Fraction
 from typing import IO, Any
 
 from lmexp.data.io.arrow_headers import has_footer, headers
+from lmexp.data.io.arrow_values import json_rows
 from lmexp.data.io.files import brief, compression_of, format_of, open_bytes, size_of
 from lmexp.data.io.record import Record, same_name, too_large
 from lmexp.data.io.watch import stamp_of
@@ -48,10 +50,18 @@ def _records(file: str, begin: Fraction | int, end: Fraction | int, skip: int, c
             total = sum(size for size, _ in groups)
             _check_expansion(file, total * VALUE_BYTES)
             for first, batch in _slices(groups, range(int(begin * total) + skip, int(end * total))):
-                yield from map(Record, (f"{file}:{row}" for row in itertools.count(first + 1)), batch.to_pylist())
+                rows = json_rows(batch) if column is None else batch.to_pylist()
+                yield from map(Record, (f"{file}:{row}" for row in itertools.count(first + 1)), rows)
         except MemoryError:
             raise UserError(f"{file} expands beyond this machine's memory. Save it in smaller batches.") from None
-        except (pyarrow.ArrowException, UnicodeDecodeError, struct.error, IndexError) as error:
+        except (
+            pyarrow.ArrowException,
+            UnicodeDecodeError,
+            json.JSONDecodeError,
+            RecursionError,
+            struct.error,
+            IndexError,
+        ) as error:
             raise UserError(f"{file} is not a valid {format_of(file)} file: {brief(error)}") from None
 
 

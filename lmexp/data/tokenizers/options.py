@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from lmexp.data.chat.template import one_template
 from lmexp.data.io.files import brief, without_credentials
 from lmexp.data.tokenizers.vocabulary import FORMAT_VERSION, MARKER_FILE, Vocabulary, saved_digest
 from lmexp.errors import UserError
@@ -17,7 +18,7 @@ SEPARATOR = "<|endoftext|>"
 NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token")
 USUAL_SEPARATORS = (SEPARATOR, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
-Definition = tuple[str, dict[str, str], str | None]  # the arguments of Vocabulary
+Definition = tuple[str, dict[str, str], str | None, list[str]]  # the arguments of Vocabulary
 
 
 class Bytes(Vocabulary):
@@ -145,6 +146,7 @@ def _saved_definition(folder: Path) -> Definition:
         (folder / "tokenizer.json").read_text(encoding="utf-8-sig"),
         {key: config[key] for key in NAMED_TOKENS if config.get(key)},
         template.read_text(encoding="utf-8-sig") if template.exists() else None,
+        json.loads((folder / MARKER_FILE).read_text()).get("tokens_in_text", []),
     )
 
 
@@ -158,7 +160,7 @@ def _file_definition(path: Path) -> Definition:
     # The file does not say which token ends a document.
     special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
     separator = next((token for token in USUAL_SEPARATORS if token in special), None)
-    return backend.to_str(), {"eos_token": separator} if separator else {}, None
+    return backend.to_str(), {"eos_token": separator} if separator else {}, None, []
 
 
 def _pretrained_definition(name: str, revision: str | None, trust_remote_code: bool) -> Definition:
@@ -179,5 +181,6 @@ def _pretrained_definition(name: str, revision: str | None, trust_remote_code: b
     return (
         loaded.backend_tokenizer.to_str(),
         {key: str(token) for key, token in loaded.special_tokens_map.items() if key in NAMED_TOKENS},
-        template.get("default") if isinstance(template, dict) else template,
+        one_template(template) if isinstance(template, dict) else template,
+        [],
     )

@@ -26,13 +26,20 @@ class Vocabulary:
 
     kind = "huggingface"
 
-    def __init__(self, pipeline: str, named_tokens: dict[str, str], chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        pipeline: str,
+        named_tokens: dict[str, str],
+        chat_template: str | None = None,
+        tokens_in_text: Iterable[str] = (),
+    ) -> None:
         self.backend = tokenizers.Tokenizer.from_str(pipeline)
         self.backend.no_padding()
         self.backend.no_truncation()
         self.backend.encode_special_tokens = True  # which means: as the text that spells them
         self.named_tokens = named_tokens  # such as eos_token
         self.chat_template = chat_template
+        self.tokens_in_text = sorted(set(tokens_in_text))  # the special tokens that a chat message may spell
 
     @cached_property
     def vocab_size(self) -> int:
@@ -54,8 +61,8 @@ class Vocabulary:
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
-        end_of_turn = self.template and self.template.end_of_turn
-        ids = (self.backend.token_to_id(end_of_turn) if end_of_turn else None, self.separator_id)
+        ends = (self.template.end_of_turn, self.template.end_of_call) if self.template else ()
+        ids = (*map(self.backend.token_to_id, filter(None, ends)), self.separator_id)
         return tuple(dict.fromkeys(id_ for id_ in ids if id_ is not None))
 
     @cached_property
@@ -92,18 +99,22 @@ class Vocabulary:
             lengths[id_] = 0 if token.special else len(token.content.encode())
         return lengths
 
-    def extended(self, chat_template: str | None, special_tokens: Iterable[str], **named_tokens: str) -> Self:
+    def extended(
+        self, chat_template: str | None, special_tokens: Iterable[str], in_text: Iterable[str] = (), **named_tokens: str
+    ) -> Self:
         """A copy with this template, and with those of the special tokens that it lacks."""
         backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
         known = {token.content for token in self.added_tokens.values() if token.special}
         backend.add_special_tokens([token for token in dict.fromkeys(special_tokens) if token not in known])
-        return self.restore(backend.to_str(), self.named_tokens | named_tokens, chat_template)
+        return self.restore(
+            backend.to_str(), self.named_tokens | named_tokens, chat_template, [*self.tokens_in_text, *in_text]
+        )
 
     @classmethod
-    def restore(cls, pipeline: str, named_tokens: dict[str, str], chat_template: str | None) -> Self:
+    def restore(cls, *definition: Any) -> Self:
         """One of this class from `Vocabulary`'s arguments, whatever its own constructor takes."""
         restored = cls.__new__(cls)
-        Vocabulary.__init__(restored, pipeline, named_tokens, chat_template)
+        Vocabulary.__init__(restored, *definition)
         return restored
 
     def save(self, folder: Path) -> None:
@@ -123,7 +134,7 @@ class Vocabulary:
         else:
             (folder / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
         marker = {"format_version": FORMAT_VERSION, "kind": self.kind, "digest": saved_digest(folder)}
-        (folder / MARKER_FILE).write_text(json.dumps(marker))
+        (folder / MARKER_FILE).write_text(json.dumps(marker | {"tokens_in_text": self.tokens_in_text}))
 
 
 def saved_digest(folder: Path) -> str:
