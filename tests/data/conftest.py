@@ -6,6 +6,20 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from lmexp.data import Bytes, Chat
+from tests.data.support import write_lines
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Chat rows as a data set, one conversation to a row."""
+
+    def load(rows, tokenizer=None, **options):
+        options = {"seq_len": None, "pack": False, "val_fraction": 0, "template": "chatml"} | options
+        return Chat(path=write_lines(tmp_path / "chat.jsonl", rows), **options).load(tokenizer or Bytes())
+
+    return load
+
 
 def sample_text():
     return Path(sysconfig.get_path("stdlib"), "textwrap.py").read_text() + "assistant user: naïve 日本語\n"

@@ -11,9 +11,9 @@ from lmexp.data.chat.conversations import Conversation
 from lmexp.data.chat.masking import ChatEncoder
 from lmexp.data.packing import best_fit
 from lmexp.errors import UserError
-from tests.data.support import plain, seeded, target_text, write_lines
+from tests.data.chats import END, ids_of, talk, text_of
+from tests.data.support import plain, seeded, target_text
 
-END = "<|im_end|>"
 # In the manner of Llama 2: a start token, no header for replies, and the system text inside a user's turn.
 BRACKETS = (
     "{{ bos_token }}{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[INST] "
@@ -21,28 +21,6 @@ BRACKETS = (
     "{% else %}{% generation %}{{ m.content | trim }}{{ eos_token }}{% endgeneration %}"
     "{% endif %}{% endfor %}"
 )
-
-
-def talk(*contents):
-    roles = ["user", "assistant"] * len(contents)
-    return [{"role": role, "content": text} for role, text in zip(roles, contents, strict=False)]
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(rows, tokenizer=None, **options):
-        options = {"seq_len": None, "pack": False, "val_fraction": 0, "template": "chatml"} | options
-        return Chat(path=write_lines(tmp_path / "chat.jsonl", rows), **options).load(tokenizer or Bytes())
-
-    return load
-
-
-def ids_of(row):
-    return row.input_ids[: row.tokens].tolist()
-
-
-def text_of(dataset, index=0):
-    return dataset.tokenizer.decode(ids_of(dataset.train[index]))
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ from lmexp.data.chat.template import PROBE, Message, Template
 
 HIDE = "\ufdd3"  # a noncharacter, like PROBE: inside a closing tag, it keeps a template from cutting the text there
 CLOSING_TAG = re.compile(r"([<\[]\|?)(/[\w:]+\|?[>\]])")
+EMPTY_BLOCK = re.compile(r"(<think>\s*)?</think>\s*\Z")
 
 
 def with_reasoning(template: Template, conversation: Conversation) -> Conversation:
@@ -21,7 +22,7 @@ def with_reasoning(template: Template, conversation: Conversation) -> Conversati
 def without_empty_block(text: str, start: int, stop: int) -> tuple[str, int, int]:
     """A template that cannot see the reasoning in `text[start:stop]` may have closed an empty block before it."""
     opening = text.rfind("<think>", start, text.index(HIDE, start)) if HIDE in text[start:stop] else -1
-    if opening > 0 and (empty := re.search(r"(<think>\s*)?</think>\s*\Z", text[:opening])):
+    if opening > 0 and (empty := EMPTY_BLOCK.search(text[:opening])):
         return text[: empty.start()] + text[opening:], min(start, empty.start()), stop - len(empty[0])
     return text, start, stop
 

@@ -8,6 +8,7 @@ import itertools
 import re
 
 from lmexp.data.chat.conversations import Conversation
+from lmexp.data.chat.reasoning import EMPTY_BLOCK
 from lmexp.data.chat.template import PROBE, Template, any_of, shared_length
 from lmexp.data.chat.tools import probed
 from lmexp.errors import UserError
@@ -34,6 +35,10 @@ def reply_span(template: Template, conversation: Conversation, index: int, text:
     stop = _end_of_calls(template, conversation, index, text) if has_calls else len(text) - len(tail) + closing.end()
     if stop < start or not (has_calls or text[stop:] == tail[closing.end() :]):
         raise unmaskable("what comes after a reply depends on the reply")
+    for result in messages[index + 1 : index + 2] if has_calls else ():
+        with_probe = conversation.with_message(index + 1, result | {"content": PROBE})
+        if start <= template.try_render(*with_probe).find(PROBE) < stop:
+            raise unmaskable("it puts a tool's result inside a reply that has both text and a call")
     return start, stop
 
 
@@ -56,9 +61,11 @@ def _start(template: Template, conversation: Conversation, index: int, text: str
             prompt = text[: found + len(header)] if is_own else ""
         if prompt and not (has_head and prompt.rstrip() == head.rstrip()):
             return len(prompt)
-    if not has_head:
-        raise unmaskable("what comes before a reply depends on the reply")
-    return start
+    if has_head:
+        return start
+    if (empty := EMPTY_BLOCK.search(head)) and empty.start() <= start:  # the probe has no reasoning
+        return empty.start()
+    raise unmaskable("what comes before a reply depends on the reply")
 
 
 def _end_of_calls(template: Template, conversation: Conversation, index: int, text: str) -> int:

@@ -48,11 +48,11 @@ class Template:
             ) from error
 
     def try_render(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False) -> str:
-        """Empty if the template fails."""
+        """Empty if the template fails. One that is made for tools may need a list of them."""
         try:
             return self.render(messages, tools, prompt)
         except UserError:
-            return ""
+            return self.try_render(messages, [], prompt) if tools is None else ""
 
     def render_closed(self, messages: Sequence[Message], tools: Any = None) -> str:
         """With the token that ends the last reply, even where that is the header of the next turn."""
