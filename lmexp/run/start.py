@@ -13,6 +13,7 @@ from lmexp.contracts import Cursor, Metrics, Weights
 from lmexp.data import load_tokenizer
 from lmexp.data.forking import Parent, cursor_of_fork
 from lmexp.errors import UserError
+from lmexp.run.inputs import build_part
 from lmexp.run.parts import Run
 from lmexp.store import Checkpoint, RunFolder, find_checkpoint
 from lmexp.store.metrics import Records
@@ -52,8 +53,26 @@ def find_start(run: Run, own: Checkpoint | None, replica: int = 0, parent: Check
         return _continue_from(own, _state_of(own, replica))
     if run.config["fork_from"]:
         return _fork(run, parent or find_checkpoint(run.config["fork_from"]), replica)
-    source = _open_weights(run, run.config["init_from"]) if run.config["init_from"] else None
-    return Start(starting_weights(run.model, run.config["seed"], source))
+    if run.config["init_from"]:
+        source: Weights | None = _open_weights(run, run.config["init_from"])
+    else:
+        source = run.model.open_pretrained(run.model) if run.model.open_pretrained else None
+    start = Start(starting_weights(run.model, run.config["seed"], source))
+    if source and run.trains:
+        _check_added_tokens_train(run, source)
+    return start
+
+
+def _check_added_tokens_train(run: Run, source: Weights) -> None:
+    """A token is new if the weights lack its row, or if the data added it, perhaps in a row of padding."""
+    for name, weight in run.model.named_parameters():
+        if name in run.model.vocabulary_names() and not weight.requires_grad:
+            known = min(source.shapes[name][0], build_part(run.config, "tokenizer").vocab_size)
+            if added := [run.tokenizer.decode([id_]) for id_ in range(known, run.tokenizer.vocab_size)]:
+                raise UserError(
+                    f"{name} is frozen, so the model could not learn the added tokens {', '.join(added[:5])}, nor to "
+                    "stop at one. Set model.freeze_embeddings=false, or use a template that adds no token."
+                )
 
 
 def _state_of(checkpoint: Checkpoint, replica: int) -> StoredTensors:

@@ -136,6 +136,19 @@ def test_a_wrapped_model_with_frozen_embeddings_trains_the_same_when_sharded(tra
     assert unchanged == ["transformer.word_embeddings.weight"]
 
 
+@pytest.mark.parametrize("spare_rows", [0, 7])
+def test_frozen_embeddings_cannot_learn_a_templates_tokens(train, tmp_path, spare_rows):
+    transformers_model("llama", tmp_path / "base", vocab_size=257 + spare_rows)
+    Bytes().save(tmp_path / "base")
+    (tmp_path / "chats.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 40)
+    tune = partial(train.func, *QUICK, "model=hf", "model.name=base", "model.freeze_embeddings=true", "data=chat")
+    data = ["data.path=chats.jsonl", "data.seq_len=32"]
+    assert "could not learn the added tokens <|im_start|>, <|im_end|>" in tune(*data, status=2).output
+    assert not (tmp_path / "run").exists()
+    (tmp_path / "plain.jinja").write_text("{% for m in messages %}{{ m.content + eos_token }}{% endfor %}")
+    tune(*data, "data.template=plain.jinja")
+
+
 def test_a_model_with_a_short_context_generates_but_refuses_longer_rows(lmexp, train, tmp_path):
     transformers_model("gpt2", tmp_path / "base", max_position_embeddings=8)
     Bytes().save(tmp_path / "base")
