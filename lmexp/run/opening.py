@@ -22,12 +22,17 @@ from lmexp.run.parts import Run
 from lmexp.run.start import Start, find_start
 from lmexp.store import Checkpoint, RunFolder
 from lmexp.store.checkpoint import list_checkpoints
-from lmexp.store.code import checksums_of, copy_path, imported_sources, write_copy
+from lmexp.store.code import checksums_of, copy_path, imported_sources, targets_in, write_copy
 from lmexp.store.files import writing
 from lmexp.store.inline_code import inline_checksums
 from lmexp.store.metrics import Records
 from lmexp.store.provenance import describe_software
 from lmexp.store.secrets import redact_config
+
+CHATS_READ_ANEW = (
+    "If you did not change the files, the cause is that the first release made this run. It read some chat rows "
+    "wrongly: their reasoning, loss masks, tool calls or special tokens. `lmexp data` shows the rows as they are now."
+)
 
 
 @dataclass
@@ -115,6 +120,9 @@ def changes_from(folder: RunFolder, run: Run) -> list[str]:
 def _check_same_experiment(run: Run, folder: RunFolder) -> None:
     warn_of_changed_code(run.config, folder)
     if changes := changes_from(folder, run):
+        reads_chats = "lmexp.data.Chat" in targets_in(folder.config["data"])
+        if reads_chats and not folder.config_backup and any("data has changed" in change for change in changes):
+            changes.append(CHATS_READ_ANEW)
         raise UserError(
             f"{folder.path} holds a different experiment:\n"
             + "".join(f"  {change}\n" for change in changes)

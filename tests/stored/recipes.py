@@ -19,6 +19,8 @@ RECIPES = {
     "wrapped": f"model=hf model.name={HUB_MODEL} tokenizer=bytes {TEXT} optimizer=adamw",
 }
 OWN_FUNCTION = f"{COMMON} {TEXT} tokenizer=chars optimizer=sgd --config-dir own model=mine".split()
+# Its file masks a reply with `train: false`, which the first release did not read.
+MASKED_CHAT = f"{COMMON} {DECODER} data=chat data.path=masked.jsonl data.seq_len=128 optimizer=sgd".split()
 SWEEP = ["-m", *f"{COMMON} {RECIPES['native']} optimizer=sgd seed=0,1 run.dir=sweep".split()]
 
 

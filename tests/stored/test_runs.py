@@ -77,6 +77,15 @@ def test_a_model_that_a_function_made_goes_on(lmexp, again):
     assert next(losses) == pytest.approx(next(losses), rel=2e-5)
 
 
+def test_a_run_whose_chats_are_now_read_otherwise_says_so_and_forks(lmexp):
+    refusal = lmexp("resume", "masked_chat", "data.path=masked.jsonl", status=2).output
+    assert "first release made this run" in refusal and "lmexp fork" in refusal
+    lmexp("fork", "masked_chat", "data.path=masked.jsonl", "run.dir=fork")
+    targets = read_metrics(lmexp.folder / "fork", "targets")
+    longest_last_reply = len("rises at dawn") + 1
+    assert targets[3] - targets[2] <= 4 * longest_last_reply < targets[1] - targets[0]
+
+
 def test_a_sweep_knows_its_finished_jobs(lmexp):
     assert lmexp(*SWEEP).stdout.count("has already finished") == 2
 
@@ -85,4 +94,5 @@ def test_they_compare(lmexp):
     best, *paused = lmexp("compare", ".", "--json").json["groups"]
     losses = [read_result(lmexp.folder / "sweep" / f"seed={seed}")["metrics"]["val/loss"] for seed in (0, 1)]
     assert (best["n"], best["mean"]) == (2, pytest.approx(sum(losses) / 2))
-    assert sorted(Path(run["folder"]).name for group in paused for run in group["runs"]) == sorted([*RECIPES, "run"])
+    names = [Path(run["folder"]).name for group in paused for run in group["runs"]]
+    assert sorted(names) == sorted([*RECIPES, "masked_chat", "run"])

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 from interface import interface
-from recipes import HUB_MODEL, OWN_FUNCTION, PAUSE, RECIPES, SWEEP, command, digest_of_export, environment
+from recipes import HUB_MODEL, MASKED_CHAT, OWN_FUNCTION, PAUSE, RECIPES, SWEEP, command, digest_of_export, environment
 from transformers import AutoConfig, AutoModelForCausalLM
 
 PLACES = ["harbour", "river", "marsh", "bay", "island"]
@@ -32,7 +32,9 @@ def write_inputs(folder):
     pairs = list(itertools.product(PLACES, TIDES))
     documents = [{"text": f"In the {place} the tide {tide}."} for place, tide in pairs]
     chats = [{"prompt": f"The {place}?", "completion": f"It {tide}."} for place, tide in pairs]
-    for name, records in (("tides", documents), ("chats", chats)):
+    wrong = [{"role": "user", "content": "The tide?"}, {"role": "assistant", "content": "No.", "train": False}]
+    masked = [{"messages": [*wrong, wrong[0], {"role": "assistant", "content": tide}]} for _, tide in pairs]
+    for name, records in (("tides", documents), ("chats", chats), ("masked", masked)):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     (folder / "own" / "model").mkdir(parents=True)
     (folder / "own" / "model" / "mine.yaml").write_text("_target_: parts.model\nwidth: 8\n")
@@ -64,6 +66,7 @@ def main(folder):
         }
         shutil.rmtree(folder / "scratch")
     lmexp(*SWEEP)
+    lmexp(*MASKED_CHAT, "run.dir=masked_chat", f"train.stop_at={PAUSE}")
     lmexp(*OWN_FUNCTION, "run.dir=own/run", f"train.stop_at={PAUSE}")
     for name, contents in (("expected", expected), ("interface", interface())):
         (folder / f"{name}.json").write_text(json.dumps(contents, indent=1) + "\n")
