@@ -1,7 +1,6 @@
 """A hub model and a user's chat file go in, and a model for plain transformers comes out."""
 
 import json
-import re
 
 import pytest
 import torch
@@ -26,15 +25,26 @@ def test_smollm2_learns_gsm8ks_style_under_fsdp(lmexp, real_data):
 
     lmexp("export", "run", "out")
     theirs = AutoModelForCausalLM.from_pretrained(lmexp.folder / "out", dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(lmexp.folder / "out", padding_side="left")
-    questions = [json.loads(line)["messages"][:-1] for line in validation.read_text().splitlines()[:8]]
-    prompt = tokenizer.apply_chat_template(questions[1], add_generation_prompt=True, return_tensors="pt")
-    prompts = tokenizer.apply_chat_template(questions, add_generation_prompt=True, return_tensors="pt", padding=True)
+    tokenizer = AutoTokenizer.from_pretrained(lmexp.folder / "out")
+    chats = [json.loads(line)["messages"] for line in validation.read_text().splitlines()[:8]]
+    prompt = tokenizer.apply_chat_template(chats[1][:-1], add_generation_prompt=True, return_tensors="pt")
     ours, _ = load_model(str(lmexp.folder / "run"))
     with torch.no_grad():
-        gap = (ours(prompt["input_ids"]) - theirs(**prompt).logits).abs().max()
-        replies = theirs.generate(**prompts, max_new_tokens=200, do_sample=False)[:, prompts["input_ids"].size(1) :]
-    assert gap < 1e-4
-    # Rounding decides on which questions so small a model repeats itself for ever. Untuned, no reply ends like this.
-    in_style = [reply for reply in tokenizer.batch_decode(replies) if re.search(r"\n#### [\d.,]+!+<\|im_end\|>", reply)]
-    assert len(in_style) >= 2
+        assert (ours(prompt["input_ids"]) - theirs(**prompt).logits).abs().max() < 1e-4
+
+    untuned = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    (prompt_before, end_before), (prompt_after, end_after) = (
+        torch.stack([scores(model, tokenizer, chat) for chat in chats]).T for model in (untuned, theirs)
+    )
+    assert end_after.min() > 0.8 and end_before.mean() < 0.5
+    assert prompt_after.mean() > 0.9 * prompt_before.mean(), "it has learnt the prompts"
+
+
+@torch.no_grad()
+def scores(model, tokenizer, chat):
+    """The mean loss on the prompt, and the probability of the end token after the reply."""
+    prompt_length = len(tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True)["input_ids"])
+    ids = tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"]
+    losses = torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:], reduction="none")
+    end = (ids[0, 1:] == tokenizer.convert_tokens_to_ids("<|im_end|>")).nonzero()[-1, 0]
+    return torch.stack([losses[: prompt_length - 1].mean(), (-losses[end]).exp()])

@@ -191,24 +191,25 @@ def train_in_precisions(folder):
     results = {}
     for name, layout in RESIDENT.items():
         for precision in ("bf16_mixed", "bf16", "fp16_mixed"):
-            experiment = Experiment(ADAMW, precision, shape=TIED)
+            experiment = Experiment(precision=precision, clip_norm=None, shape=TIED)
             results[name, precision] = train(layout(), experiment, STEPS, folder / name / precision)
     return results
 
 
 def test_precisions_mean_what_they_mean_in_plain_torch(tmp_path):
-    exact = train_plainly(Experiment(ADAMW, shape=TIED), STEPS)
+    """Under SGD without clipping, the momentum is a sum of gradients, and so shows their scale."""
+    exact = train_plainly(Experiment(clip_norm=None, shape=TIED), STEPS)
     for (name, precision), trained in on_ranks(2, train_in_precisions, tmp_path)[0].items():
-        label = f"{name} in {precision}"
+        label, tolerance = f"{name} in {precision}", 0.004 if precision == "fp16_mixed" else 0.03
         assert trained.losses == pytest.approx(exact.losses, rel=5e-3), label
-        assert trained.norms == pytest.approx(exact.norms, rel=5e-2), label
+        assert trained.norms == pytest.approx(exact.norms, rel=2e-3), label
         assert trained.norms[0] != pytest.approx(exact.norms[0], rel=1e-6), f"{label} ran in fp32"
         if precision == "fp16_mixed":
             assert trained.state.pop("scaler/scale") == 2**16
             assert trained.state.pop("scaler/good_steps") == len(STEPS)
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         expected = {key: value.to(dtype) if value.ndim else value for key, value in exact.state.items()}
-        assert_same_state(trained.state, expected, label, tolerance=0.15)
+        assert_same_state(trained.state, expected, label, tolerance)
         if precision == "bf16_mixed":
             weight = trained.state["model/blocks.0.mlp.up.weight"]
             assert not torch.equal(weight, weight.bfloat16().float()), f"{label} lost the fp32 masters"
