@@ -41,6 +41,20 @@ class NeedsPrecision(Protocol):
     precision: str
 
 
+@runtime_checkable
+class DeclaresElementwise(Protocol):
+    """The class of an optimizer that says whether it updates each entry on its own, as ZeRO 1 to 3 need."""
+
+    elementwise: bool
+
+
+@runtime_checkable
+class UpdatesInt8Weights(Protocol):
+    """The class of an optimizer that rounds stochastically into a `QuantizedTensor`."""
+
+    updates_int8_weights: bool
+
+
 def resolved_config_of(component: object) -> Mapping[str, Any]:
     return component.resolved_config if isinstance(component, Resolving) else {}
 

@@ -12,6 +12,9 @@ from torch import Tensor
 class QuantizedTensor(Tensor):
     """A weight that is held in fewer bits than its dtype says."""
 
+    def store_stochastically(self, values: Tensor, generator: torch.Generator) -> None:
+        raise NotImplementedError
+
 
 def is_quantized(tensor: Any) -> bool:
     return isinstance(local(tensor), QuantizedTensor)
@@ -26,6 +29,11 @@ def is_distributed(tensor: Any) -> bool:
 def local(tensor: Any) -> Tensor:
     """This rank's part, sharing its storage and outside autograd."""
     return (tensor._local_tensor if is_distributed(tensor) else tensor).detach()
+
+
+def mesh_of(tensor: Any) -> Any:
+    """One fused or foreach kernel cannot span meshes."""
+    return tensor.device_mesh if is_distributed(tensor) else None
 
 
 def shard_count(tensor: Any) -> int:

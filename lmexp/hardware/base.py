@@ -1,6 +1,7 @@
 """The `hw` node: how many processes run where, and the few calls that differ between devices."""
 
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
@@ -67,6 +68,10 @@ class Hardware:
 
     def prefers_compiling(self) -> bool:
         return False
+
+    @staticmethod
+    def runs_triton(device_type: str) -> bool:
+        return device_type not in ("cpu", "hpu") and find_spec("triton") is not None
 
     def memory_bytes(self) -> float | None:
         """Of one device. None leaves a rank's whole share in one pass."""

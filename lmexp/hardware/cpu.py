@@ -46,6 +46,8 @@ class Cpu(Hardware):
         else:
             # Here paging is a smaller share of a step, and a heap that is kept fragments to twice its contents.
             libc.mallopt(M_MMAP_THRESHOLD, 2**19)
+            libc.mallopt(M_MMAP_MAX, 2**16)  # glibc's defaults, which an earlier run in this process may have changed
+            libc.mallopt(M_TRIM_THRESHOLD, 2**17)
 
     def name(self) -> str:
         return f"{platform.machine()} CPU"

@@ -39,7 +39,7 @@ class Cuda(Accelerator):
         if self.device_count() == 0:  # a plan for another machine
             return True
         has_c_compiler = any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"]))
-        return has_c_compiler and bool(importlib.util.find_spec("triton")) and self._properties().major >= 7
+        return has_c_compiler and self.runs_triton(self.device_type) and self._properties().major >= 7
 
     def memory_bytes(self) -> float | None:
         """All of it and not what is free, so that a resume chooses as the first attempt did."""

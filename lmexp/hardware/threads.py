@@ -1,17 +1,22 @@
 """A process's share of the host's cores."""
 
 import os
+import sys
 
 import psutil
 
 from lmexp.hardware.slurm import find_task
 
 
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def default_threads(local_processes: int) -> int:
     env = os.environ
     if asked := env.get("OMP_NUM_THREADS"):
         return int(asked)
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = core_count()
     of_node, of_task, task_processes = allowed, allowed, local_processes
     if task := find_task():  # Slurm may have bound it to its own share already, or may only expect it to keep to that
         per_task = int(env.get("SLURM_CPUS_PER_TASK", 0))

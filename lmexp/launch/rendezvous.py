@@ -7,14 +7,14 @@ import math
 import os
 import pickle
 import socket
-import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from lmexp.background import repeating
 from lmexp.errors import RunError, UserError
 from lmexp.hardware import Hardware
 from lmexp.launch.job_store import STORE_LOST, JobStore, connect
@@ -76,7 +76,7 @@ class Rendezvous(Solo):
             raise self.broken
         own: Any
         try:
-            with self._heartbeat():
+            with repeating(self._beat, POLL_SECONDS, RuntimeError):
                 own = step()
         except (UserError, RunError) as error:
             if not self.all_met:  # the user should not have to wait for the others to see it
@@ -139,24 +139,10 @@ class Rendezvous(Solo):
         if self.leads and not self.all_met:
             self.root.set("live", f"{self.root.add('tickets', 0)} {self.attempt}")
 
-    @contextmanager
-    def _heartbeat(self) -> Iterator[None]:
+    def _beat(self) -> None:
         """While any launcher is at work, as in tokenizing, the others' timeout does not run."""
-
-        def beat() -> None:
-            with suppress(RuntimeError):
-                while not done.wait(POLL_SECONDS):
-                    self._admit()
-                    self.store.add("beats", 1)
-
-        done = threading.Event()
-        thread = threading.Thread(target=beat, daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
+        self._admit()
+        self.store.add("beats", 1)
 
     def _gather(self, own: Any) -> list[Any]:
         self.round += 1

@@ -12,7 +12,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
@@ -24,6 +23,7 @@ import cloudpickle
 import psutil
 
 from lmexp import signals
+from lmexp.background import repeating
 from lmexp.errors import RunError, UserError
 from lmexp.guest import is_guest
 from lmexp.launch.job_store import Failure, JobStore, first_failure
@@ -82,7 +82,7 @@ def _share(failure: Failure, job_store: JobStore | None) -> Failure:
 def _supervising(args: WorkerArgs) -> Iterator[list[Failure]]:
     """Pass signals on, and end the job if a worker stays stopped. The list then holds that failure."""
     workers: dict[int, psutil.Process] = {}
-    failures: list[Failure] = []
+    failures, timer = list[Failure](), StopTimer()
 
     def find_workers() -> None:
         for file in args.scratch.glob("rank_*"):
@@ -100,26 +100,20 @@ def _supervising(args: WorkerArgs) -> Iterator[list[Failure]]:
         shutil.rmtree(args.scratch, ignore_errors=True)
 
     def supervise() -> None:
-        timer = StopTimer()
-        while not done.wait(POLL_SECONDS):
-            if len(workers) < args.workers:
-                find_workers()
-            if signals.received:  # through a file, which also reaches a worker that has yet to start
-                (args.scratch / "stop").touch()
-            if args.job.run.processes > 1 and (rank := timer.overdue(workers)) is not None:
-                failures.append(_share(stopped_failure(rank), args.job_store))
-                kill_workers()
+        if len(workers) < args.workers:
+            find_workers()
+        if signals.received:  # through a file, which also reaches a worker that has yet to start
+            (args.scratch / "stop").touch()
+        if args.job.run.processes > 1 and (rank := timer.overdue(workers)) is not None:
+            failures.append(_share(stopped_failure(rank), args.job_store))
+            kill_workers()
 
-    done = threading.Event()
-    thread = threading.Thread(target=supervise, daemon=True)
-    thread.start()
     signals.before_forced_exit.append(quit_now)
     try:
-        yield failures
+        with repeating(supervise, POLL_SECONDS):
+            yield failures
     finally:
         signals.before_forced_exit.remove(quit_now)
-        done.set()
-        thread.join()
 
 
 def _torchrun(args: WorkerArgs) -> Exit:

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
+from lmexp.contracts import DeclaresElementwise
 from lmexp.optim.matrices import WeightLayout, weight_layout
-from lmexp.shards import is_distributed, local
+from lmexp.shards import local, mesh_of
 
 Factory = partial[Optimizer]
 Group = dict[str, Any]
@@ -83,7 +84,8 @@ def set_lr_factor(optimizer: Optimizer, factor: float) -> None:
 
 def is_elementwise(factory: Factory) -> bool:
     """Whether each entry is updated on its own, so that parameters may be flattened and cut anywhere."""
-    return getattr(factory.func, "elementwise", _is_one_of(factory, ELEMENTWISE))
+    kind = factory.func
+    return kind.elementwise if isinstance(kind, DeclaresElementwise) else _is_one_of(factory, ELEMENTWISE)
 
 
 def state_bytes(factory: Factory, model: nn.Module, dtype: torch.dtype) -> int:
@@ -106,12 +108,11 @@ def _bind(named: list[Group], weights: Mapping[str, Tensor]) -> list[Group]:
 
 
 def _split_by_mesh(groups: list[Group]) -> list[Group]:
-    """One fused or foreach kernel cannot span meshes."""
     split: list[Group] = []
     for group in groups:
         by_mesh = defaultdict(list)
         for parameter in group["params"]:
-            by_mesh[parameter.device_mesh if is_distributed(parameter) else None].append(parameter)
+            by_mesh[mesh_of(parameter)].append(parameter)
         split += [group | {"params": part} for part in by_mesh.values()] if len(by_mesh) > 1 else [group]
     return split
 

@@ -11,8 +11,9 @@ from torch import Tensor
 from lmexp.console import import_quietly
 from lmexp.contracts import derive_seed
 from lmexp.errors import UserError
+from lmexp.hardware import Hardware
 from lmexp.optim.standard import Betas, Parameters, Rate
-from lmexp.shards import is_distributed, local, region
+from lmexp.shards import is_distributed, is_quantized, local, region
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 SMALLEST_PACKED = 4096  # as in torchao and bitsandbytes, smaller tensors keep float moments
@@ -67,9 +68,9 @@ class LowBitAdamW(torch.optim.Optimizer):
         weight: Any = local(parameter)
         if not weight.numel():
             return
-        in_int8 = hasattr(weight, "store_stochastically")
+        in_int8 = is_quantized(weight)
         values = weight.dequantize() if in_int8 else weight.float()
-        _adam(_compiles_by_default(weight) if self.compile is None else self.compile)(
+        _adam(Hardware.runs_triton(weight.device.type) if self.compile is None else self.compile)(
             values,
             local(parameter.grad),
             state["step"],
@@ -178,10 +179,6 @@ def _levels(bits: int, signed: bool, device: torch.device) -> Tensor:
     module = _torchao(f"subclass_{bits}bit")
     levels = module.get_qmap_signed() if signed else module.get_qmap_unsigned()
     return torch.tensor(levels, dtype=torch.float32, device=device)
-
-
-def _compiles_by_default(weight: Tensor) -> bool:
-    return weight.device.type not in ("cpu", "hpu") and find_spec("triton") is not None
 
 
 @cache

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lmexp.contracts import Weights
 from lmexp.errors import UserError
 from lmexp.models.base import LanguageModel, meta_parameters
+from lmexp.models.decoder.layers import Block
 from lmexp.quantize.mode import Mode, Quantized, quantized_layers
 from lmexp.quantize.rows import Int8Rows, int8_product, quantize_rows
 
@@ -82,7 +83,7 @@ class _TernaryWeights:
 def _move_norms_into_projections(block: nn.Module) -> None:
     dimensions = {name: {weight.ndim for weight in child.parameters()} for name, child in block.named_children()}
     norms = {name for name in dimensions if dimensions[name] == {1}}
-    if norms not in PRE_NORMS or getattr(block, "post_norm", False):
+    if norms not in PRE_NORMS or (isinstance(block, Block) and block.post_norm):
         raise UserError(
             "This model's blocks do not have just a norm before attention and one before the MLP, "
             "which input norms could replace: set quantize.input_norms=false."

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor, nn
 
-from lmexp.contracts import Weights
+from lmexp.contracts import UpdatesInt8Weights, Weights
 from lmexp.errors import UserError
 from lmexp.models.base import LanguageModel
 from lmexp.quantize.int8_tensor import Int8Tensor
@@ -49,7 +49,7 @@ class Int8Weights(Mode):
 
     def check(self, optimizer: partial | None, dims: ParallelDims) -> None:
         super().check(optimizer, dims)
-        if optimizer and not getattr(optimizer.func, "updates_int8_weights", False):
+        if optimizer and not (isinstance(optimizer.func, UpdatesInt8Weights) and optimizer.func.updates_int8_weights):
             raise UserError(
                 "quantize=int8_weights needs an optimizer that rounds stochastically: "
                 "use optimizer=adamw_bf16_sr, adamw_8bit or adamw_4bit."

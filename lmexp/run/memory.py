@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from lmexp.errors import RunError, UserError
+from lmexp.models import StagedModel
 from lmexp.optim import state_bytes
 from lmexp.parallel.dims import ParallelDims
 from lmexp.parallel.traffic import stage_parameters
@@ -140,6 +141,6 @@ def _activations(run: Run, dims: ParallelDims, stage: int) -> float:
         in_flight -= stage
     if not spec.activation_checkpointing:
         return in_flight * blocks * per_block + last * head
-    width = getattr(run.model, "width", 0)
+    width = run.model.width if isinstance(run.model, StagedModel) else 0
     inputs = dims.micro_batch_size * run.seq_len * width * weights.itemsize
     return in_flight * blocks * inputs + max(per_block, last * head)

@@ -4,7 +4,6 @@ import errno
 import fcntl
 import os
 import socket
-import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from lmexp.background import repeating
 from lmexp.errors import RunError, UserError
 
 LOCK = ".lock"
@@ -95,7 +95,7 @@ def _holding(descriptor: int, folder: Path, writer: str) -> Iterator[None]:
             if error.errno not in NO_FLOCK:
                 raise
             _take_lease(descriptor, folder, writer)
-            stack.enter_context(_heartbeat(descriptor))
+            stack.enter_context(repeating(lambda: os.utime(descriptor), HEARTBEAT_SECONDS, OSError))
         else:
             stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child's copy would keep it
             _sign(descriptor, writer)
@@ -139,20 +139,3 @@ def _has_live_writer(folder: Path) -> bool:
         if last_beat() != first:
             return True
     return False
-
-
-@contextmanager
-def _heartbeat(descriptor: int) -> Iterator[None]:
-    def beat() -> None:
-        while not released.wait(HEARTBEAT_SECONDS):
-            with suppress(OSError):
-                os.utime(descriptor)
-
-    released = threading.Event()
-    thread = threading.Thread(target=beat, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        released.set()
-        thread.join()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lmexp.contracts import SavedState
 from lmexp.optim import SGD
-from lmexp.shards import local
+from lmexp.shards import local, mesh_of
 from lmexp.sync.peers import Peers, ring_bytes
 
 NESTEROV = partial(SGD, lr=0.7, momentum=0.9, nesterov=True)
@@ -28,9 +28,9 @@ class DiLoCo:
     def start(self, weights: dict[str, Tensor], peers: Peers, saved: SavedState | None) -> None:
         self.weights, self.peers = weights, peers
         self.anchors = {name: weight.detach().to(torch.float32, copy=True) for name, weight in weights.items()}
-        by_mesh = defaultdict(list)  # one foreach kernel cannot span meshes
+        by_mesh = defaultdict(list)
         for anchor in self.anchors.values():
-            by_mesh[getattr(anchor, "device_mesh", None)].append(anchor)
+            by_mesh[mesh_of(anchor)].append(anchor)
         groups = list(by_mesh.values()) or [[]]  # a frozen stage has no weights, and an optimizer needs a group
         self.outer = self.make_outer([{"params": anchors} for anchors in groups])
         self.outer_name = type(self.outer).__name__  # so that a fork to another kind starts it afresh

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -56,7 +56,9 @@ class Chat(FileSource):
         if self.pack and not self.isolate_documents:
             raise UserError("Packed conversations must not see each other: set data.isolate_documents=true.")
         files = self.find_splits()
-        if self.template == "auto" and not getattr(tokenizer, "chat_template", None):
+        if not isinstance(tokenizer, Vocabulary):
+            raise UserError("data=chat needs tokenizer=bytes, tokenizer=chars or a Hugging Face tokenizer.")
+        if self.template == "auto" and not tokenizer.chat_template:
             files.warnings.append("The tokenizer has no chat template, so it is given ChatML.")
         tokenizer = self._with_template(tokenizer, files.train + files.validation)
         stores = [self._tokenized(part, tokenizer) for part in (files.train, files.validation) if part]
@@ -103,18 +105,15 @@ class Chat(FileSource):
         )
         return np.flatnonzero(kept)
 
-    def _with_template(self, tokenizer: Tokenizer, files: Sequence[str]) -> Vocabulary:
+    def _with_template(self, tokenizer: Vocabulary, files: Sequence[str]) -> Vocabulary:
         """Changes nothing in a tokenizer that it has returned before, as on resume."""
-        if not isinstance(tokenizer, Vocabulary):
-            raise UserError("data=chat needs tokenizer=bytes, tokenizer=chars or a Hugging Face tokenizer.")
         source, special_tokens = tokenizer.chat_template, list(self.special_tokens or ())
         if self.template != "auto" or not source:
             source = self._template_source()
             special_tokens += _special_tokens_in(source)
         texts = (json.dumps(self._read(each).conversation, ensure_ascii=False, default=str) for each in _records(files))
         texts_to_fit = itertools.chain([source, string.printable], texts)
-        tokenizer = fitted(tokenizer, (self._cache_key(files), source), texts_to_fit)
-        assert isinstance(tokenizer, Vocabulary)
+        tokenizer = cast(Vocabulary, fitted(tokenizer, (self._cache_key(files), source), texts_to_fit))
         pad = {"pad_token": "<|pad|>"} if self.template == "instructlab" else {}
         return tokenizer.extended(source, [*special_tokens, *pad.values()], self.special_tokens or (), **pad)
 

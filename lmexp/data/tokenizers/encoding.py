@@ -1,6 +1,5 @@
 """Tokenize documents of any size, on every core and in flat memory, into the cache."""
 
-import os
 import re
 import sys
 from collections import Counter, deque
@@ -17,6 +16,7 @@ from lmexp.contracts import Tokenizer
 from lmexp.data.io.documents import Document
 from lmexp.data.tokenizers.vocabulary import Vocabulary
 from lmexp.errors import UserError
+from lmexp.hardware.threads import core_count
 
 JOB_CHARS = 2**17
 CONTEXT_CHARS = 128
@@ -124,10 +124,6 @@ def _jobs(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
             job, chars = [], 0
     if job:
         yield job
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_parallel(work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[tuple[Any, Any]]:

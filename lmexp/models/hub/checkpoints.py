@@ -75,7 +75,7 @@ def _check_decoder(options: dict[str, Any] | None, model: LanguageModel, name: s
 
 
 def _choosing(name: str) -> str:
-    return f"model=hf model.name={shlex.quote(name)}"
+    return f"model=hf model.name={shlex.quote(str(name))}"
 
 
 def _as_override(value: Any) -> str:

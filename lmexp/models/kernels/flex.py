@@ -1,7 +1,6 @@
 """Flex attention over packed documents, and whether this machine can build its kernels."""
 
 import functools
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lmexp.console import warn
+from lmexp.hardware import Hardware
 
 FLEX_BLOCK = 128
 NARROWEST_HEAD = 16
@@ -21,7 +21,7 @@ def flex_attend(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
 
 @functools.cache
 def flex_runs(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, head_size: int) -> bool:
-    supported = head_size >= NARROWEST_HEAD and device.type != "hpu" and bool(importlib.util.find_spec("triton"))
+    supported = head_size >= NARROWEST_HEAD and Hardware.runs_triton(device.type)
     return supported and flex_builds(device, dtype, heads, kv_heads, head_size)
 
 
