@@ -2,8 +2,11 @@
 
 import itertools
 import json
+import os
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,6 +33,7 @@ PRINTS = {
     "export": "which plain transformers loads",
     "generate": r"\S",
     "plan": "memory per device",
+    "runs": r"finished\s+\d",
     "verify": r"\A(?!.*skipped).*Every case that applies trains the same model",
 }
 
@@ -132,6 +136,14 @@ def readings():
 @pytest.mark.parametrize("commands", list(readings()))
 def test_a_pages_commands_run_in_order(lmexp, commands):
     follow(lmexp, commands)
+
+
+@pytest.mark.slow
+def test_the_python_page_runs_as_a_script(tmp_path):
+    blocks = BLOCK.findall((ROOT / "docs" / "python.md").read_text())
+    (tmp_path / "page.py").write_text("\n".join(text for language, text in blocks if language == "python"))
+    subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
+    assert [read_result(folder)["status"] for folder in (tmp_path / "runs").iterdir()] == ["finished"] * 3
 
 
 @pytest.mark.slow
