@@ -7,6 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 from lmexp.config.keys import flatten
 
 NAMING_KEYS = ("_target_", "path", "name")  # a recipe's value would put its own choice back
+UNSPLIT = {"stages": 1, "tp": 1, "replicate": 1, "zero_stage": 0}  # so would splitting a layout that does not
 
 
 def fit_to_option(composed: DictConfig, without_recipe: DictConfig, group: str, import_paths: list[str]) -> str:
@@ -20,6 +21,8 @@ def fit_to_option(composed: DictConfig, without_recipe: DictConfig, group: str, 
         for name, value in node.items():
             if not is_component:  # a list group, in which the recipe may have a component of its own
                 fits = not isinstance(value, dict) or "_target_" in value
+            elif key == "parallel" and name in UNSPLIT and own.get(name) == UNSPLIT[name]:
+                fits = False
             elif name in own:
                 fits = name not in NAMING_KEYS or own[name] in (None, "???")
             else:

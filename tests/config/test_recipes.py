@@ -82,6 +82,12 @@ def test_list_groups_and_other_layouts():
     assert evals.keys() == {"loss", "piqa"} and evals["loss"]["every"] == 1000
 
 
+@pytest.mark.parametrize("layout", ["single", "ddp", "fsdp", "tp"])
+def test_a_layout_without_stages_does_not_get_the_recipes(layout, capsys):
+    assert compose(["experiment=diloco_pipeline", f"parallel={layout}"])["parallel"]["stages"] == 1
+    assert "dropped parallel.stages" in capsys.readouterr().err
+
+
 @pytest.fixture
 def own(tmp_path, monkeypatch):
     files = {
