@@ -93,13 +93,16 @@ def test_a_wrapped_model_is_tuned_on_chats_then_resumed_and_exported_without_its
 
 
 def test_the_sources_companion_files_reach_the_export_of_a_later_run(lmexp, train, tmp_path):
-    from transformers import GenerationConfig
+    from transformers import AutoTokenizer, GenerationConfig
 
     transformers_model("llama", tmp_path / "base")
     Bytes().save(tmp_path / "base")
     settings = {"do_sample": True, "temperature": 0.3, "eos_token_id": [10]}
     (tmp_path / "base/generation_config.json").write_text(json.dumps(settings))
     (tmp_path / "base/LICENSE.txt").write_text("Be kind.")
+    AutoTokenizer.from_pretrained(tmp_path / "base", model_max_length=300, truncation_side="left").save_pretrained(
+        tmp_path / "base"
+    )
     train(*SMALL, "model.kv_heads=2", "model.mlp_width=48", "model.vocab_size=260", "init_from=base")
     shutil.rmtree(tmp_path / "base")
     lmexp("fork", "run", "train.steps=3", "run.dir=fork")
@@ -110,6 +113,7 @@ def test_the_sources_companion_files_reach_the_export_of_a_later_run(lmexp, trai
     loaded = GenerationConfig.from_pretrained(tmp_path / "out")
     assert (loaded.temperature, loaded.eos_token_id) == (0.3, [256, 10])
     assert (tmp_path / "out/LICENSE.txt").read_text() == "Be kind."
+    assert AutoTokenizer.from_pretrained(tmp_path / "out")("a" * 9 + "b" * 300, truncation=True).input_ids == [98] * 300
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ from lmexp.contracts import Tokenizer
 from lmexp.models.hub.repository import Repository, read_json
 
 GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER_SETTINGS = ("model_max_length", "padding_side", "truncation_side")  # for batches; they change no id
 # Not the model card, which describes other weights, nor a tokenizer's files, since the run saves its own.
 PATTERNS = ("*processor_config.json", "licen[cs]e*", "copying*", "notice*", "*use*policy*")
 TOKEN_KEYS = ("_token_id", "suppress_tokens", "words_ids", "decoder_ids", "sequence_bias")
@@ -24,7 +26,18 @@ def read_companions(repository: Repository, same_tokenizer: bool = True) -> Comp
         settings = {key: value for key, value in repository.config().items() if key == "eos_token_id"}
     if not same_tokenizer:
         settings = {key: value for key, value in settings.items() if not key.endswith(TOKEN_KEYS)}
+    if path := repository.find(TOKENIZER_CONFIG):
+        kept = {key: value for key, value in read_json(path).items() if key in TOKENIZER_SETTINGS}
+        files[TOKENIZER_CONFIG] = json.dumps(kept).encode()
     return files | {GENERATION_CONFIG: json.dumps(settings).encode()}
+
+
+def tokenizer_settings(companions: Companions, trained_length: int | None) -> dict[str, Any]:
+    """The source's, with a longer limit if the model has since been trained on longer rows."""
+    settings = json.loads(companions.get(TOKENIZER_CONFIG, "{}"))
+    if trained_length and (settings.get("model_max_length") or trained_length) < trained_length:
+        settings["model_max_length"] = trained_length
+    return settings
 
 
 def generation_config(companions: Companions, tokenizer: Tokenizer) -> dict[str, Any]:

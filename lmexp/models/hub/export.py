@@ -22,11 +22,17 @@ from lmexp.models.hub import configs
 from lmexp.models.hub.causal_lm import HFCausalLM
 from lmexp.models.hub.checkpoints import open_weights
 from lmexp.models.hub.checks import check_tokenizer, same_logits, sample_ids, streamed_logits
-from lmexp.models.hub.companions import GENERATION_CONFIG, Companions, generation_config
+from lmexp.models.hub.companions import (
+    GENERATION_CONFIG,
+    TOKENIZER_CONFIG,
+    Companions,
+    generation_config,
+    tokenizer_settings,
+)
 from lmexp.models.hub.conversions import stored_form
 from lmexp.models.hub.model import hugging_face
 from lmexp.models.hub.names import Format, locate
-from lmexp.models.hub.repository import Repository
+from lmexp.models.hub.repository import Repository, read_json
 from lmexp.models.weights import check_names, check_shapes
 
 SHARD_BYTES = 2 * 10**9  # also the most that is held in memory
@@ -62,9 +68,11 @@ def export_model(
     except OSError as error:
         raise UserError(f"Cannot create {folder}: {error.strerror}.") from None
     with removed_on_failure(folder):
-        tokenizer.save(folder)
         for name, content in (companions or {}).items():
             (folder / name).write_bytes(content)
+        tokenizer.save(folder)
+        if settings := tokenizer_settings(companions or {}, model.trained_length):
+            _write_json(folder / TOKENIZER_CONFIG, read_json(folder / TOKENIZER_CONFIG) | settings)
         generation = generation_config(companions or {}, tokenizer)
         _write_json(folder / GENERATION_CONFIG, generation)
         shared = {key: generation[key] for key in ("bos_token_id", "eos_token_id")}
