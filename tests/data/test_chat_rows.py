@@ -48,6 +48,13 @@ def test_the_reply_goes_on_from_the_generation_prompt(load):
     assert prompt + targets(dataset)[0] == text_of(dataset) and not dataset.warnings
 
 
+def test_two_reasonings_in_one_reply_are_refused_until_one_is_ignored(load):
+    row = {"messages": [*QUESTION, reply("<think>Ebb.</think>Noon.", reasoning_content="Flood.")]}
+    with pytest.raises(UserError, match=r"chat\.jsonl:1: a reply has one reasoning"):
+        load([row])
+    assert not load([row], ignore_fields=["reasoning_content"]).warnings
+
+
 def test_chatml_shows_every_replys_reasoning(load):
     parts = [{"type": "thinking", "thinking": "Flood."}, {"type": "text", "text": "Dusk."}]
     dataset = load([{"messages": [*in_field("reasoning_content")[:3], reply(parts)]}])

@@ -155,6 +155,11 @@ def _message(record: Record, turn: Any, ignored: Collection[str]) -> Message:
     if ROLES[role] == "assistant":
         given = [fields.pop(name) for name in REASONING_FIELDS if isinstance(fields.get(name), str) and fields[name]]
         reasoning = "\n\n".join(dict.fromkeys(filter(None, [*given, reasoning])))
+        if reasoning and text.startswith("<think>") and split_reasoning(text)[0] not in ("", reasoning.strip()):
+            raise record.error(
+                "a reply has one reasoning in its text and another beside it. "
+                "To train on the text's, list the other's field in data.ignore_fields."
+            )
     flags = flags_of(record, fields, MASK_FIELD)
     # Only replies are targets, so a flag that asks to train on another turn stays, and is reported as unused.
     is_reply = ROLES[role] in ("assistant", "pretraining")

@@ -173,6 +173,9 @@ def _pretrained_definition(name: str, revision: str | None, trust_remote_code: b
         fix = "Set tokenizer.name to a hub name, a folder or a tokenizer.json."
         if "trust_remote_code" in str(error):
             fix = "To run its code, set tokenizer.trust_remote_code=true."
+        elif not Path(name).exists():
+            shown += ", which is no file or folder here. Tried as a hub name"
+            fix = "Check its spelling. To take the tokenizer from elsewhere, set tokenizer.name."
         raise UserError(f"No tokenizer loads from {shown}: {brief(error)}\n{fix}") from None
     # Given a folder with a model and no tokenizer, transformers makes up an empty one.
     if not hasattr(loaded, "backend_tokenizer") or len(loaded) <= len(loaded.all_special_tokens):
