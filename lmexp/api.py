@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -51,7 +52,7 @@ def resume(path: AnyPath, *overrides: str, config_dir: ConfigDirs = None) -> Run
 
 def fork(path: AnyPath, *overrides: str, step: int | None = None, config_dir: ConfigDirs = None) -> RunResult:
     """Start a new run from the checkpoint of `step`, by default the latest."""
-    with _call(overrides, config_dir) as dirs:
+    with _call(overrides, config_dir, step) as dirs:
         parent = _folder(path)
         checkpoint = parent.checkpoint(step)
         frozen = runnable_config(parent, dirs, checkpoint.step)
@@ -70,8 +71,8 @@ def open_run(path: AnyPath) -> RunResult:
 
 def evaluate(model: AnyPath, *overrides: str, step: int | None = None, config_dir: ConfigDirs = None) -> Metrics:
     """Score a run, a Hugging Face folder or a hub model."""
-    with _call(overrides, config_dir) as dirs:
-        if metrics := launch.evaluate(evaluation_config(os.path.expanduser(model), overrides, step, dirs)):  # noqa: PTH111
+    with _call(overrides, config_dir, step) as dirs:
+        if metrics := launch.evaluate(evaluation_config(_expanded(model), overrides, step, dirs)):
             return metrics
     raise UserError("The data has no validation split: set data.val_path, or name another eval.")
 
@@ -80,13 +81,15 @@ def load(
     model: AnyPath, *overrides: str, step: int | None = None, config_dir: ConfigDirs = None
 ) -> tuple[LanguageModel, Tokenizer]:
     """A plain module in eval mode, whose call on input ids gives logits. It is on the CPU unless `hw` is given."""
-    with _call(overrides, config_dir) as dirs:
+    with _call(overrides, config_dir, step) as dirs:
         device = [] if "hw" in map(key_of, overrides) else ["hw=cpu"]
-        return load_model(os.path.expanduser(model), [*device, *overrides], step, dirs)  # noqa: PTH111
+        return load_model(_expanded(model), [*device, *overrides], step, dirs)
 
 
 @contextmanager
-def _call(overrides: Sequence[str] = (), config_dir: ConfigDirs = None) -> Iterator[list[str]]:
+def _call(overrides: Sequence[str] = (), config_dir: ConfigDirs = None, step: int | None = None) -> Iterator[list[str]]:
+    if not isinstance(step, Integral | None):
+        raise UserError(f"Give the step as a whole number, not as {step!r}.")
     if wrong := [each for each in overrides if not isinstance(each, str)]:
         raise UserError(f"Give each override as a string of its own, such as 'train.steps=20', not as {wrong[0]!r}.")
     given = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir or []
@@ -96,9 +99,16 @@ def _call(overrides: Sequence[str] = (), config_dir: ConfigDirs = None) -> Itera
 
 
 def _folder(path: AnyPath) -> RunFolder:
-    return RunFolder(Path(path).expanduser())
+    return RunFolder(Path(_expanded(path)))
+
+
+def _expanded(path: AnyPath) -> str:
+    """As text, since it may be a hub name."""
+    if not isinstance(path, str | os.PathLike):
+        raise UserError(f"Give a run or a model by its path or name, not as {path!r:.60}.")
+    return os.path.expanduser(path)  # noqa: PTH111
 
 
 def _command(words: list[AnyPath], overrides: Sequence[str], dirs: list[str]) -> list[str]:
     """The shell's equivalent of a call, for the run's provenance."""
-    return ["lmexp", *map(str, words), *overrides, *(f"--config-dir={each}" for each in dirs)]
+    return ["lmexp", *(os.fspath(each) for each in words), *overrides, *(f"--config-dir={each}" for each in dirs)]

@@ -44,7 +44,7 @@ def print_runs(runs: list[dict[str, Any]]) -> None:
         path = min(run["path"], os.path.relpath(run["path"]), key=len)
         score = "" if run["value"] is None else f"{show(run['metric'])} {number(run['value'])}"
         size = abbreviate(run["parameters"]["total"]) if run["parameters"] else ""
-        differs = label(run["differs"]) if run["differs"] else ""
-        return [show(path), show(run["status"]), f"{run['step']:,}", score, size, differs]
+        given = {key: value for key, value in run["differs"].items() if value is not None}
+        return [show(path), show(run["status"]), f"{run['step']:,}", score, size, label(given) if given else ""]
 
     print_table(plain_console(), Cells(["run", "status", "step", "last", "parameters", "differs"], [*map(row, runs)]))

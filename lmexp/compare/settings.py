@@ -75,7 +75,7 @@ def _overrides(trial: Trial) -> list[tuple[str, str]]:
 def _flat_config(trial: Trial) -> Settings:
     flat = flatten(trial.config)
     for key, value in flat.items():
-        if isinstance(value, float) and value.is_integer():
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
             flat[key] = int(value)  # so that 1000 and 1e3 are one setting
         elif isinstance(value, str):  # forks of a sweep's jobs each name the parent with their own seed
             flat[key] = re.sub(rf"\bseed={trial.seed}\b", "seed=${seed}", value)

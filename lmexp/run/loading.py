@@ -23,7 +23,15 @@ if TYPE_CHECKING:
     from lmexp.models import LanguageModel
 
 # In place of whatever the model was trained with, unless an override names the group.
-OPTIONS = {"precision": "fp32", "parallel": "auto", "hw": "auto", "optimizer": "sgd", "sync": "none", "eval": "loss"}
+OPTIONS = {
+    "precision": "fp32",
+    "parallel": "auto",
+    "hw": "auto",
+    "optimizer": "sgd",
+    "schedule": "constant",
+    "sync": "none",
+    "eval": "loss",
+}
 LONGEST_DEFAULT_WINDOW = 2048  # RoPE models claim lengths that few devices could score
 
 

@@ -10,7 +10,7 @@ from lmexp.config.stored import checked_config, without_stray_sizes
 from lmexp.console import warn_once
 from lmexp.store import RunFolder
 from lmexp.store.code import checksums_of, copy_path, import_roots, locate_sources
-from lmexp.store.inline_code import inline_checksums
+from lmexp.store.inline_code import MAIN, inline_checksums
 
 
 def runnable_config(folder: RunFolder, config_dirs: Sequence[str], step: int | None = None) -> Config:
@@ -45,7 +45,8 @@ def trained_code(folder: RunFolder, step: int | None) -> list[str]:
 def warn_of_changed_code(config: Config, folder: RunFolder, step: int | None = None) -> None:
     recorded = folder.own_code(step)
     present = _present(config, recorded)
-    if changed := [name for name in recorded if present.get(name) != recorded[name]]:
+    undefined = {name for name in recorded.keys() - present.keys() if name.startswith(MAIN)}  # refused if it is needed
+    if changed := [name for name in recorded if present.get(name) != recorded[name] and name not in undefined]:
         copy = copy_path(folder.path.absolute(), recorded)
         advice = f" To use the run's copy instead, add --config-dir {shlex.quote(str(copy))}" if copy.is_dir() else ""
         warn_once(f"Your code has changed since it trained {folder.path.absolute()}: {', '.join(changed)}.{advice}")

@@ -29,6 +29,10 @@ class RunResult:
         result = folder.result or {"status": folder.status, "step": last.get("step", 0), "metrics": last}
         return cls.of(result | {"folder": folder.path.absolute()})
 
+    def __fspath__(self) -> str:
+        """So that it can be given wherever a run's path is."""
+        return str(self.path)
+
     @cached_property
     def config(self) -> dict[str, Any]:
         return RunFolder(self.path).config

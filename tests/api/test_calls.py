@@ -58,7 +58,7 @@ def test_calls_follow_each_other_and_equal_the_command(lmexp, small, tmp_path):
 
     half = api.train(*experiment, "train.stop_at=2", "train.deterministic=true", "hw.threads=1", config_dir="own")
     assert (half.status, half.step, half.config["model"]["width"]) == ("stopped", 2, 32)
-    whole = api.resume(half.path)
+    whole = api.resume(half)
     assert (whole.path, whole.status) == (half.path, "finished") and whole == api.open_run(whole.path)
     assert [record["step"] for record in half.metrics] == [1, 2]
     assert [record["train/loss"] for record in whole.metrics] == read_metrics("command", "train/loss")
@@ -96,6 +96,9 @@ def test_a_call_from_another_thread(small):
         (lambda: api.open_run("nowhere"), "not a run folder"),
         (lambda: api.evaluate("."), "config.json"),
         (lambda: api.load(".", step=3), "needs a run"),
+        (lambda: api.load(".", step="3"), "whole number"),
+        (lambda: api.load("./no/such/run"), "no file or folder here"),
+        (lambda: api.resume(None), "by its path"),
     ],
 )
 def test_bad_input_is_a_user_error(call, message):
@@ -143,10 +146,11 @@ def test_a_run_records_its_size_and_its_flops(small):
 
 
 @pytest.mark.slow
-def test_a_script_without_a_main_guard_starts_ranks_that_have_its_class(small, tmp_path):
+def test_a_script_without_a_main_guard_starts_ranks_that_have_its_class(lmexp, small, tmp_path):
     overrides = [*small, "optimizer=sgd", "optimizer._target_=__main__.Scaled", "train.steps=3"]
+    overrides += ["~schedule", "schedule._target_=__main__.flat"]
     (tmp_path / "script.py").write_text(
-        f"import lmexp\nprint('once')\n{OPTIMIZER.format(scale=3)}\n"
+        f"import lmexp\nprint('once')\n{OPTIMIZER.format(scale=3)}\ndef flat(): return lambda step: 1.0\n"
         f"for each in 'single', 'ddp':\n    lmexp.train(*{overrides}, 'parallel=' + each, 'run.dir=' + each)"
     )
     printed = subprocess.check_output(
@@ -154,3 +158,4 @@ def test_a_script_without_a_main_guard_starts_ranks_that_have_its_class(small, t
     )
     assert printed.count("once") == 1
     assert_close("ddp", "single", 1e-5)
+    assert "warning" not in lmexp("export", "single", "out").output  # the weights need neither class

@@ -6,6 +6,7 @@ import pytest
 
 from lmexp.compare import compare_runs, print_comparison, write_page
 from lmexp.compare.charts import mean_curve
+from lmexp.compare.table import notes
 
 MARKUP = '_<script>alert("x")<!-- [red] :smile: $\\x$ {{7*7}} 日本'
 
@@ -62,6 +63,15 @@ def test_a_sweep_in_which_every_job_failed_still_has_a_page(write_run, sweep, tm
         write_run(None, 0, {"lr": lr}, status="failed", steps=0)
     write_page(compare_runs([sweep]), tmp_path / "page.html")
     assert any("nothing is ranked" in text for text in Page(tmp_path / "page.html").text)
+
+
+def test_a_gap_over_fewer_seeds_than_the_means_is_explained(write_run, sweep):
+    for seed in range(2):
+        write_run(2.0, seed, {"a": "one"})
+        write_run(1.9, seed, {"a": "other"})
+    assert notes(compare_runs([sweep])) == []
+    write_run(1.0, 2, {"a": "one"})
+    assert "seeds differ" in notes(compare_runs([sweep]))[0]
 
 
 def test_a_band_spans_the_seeds(write_run, sweep):
