@@ -6,7 +6,7 @@ from lmexp.compare.listing import list_runs, print_runs
 
 def main(argv: list[str]) -> None:
     command = parser("runs", __doc__)
-    command.add_argument("folder", metavar="DIR", nargs="?", default="runs", help="default: %(default)s")
+    command.add_argument("folder", metavar="DIR", nargs="?", default="runs", help="default: runs")
     command.add_argument("--metric", help="by default each run's run.metric, or else its train/loss")
     add_json(command)
     args = command.parse_args(argv)
