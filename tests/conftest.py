@@ -1,11 +1,12 @@
 import os
 import signal
+from multiprocessing import forkserver
 from pathlib import Path
 
 import pytest
 
 from tests.experiments import small_experiment
-from tests.harness import Command
+from tests.harness import ROOT, Command
 
 # Test processes share the cores, and threads that wait for each other then only spin.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -17,6 +18,14 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 @pytest.fixture(autouse=True, scope="session")
 def token_cache(tmp_path_factory):
     os.environ["LMEXP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def fork_server():
+    """It looks for `tests.preload` in its working directory, and does without in silence."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(ROOT)
+        forkserver.ensure_running()
 
 
 @pytest.fixture(scope="session")

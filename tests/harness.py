@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-TIMEOUT_SECONDS = 600
+TIMEOUT_SECONDS = 1200  # against a hang: the longest command takes four minutes, and longer on a slow host
 ROOT = Path(__file__).parents[1]
 PYTHON = (sys.executable,)
 
@@ -93,6 +93,7 @@ class Command:
 
 
 def _main(arguments, folder, env, logs):
+    assert "tests.preload" in sys.modules, "every command would spend seconds on importing torch"
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)

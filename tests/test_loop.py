@@ -140,7 +140,7 @@ def test_an_eval_that_fails_on_one_rank_loses_no_step(lmexp, small):
 
 @pytest.mark.full
 def test_the_first_run_reaches_three_bits_per_byte(lmexp):
-    output = lmexp(env={"OMP_NUM_THREADS": "2"}).stdout
+    output = lmexp().stdout
     (run,) = (lmexp.folder / "runs").iterdir()
     assert read_result(run)["metrics"]["val/bits_per_byte"] < 3
     assert "Sample:" in output and "lmexp generate runs/" in output

@@ -67,6 +67,7 @@ def own_application(monkeypatch):
     """With a schema under the name of lmexp's main file, as Hydra's tutorial has it."""
     compose()
     monkeypatch.setattr(Singleton, "_instances", dict(Singleton._instances))
+    Singleton._instances.pop(GlobalHydra, None)  # an application changes it in place
     monkeypatch.setattr(BaseContainer, "_resolvers", dict(BaseContainer._resolvers))
     monkeypatch.setattr(ConfigStore.instance(), "repo", dict(ConfigStore.instance().repo))
     ConfigStore.instance().store("config", Theirs)
