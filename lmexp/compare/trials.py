@@ -35,7 +35,12 @@ class Trial:
     @property
     def code(self) -> dict[str, list[str]]:
         """Each file's checksums, of which it has several if it was edited between two attempts."""
-        attempts = [each.get("code", {}) for each in [self.provenance, *self.provenance.get("resumes", [])]]
+        started = [self.provenance, *self.provenance.get("resumes", [])]
+        attempts = [  # without those whose steps were all trained again
+            each.get("code", {})
+            for index, each in enumerate(started)
+            if all(later["step"] > each.get("step", 0) for later in started[index + 1 :])
+        ]
         return {name: sorted({each[name] for each in attempts if name in each}) for name in set().union(*attempts)}
 
     @property

@@ -50,6 +50,7 @@ def find_start(run: Run, own: Checkpoint | None, replica: int = 0, parent: Check
     from lmexp.models import starting_weights
 
     if own:
+        _check_same_weights(run, own)
         return _continue_from(own, _state_of(own, replica))
     if run.config["fork_from"]:
         return _fork(run, parent or find_checkpoint(run.config["fork_from"]), replica)
@@ -61,6 +62,23 @@ def find_start(run: Run, own: Checkpoint | None, replica: int = 0, parent: Check
     if source and run.trains:
         _check_added_tokens_train(run, source)
     return start
+
+
+def _shapes(run: Run) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(weight.shape) for name, weight in run.model.named_parameters()}
+
+
+def _check_same_weights(run: Run, checkpoint: Checkpoint) -> None:
+    """The config is the same, but edited code may have added, removed or resized a parameter."""
+    saved, built = checkpoint.tensors.under("model/").shapes, _shapes(run)
+    if changed := [name for name in saved | built if saved.get(name) != built.get(name)]:
+        raise UserError(
+            f"The model no longer has the weights of {checkpoint.path}. Go on with the code that trained it, or "
+            "choose another run.dir:\n"
+            + "\n".join(
+                f"  {name}: {saved.get(name, 'absent')} -> {built.get(name, 'absent')}" for name in changed[:10]
+            )
+        )
 
 
 def _check_added_tokens_train(run: Run, source: Weights) -> None:
@@ -102,7 +120,7 @@ def _fork(run: Run, checkpoint: Checkpoint | None, replica: int) -> Start:
         )
     weights = _weights_of_run(run, checkpoint)
     starting_weights(run.model, run.config["seed"], weights)  # for its account of names and shapes that differ
-    if weights.shapes != {name: tuple(weight.shape) for name, weight in run.model.named_parameters()}:
+    if weights.shapes != _shapes(run):
         source = shlex.quote(str(checkpoint.path))
         raise UserError(f"A fork keeps its parent's shapes: to grow the vocabulary, use init_from={source}.")
 
@@ -152,7 +170,7 @@ def _weights_of_run(run: Run, checkpoint: Checkpoint) -> Weights:
     )
     unchecked = [key for key in before if is_hidden(key, before[key])]
     growing = run.model.vocabulary_names()
-    shapes = {name: tuple(weight.shape) for name, weight in run.model.named_parameters()}
+    shapes = _shapes(run)
     if shapes.keys() == weights.shapes.keys() and all(shapes[n] == weights.shapes[n] for n in shapes.keys() - growing):
         unchecked += [key for key in before | after if any(f"{key}.".startswith(f"{each}.") for each in meant)]
     if changes := differences(before, after | {key: before.get(key) for key in unchecked}):

@@ -131,7 +131,9 @@ class RunFolder:
         return last_values(records or Records(self.metrics_path), finished, copied_steps)
 
     def own_code(self, step: int | None = None) -> dict[str, str]:
-        """The checksums of the user's files, in the attempt that trained `step`; by default in the latest."""
+        """The checksums of the user's files, in the attempt that trained `step`; by default the latest saved."""
+        if step is None:
+            step = max((each.step for each in list_checkpoints(self.checkpoints_path)), default=None)
         attempts = [each for each in self.provenance["resumes"] if step is None or each["step"] < step]
         return {name: value for name, value in [self.provenance, *attempts][-1]["code"].items() if name != "lmexp"}
 

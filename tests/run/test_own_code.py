@@ -74,6 +74,35 @@ def test_an_edit_is_named_and_the_copy_does_what_was_trained(lmexp, command):
     assert "resumed after its code had changed" in lmexp("compare", "other", "whole").output
 
 
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("self.head.extra = torch.nn.Linear(2, 3, bias=False)", "head.extra.weight: absent -> (3, 2)"),
+        ("self.head.norm = torch.nn.Identity()", "head.norm.weight: (16,) -> absent"),
+        ("self.head.norm = torch.nn.RMSNorm(8)", "head.norm.weight: (16,) -> (8,)"),
+    ],
+)
+def test_a_resume_refuses_an_edit_that_changes_the_parameters_and_records_nothing(lmexp, command, line, named):
+    lmexp(*command, "run.dir=run", "train.stop_at=1")
+    before = {file: file.read_bytes() for file in (lmexp.folder / "run").glob("*.json")}
+    edited = "import torch" + FILES["research/models.py"].replace("self.gain = gain", line)
+    (lmexp.folder / "own/research/models.py").write_text(edited)
+    assert named in lmexp("resume", "run", status=2).stderr
+    assert {file: file.read_bytes() for file in before} == before
+
+
+def test_an_edit_that_trained_no_step_is_not_the_runs_code(lmexp, command):
+    lmexp(*command, "run.dir=whole")
+    lmexp(*command, "run.dir=half", "train.stop_at=1")
+    scale = lmexp.folder / "own/research/layers/scale.py"
+    scale.write_text("SCALE = None")
+    assert "TypeError" in lmexp("resume", "half", status=1).stderr
+    scale.write_text(FILES["research/layers/scale.py"])
+    assert "changed" not in lmexp("resume", "half").stderr
+    report = lmexp("compare", "half", "whole", "--json").json
+    assert len(report["groups"]) == 1 and not any("code" in warning for warning in report["warnings"])
+
+
 def test_the_copy_stands_in_for_code_that_is_gone(lmexp, command):
     lmexp(*command, "run.dir=whole", "parallel=ddp")
     lmexp(*command, "run.dir=half", "parallel=ddp", "train.stop_at=1")
