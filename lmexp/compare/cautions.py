@@ -19,6 +19,8 @@ def cautions(groups: list[Group], metric: str) -> Iterator[str]:
     yield from _edges(groups)
     counted = [trial for group in groups for trial in group.trials if trial.counts(metric)]
     yield from _unequal_ground(counted)
+    if keys := differing([_eval_settings(trial, metric) for trial in counted]):
+        yield f"The runs differ in how {show(metric)} is measured: {', '.join(map(show, keys))}."
     if _differ([trial for group in groups if DATA in group.settings for trial in group.trials], "train"):
         yield f"Runs with the same settings differ in their training data, so {DATA} tells them apart."
     for group in groups:
@@ -52,6 +54,14 @@ def _unequal_ground(trials: list[Trial]) -> Iterator[str]:
         yield "The runs differ in their tokenizer, so losses do not compare: use --metric val/bits_per_byte."
     if _differ(trials, "validation"):
         yield "The runs differ in their validation data, or in how it is tokenized."
+
+
+def _eval_settings(trial: Trial, metric: str) -> Settings:
+    """Of the eval that reports `metric`."""
+    prefix = metric.partition("/")[0]
+    name = "loss" if prefix == "val" else prefix
+    node = trial.config.get("eval", {}).get(name) or {}
+    return {f"eval.{name}.{key}": value for key, value in node.items() if key not in ("every", "answers_file")}
 
 
 def _within(group: Group) -> Iterator[str]:

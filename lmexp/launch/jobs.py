@@ -79,6 +79,7 @@ def evaluate(config: Config) -> Metrics:
     def prepare() -> Iterator[Job]:
         run = Evaluation(setup.config, processes=setup.processes)
         _ = run.dims, run.evals, find_start(run, None)  # refuse before any worker starts
+        run.warn_of_changed_data()
         yield Job(run, partial(_evaluate, run))
 
     with session(config["hw"]):

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 
 from lmexp.config import Config
 from lmexp.config.components import takes
+from lmexp.console import warn
 from lmexp.contracts import Dataset
 from lmexp.run.inputs import unread_dataset
 from lmexp.run.parts import Run
+from lmexp.store import RunFolder, find_checkpoint
 
 if TYPE_CHECKING:
     from lmexp.models import LanguageModel
@@ -25,6 +27,15 @@ class Evaluation(Run):
 
     def open_data(self, config: Config) -> tuple[Config, Dataset]:
         return super().open_data(config) if _reads_data(config) else (config, unread_dataset(config))
+
+    def warn_of_changed_data(self) -> None:
+        """Where it scores a run on that run's own data."""
+        checkpoint = self.config["init_from"] and find_checkpoint(self.config["init_from"])
+        if checkpoint and _reads_data(self.config):
+            folder = RunFolder(checkpoint.run_path)
+            changed = folder.provenance["fingerprints"].get("validation") != self.fingerprints.get("validation")
+            if changed and folder.config["data"] == self.config["data"]:
+                warn(f"The validation data has changed since {folder.path} was trained, so the scores do not compare.")
 
     def _check_data_fits(self, model: LanguageModel) -> None:
         if _reads_data(self.config):

@@ -4,6 +4,7 @@ import math
 import pytest
 import torch
 
+from tests.experiments import write_documents
 from tests.harness import Command, read_metrics
 
 TEXT = "".join(f"{number} times two is {2 * number}.\n" for number in range(60))
@@ -92,3 +93,13 @@ def test_a_hugging_face_folder_is_scored_at_its_own_length(lmexp, folder):
     metrics = dict(line.split() for line in printed.splitlines())
     assert float(metrics["perplexity/value"]) == pytest.approx(math.exp(model(ids, labels=ids).loss.item()), 1e-4)
     assert metrics["perplexity/tokens"] == f"{len(TEXT) - 1:,}"
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_it_says_when_a_runs_validation_data_has_changed(lmexp, small, streaming):
+    documents = write_documents(lmexp.folder / "own.jsonl")
+    data = [f"data.path={documents}", f"data.streaming={streaming}", *["data.val_documents=8"] * streaming]
+    lmexp(*small, *data, "train.steps=1", "run.dir=run")
+    assert "has changed" not in lmexp("eval", "run").stderr
+    write_documents(documents, seed=1)
+    assert "validation data has changed" in lmexp("eval", "run").stderr

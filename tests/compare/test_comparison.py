@@ -162,6 +162,13 @@ def test_unequal_ground_is_flagged(write_run, sweep, change, words):
     assert words in warning
 
 
+@pytest.mark.parametrize(("key", "flagged"), [("limit", True), ("every", False)])
+def test_a_metric_that_is_measured_otherwise_is_flagged(write_run, sweep, key, flagged):
+    for seed in (0, 1):
+        write_run(1 + seed, seed, {"eval": {"loss": {key: 10 + seed}}})
+    assert any(f"measured: eval.loss.{key}." in warning for warning in report(sweep)["warnings"]) == flagged
+
+
 def test_a_run_reached_in_several_ways_is_read_once(grid):
     (grid / "loop").symlink_to(grid)
     groups = report(grid.parent, grid, grid / "job00")["groups"]

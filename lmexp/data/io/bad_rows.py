@@ -20,7 +20,10 @@ class BadRows:
 
     def skip(self, error: UserError) -> None:
         if self.count >= self.limit:
-            raise UserError(f"{error}\nMend the row, or set data.max_bad_rows above {self.limit} to skip it.") from None
+            raise UserError(
+                f"{error}\nMend the row, or set data.max_bad_rows above {self.limit} to skip it. "
+                "A run that has begun can resume only by skipping it, since a mended file is other data."
+            ) from None
         self.count += 1
         if not self.quiet and (self.count <= ROWS_NAMED or str(self.count).rstrip("0") == "1"):
             warn(f"Skipped bad row {self.count:,} of the {self.limit:,} that its reader may skip: {error}")
