@@ -1,6 +1,7 @@
 """Runs one by one, for `lmexp runs`."""
 
 import os
+from datetime import datetime
 from typing import Any
 
 from lmexp.compare.printing import plain_console, print_table
@@ -16,7 +17,7 @@ def list_runs(folder: str, metric: str | None = None) -> list[dict[str, Any]]:
     trials, problems = find_trials([folder])
     for problem in problems:
         warn(problem)
-    trials.sort(key=lambda trial: trial.provenance["time"])
+    trials.sort(key=lambda trial: datetime.fromisoformat(trial.provenance["time"]))
     several_seeds = len({trial.seed for trial in trials}) > 1
     return [
         _describe(trial, metric) | {"differs": settings | ({"seed": trial.seed} if several_seeds else {})}

@@ -152,7 +152,7 @@ def _record_attempt(run: Run, folder: RunFolder, origin: Origin, start: Start) -
     checksums = checksums_of(sources) | inline_checksums(run.config)
     attempt = {
         "step": start.progress.step,
-        "time": datetime.now().astimezone().isoformat(timespec="seconds"),
+        "time": datetime.now().astimezone().isoformat(timespec="milliseconds"),
         "command": origin.command,
         "hardware": hardware,
         **describe_software(checksums),

@@ -16,3 +16,9 @@ def test_it_lists_each_run_with_what_tells_it_from_the_others(lmexp, small):
     assert (paused["metric"], paused["differs"]) == ("train/loss", {"optimizer.lr": 0.5, "train.steps": 2, "seed": 3})
     assert "runs/long crashed" in lmexp("runs", "runs").output
     assert "holds no run" in lmexp("runs", "runs/done/tokenizer", status=2).stderr
+
+
+def test_the_oldest_is_first_in_any_time_zone(lmexp, small):
+    for name, zone in (("b", "EAST-12"), ("a", "WEST+12")):
+        lmexp.spawn(*small, "train.steps=1", f"run.dir=runs/{name}", env={"TZ": zone}).wait()
+    assert [run["path"][-1] for run in lmexp("runs", "--json").json["runs"]] == ["b", "a"]
