@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lmexp.compare.groups import Group
-from lmexp.compare.settings import Settings, label, show
+from lmexp.compare.settings import Settings, label, moves_metrics, show
 from lmexp.compare.trials import Trial, is_number
 from lmexp.compare.versions import CODE, DATA, differing
 
@@ -61,7 +61,8 @@ def _eval_settings(trial: Trial, metric: str) -> Settings:
     prefix = metric.partition("/")[0]
     name = "loss" if prefix == "val" else prefix
     node = trial.config.get("eval", {}).get(name) or {}
-    return {f"eval.{name}.{key}": value for key, value in node.items() if key not in ("every", "answers_file")}
+    settings = {f"eval.{name}.{key}": value for key, value in node.items()}
+    return {key: value for key, value in settings.items() if moves_metrics(key)}
 
 
 def _within(group: Group) -> Iterator[str]:

@@ -38,7 +38,7 @@ def distinguish(trials: list[Trial]) -> tuple[list[Settings], list[str]]:
         for option, flat in zip(options, flats, strict=True)
     ]
     others = [key for key in keys if not _is_under(key, overridden)]
-    free = [key for key in others if _moves_metrics(key) and not _determined(key, flats, chosen)]
+    free = [key for key in others if moves_metrics(key) and not _determined(key, flats, chosen)]
     following = [key for key in others if key not in free and not _is_under(key, groups)]
     settings = [mine | _select(flat, free) for mine, flat in zip(chosen, flats, strict=True)]
     return settings, [] if "experiment" in groups else following
@@ -82,7 +82,7 @@ def _flat_config(trial: Trial) -> Settings:
     return flat
 
 
-def _moves_metrics(key: str) -> bool:
+def moves_metrics(key: str) -> bool:
     return not is_layout(key) or (key.startswith("eval.") and not key.endswith((".every", ".answers_file")))
 
 

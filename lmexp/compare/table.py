@@ -52,7 +52,7 @@ def notes(comparison: Comparison) -> list[str]:
         lines.append(
             f"One seed cannot tell a gap from noise: sweep seed=0,1,2 {'in a new run.dir' if split else 'as well'}."
         )
-    counted = [{trial.seed for trial in group.trials if trial.counts(group.metric)} for group in comparison.groups]
+    counted = [group.by_seed.keys() for group in comparison.groups]
     if any(seeds & counted[0] and seeds != counted[0] for seeds in counted):
         lines.append("The settings' seeds differ. A mean is over all of them, and a paired gap over those shared.")
     return lines

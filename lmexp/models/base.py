@@ -76,6 +76,9 @@ class LanguageModel(nn.Module):
         siblings = owner.named_parameters(recurse=False)
         return any(each.shape == shape and constructor_constant(owner, key) == 1 for key, each in siblings)
 
+    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(parameter.shape) for name, parameter in self.named_parameters()}
+
     def vocabulary_names(self) -> set[str]:
         """The parameters that have a row per token, and so may grow when tokens are added."""
         return set()

@@ -28,7 +28,7 @@ def starting_weights(model: LanguageModel, seed: int, source: Weights | None = N
         source = model.open_pretrained(model)
     if source is None:
         return partial(draw, copy.deepcopy(model), seed)
-    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    shapes = model.parameter_shapes()
     check_names(shapes, source.shapes)
     check_shapes(shapes, source, model.vocabulary_names())
     return partial(read, source, shapes, seed)

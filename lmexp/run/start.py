@@ -64,13 +64,9 @@ def find_start(run: Run, own: Checkpoint | None, replica: int = 0, parent: Check
     return start
 
 
-def _shapes(run: Run) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(weight.shape) for name, weight in run.model.named_parameters()}
-
-
 def _check_same_weights(run: Run, checkpoint: Checkpoint) -> None:
     """The config is the same, but edited code may have added, removed or resized a parameter."""
-    saved, built = checkpoint.tensors.under("model/").shapes, _shapes(run)
+    saved, built = checkpoint.tensors.under("model/").shapes, run.model.parameter_shapes()
     if changed := [name for name in saved | built if saved.get(name) != built.get(name)]:
         raise UserError(
             f"The model no longer has the weights of {checkpoint.path}. Go on with the code that trained it, or "
@@ -120,7 +116,7 @@ def _fork(run: Run, checkpoint: Checkpoint | None, replica: int) -> Start:
         )
     weights = _weights_of_run(run, checkpoint)
     starting_weights(run.model, run.config["seed"], weights)  # for its account of names and shapes that differ
-    if weights.shapes != _shapes(run):
+    if weights.shapes != run.model.parameter_shapes():
         source = shlex.quote(str(checkpoint.path))
         raise UserError(f"A fork keeps its parent's shapes: to grow the vocabulary, use init_from={source}.")
 
@@ -170,7 +166,7 @@ def _weights_of_run(run: Run, checkpoint: Checkpoint) -> Weights:
     )
     unchecked = [key for key in before if is_hidden(key, before[key])]
     growing = run.model.vocabulary_names()
-    shapes = _shapes(run)
+    shapes = run.model.parameter_shapes()
     if shapes.keys() == weights.shapes.keys() and all(shapes[n] == weights.shapes[n] for n in shapes.keys() - growing):
         unchecked += [key for key in before | after if any(f"{key}.".startswith(f"{each}.") for each in meant)]
     if changes := differences(before, after | {key: before.get(key) for key in unchecked}):

@@ -103,7 +103,7 @@ def _arrange(
     for name, first in canonical.items():
         if name != first:
             _merge_tied(stored, locations[first].key, locations[name].key, source)
-    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    shapes = model.parameter_shapes()
     expected = {locations[name].key: locations[name].stored_shape(shape) for name, shape in shapes.items()}
     growing = model.vocabulary_names() & shapes.keys()
     check_names(expected, stored, source)

@@ -59,7 +59,7 @@ def export_model(
     """
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already holds something: export to a new or empty folder.")
-    shapes = _shapes(model)
+    shapes = model.parameter_shapes()
     check_names(shapes, weights.shapes)
     check_shapes(shapes, weights, set())
     dtype = dtype or weights.read(min(shapes, key=lambda name: len(shapes[name]))).dtype
@@ -144,7 +144,7 @@ def _describe(model: LanguageModel, weights: Weights) -> tuple[dict[str, Any], T
     if type(model) is not Decoder:  # a subclass may compute anything
         return None
     with meta_parameters():
-        if _shapes(dataclasses.replace(model)) != _shapes(model):
+        if dataclasses.replace(model).parameter_shapes() != model.parameter_shapes():
             return None
     if not (known := configs.transformers_config(model)):
         return configs.own_config(model), _as_named(weights)
@@ -154,10 +154,6 @@ def _describe(model: LanguageModel, weights: Weights) -> tuple[dict[str, Any], T
         known = original | {"vocab_size": model.vocab_size, "architectures": classes}
         known.pop("auto_map", None)  # that code never ran, and is not copied
     return known, _renamed(model, weights, "gpt2" if known["model_type"] == "gpt2" else "llama")
-
-
-def _shapes(model: LanguageModel) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
 
 
 def _as_named(weights: Weights) -> Tensors:
