@@ -38,7 +38,7 @@ bench: .venv/.peers
 
 # After the core, since DeepSpeed's build looks for torch.
 .venv/.all: .venv/.core
-	$(BIN)/pip install -c constraints.txt -e ".[deepspeed,torchao,tensorboard,sweeps,dev]"
+	$(BIN)/pip install -c constraints.txt -e ".[deepspeed,torchao,tensorboard,sweeps,lm-eval,dev]"
 	touch $@
 
 .venv/.peers: .venv/.core

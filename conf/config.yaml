@@ -1,8 +1,14 @@
 defaults:
   - _self_
   - model: tiny
+  - model/attention: null
+  - model/mlp: null
+  - model/block: null
+  - model/norm: null
   - tokenizer: auto
   - data: stdlib
+  - objective: cross_entropy
+  - adapter: none
   - optimizer: muon
   - schedule: wsd
   - precision: auto
@@ -13,13 +19,15 @@ defaults:
   - /eval/loss # stays on beside any other eval
   - eval: [loss]
   - logger: [none]
+  - monitor: [none]
   - experiment: null
   - override hydra/help: lmexp
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
 seed: 0
-init_from: null # a run, a Hugging Face checkpoint, or a folder of DeepSpeed layers
+init_from: null # a run, a Hugging Face checkpoint, a peft adapter, or a folder of DeepSpeed layers
+init_weights: model # of the run in init_from: model, or ema for their moving average
 fork_from: null # the checkpoint that `lmexp fork` continues
 
 train:
@@ -28,9 +36,15 @@ train:
   epochs: null
   tokens: null
   batch_size: 16 # rows per step, over all ranks and replicas
+  batch_ramp: [] # other sizes for the first steps: [{until: 100, batch_size: 4}]
   micro_batch_size: null # rows per forward pass; null is as many as the layout and the device's memory allow
   clip_norm: 1.0 # null or 0 turns clipping off
   decay_norms_and_biases: false
+  param_groups: [] # the first that fits a name holds: [{match: "blocks.*.mlp.*", lr_scale: 0.5, weight_decay: 0}]
+  freeze: [] # patterns of the parameters that do not train
+  ema_decay: null # keeps a moving average of the weights, such as 0.999
+  skip_spikes: null # skip an update whose loss or gradient norm is so many deviations above its recent mean
+  skip_steps: [] # skip these updates
   max_skipped_steps: 5 # this many non-finite gradients in a row end the run as diverged
   stop_at: null # pause after this step, without bending the schedule
   log_every: 1
@@ -42,6 +56,7 @@ sync:
   replicas: null # null is every data-parallel rank
 
 logger: {}
+monitor: {}
 
 checkpoint:
   every: 500

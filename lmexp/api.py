@@ -17,7 +17,7 @@ from lmexp.errors import UserError
 from lmexp.guest import as_guest
 from lmexp.launch.inheriting import inherited_config, inherited_tokenizer
 from lmexp.launch.session import is_leader
-from lmexp.run.loading import evaluation_config, load_model
+from lmexp.run.loading import evaluation_config, load_model, with_weights
 from lmexp.run.opening import Origin, derived_origin
 from lmexp.run.own_code import runnable_config
 from lmexp.store import RunFolder
@@ -69,21 +69,25 @@ def open_run(path: AnyPath) -> RunResult:
         return RunResult.read(_folder(path))
 
 
-def evaluate(model: AnyPath, *overrides: str, step: int | None = None, config_dir: ConfigDirs = None) -> Metrics:
-    """Score a run, a Hugging Face folder or a hub model."""
+def evaluate(
+    model: AnyPath, *overrides: str, step: int | None = None, config_dir: ConfigDirs = None, weights: str = "model"
+) -> Metrics:
+    """Score a run, a Hugging Face folder or a hub model. `weights` may be "ema"."""
     with _call(overrides, config_dir, step) as dirs:
-        if metrics := launch.evaluate(evaluation_config(_expanded(model), overrides, step, dirs)):
+        if metrics := launch.evaluate(
+            evaluation_config(_expanded(model), with_weights(overrides, weights), step, dirs)
+        ):
             return metrics
-    raise UserError("The data has no validation split: set data.val_path, or name another eval.")
+    raise UserError("The data has no validation split with targets: set data.val_path, or name another eval.")
 
 
 def load(
-    model: AnyPath, *overrides: str, step: int | None = None, config_dir: ConfigDirs = None
+    model: AnyPath, *overrides: str, step: int | None = None, config_dir: ConfigDirs = None, weights: str = "model"
 ) -> tuple[LanguageModel, Tokenizer]:
     """A plain module in eval mode, whose call on input ids gives logits. It is on the CPU unless `hw` is given."""
     with _call(overrides, config_dir, step) as dirs:
         device = [] if "hw" in map(key_of, overrides) else ["hw=cpu"]
-        return load_model(_expanded(model), [*device, *overrides], step, dirs)
+        return load_model(_expanded(model), [*device, *with_weights(overrides, weights)], step, dirs)
 
 
 @contextmanager

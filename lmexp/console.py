@@ -5,6 +5,8 @@ import io
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -53,14 +55,20 @@ def outlive_the_reader() -> None:
             setattr(sys, name, io.TextIOWrapper(output, stream.encoding, stream.errors, line_buffering=by_line))
 
 
-def import_quietly(name: str) -> ModuleType:
-    """For torchao and what imports it: each rank would list the unrelated kernels that it cannot load."""
+@contextmanager
+def no_logged_warnings() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        return import_module(name)
+        yield
     finally:
         logging.disable(before)
+
+
+def import_quietly(name: str) -> ModuleType:
+    """For torchao and what imports it: each rank would list the unrelated kernels that it cannot load."""
+    with no_logged_warnings():
+        return import_module(name)
 
 
 def abbreviate(count: float) -> str:

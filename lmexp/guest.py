@@ -4,7 +4,7 @@ import importlib
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -41,6 +41,11 @@ def as_guest(config_dirs: Sequence[str] = ()) -> Iterator[None]:
         for number, handler in handlers.items():
             if handler is not None and signal.getsignal(number) != handler:
                 signal.signal(number, handler)
+
+
+def on_leaving(undo: Callable[[], None]) -> None:
+    for stack in _restoring:
+        stack.callback(undo)
 
 
 def keep_torch_settings() -> None:

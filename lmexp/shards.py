@@ -31,6 +31,12 @@ def local(tensor: Any) -> Tensor:
     return (tensor._local_tensor if is_distributed(tensor) else tensor).detach()
 
 
+def local_values(tensor: Any) -> Tensor:
+    """This rank's part as an ordinary fp32 tensor. It is no copy if it was one already."""
+    part = local(tensor)
+    return (part.dequantize() if isinstance(part, QuantizedTensor) else part).float()
+
+
 def mesh_of(tensor: Any) -> Any:
     """One fused or foreach kernel cannot span meshes."""
     return tensor.device_mesh if is_distributed(tensor) else None

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from lmexp.hardware.cpu import reset_allocator
 from tests.experiments import small_experiment
 from tests.harness import ROOT, Command
 
@@ -26,6 +27,13 @@ def fork_server():
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(ROOT)
         forkserver.ensure_running()
+
+
+@pytest.fixture(autouse=True)
+def plain_allocator():
+    """A test that trains in this process has glibc keep all that it frees."""
+    yield
+    reset_allocator()
 
 
 @pytest.fixture(scope="session")

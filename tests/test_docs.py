@@ -14,6 +14,7 @@ import pytest
 from tests.experiments import WORDS, read_result, write_documents
 from tests.harness import read_metrics
 from tests.loggers.conftest import wandb_server  # noqa: F401
+from tests.tuning.conftest import write_lines
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,19 +23,25 @@ BLOCK = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
 
 # A command in a block is run, unless it needs a launcher, a device or hub data: then it is planned, like those in text.
 PLANNED = re.compile(r"^(srun|torchrun|deepspeed) |\bhw=(cuda|gaudi)|\beval=\S*(hellaswag|arc_easy|piqa)")
-HUB_MODEL = re.compile(r"gpt2|SmolLM2")
+HUB_MODEL = re.compile(r"gpt2|SmolLM2|experiment=(lora|dpo)")
+
+SMALL_LADDER = ["model.layers=1", "data.seq_len=16", "eval.loss.limit=16", "--sizes", "3", "--budget", "4e10"]
 
 # What each command prints when it works. The others train, and are held to their results.
 PRINTS = {
     "--cfg": r"_target_: lmexp\.",
     "compare": r"\bbest\b",
     "data": "«.+»",
-    "eval": r"(loss|value)\W+\d+\.\d",
-    "export": "which plain transformers loads",
+    "diff": r"The curves part at step \d",
+    "eval": r"(loss|value|exact_match)\W+\d+\.\d",
+    "export": "which (plain transformers|peft) loads",
     "generate": r"\S",
-    "plan": "memory per device",
+    "ladder": r"About \d+ runs.*(FLOPs, if a rate takes \d tries, in \S+\s*\Z|Compute multipliers)",
+    "plan": "memory per device|layouts estimated to fit",
+    "replay": r"highest cross-entropy.*lmexp fork",
     "runs": r"finished\s+\d",
-    "verify": r"\A(?!.*skipped).*Every case that applies trains the same model",
+    "scaling": "Compute multipliers",
+    "verify": r"\A(?!.*skipped).*(Every case that applies trains the same model|its rates can transfer)",
 }
 
 
@@ -60,7 +67,11 @@ def sizes_for(words):
     """Overrides that make a new run small."""
     given = dict(word.split("=", 1) for word in words if "=" in word)
     sizes = ["train.batch_size=4", "data.seq_len=64", "eval.loss.limit=4", "run.sample_tokens=0"]
-    if given.get("model") != "hf":
+    if given.get("experiment") == "grpo_toy":
+        sizes.remove("data.seq_len=64")
+    if given.get("experiment") == "dpo":
+        sizes += ["data.seq_len=96"]
+    if given.get("model") != "hf" and given.get("experiment") not in ("lora", "dpo"):
         sizes += ["model.width=48", "model.layers=2"]
     if "seed" in given:
         sizes += ["seed=0"]
@@ -71,6 +82,10 @@ def sizes_for(words):
     return sizes
 
 
+def trains_a_ladder(words):
+    return subcommand_of(words) == "ladder" and "--dry-run" not in words
+
+
 def results_in(folder):
     return {(path.parent, path.stat().st_mtime_ns) for path in folder.rglob("result.json")}
 
@@ -78,9 +93,9 @@ def results_in(folder):
 def run(lmexp, words):
     assert words[0] == "lmexp", f"say how to test this: {shlex.join(words)}"
     name = subcommand_of(words)
-    is_new = name not in (*PRINTS, "resume", "fork", "reproduce") and "--config-dir" not in words
+    is_new = name not in (*PRINTS, "resume", "fork", "reproduce") and "model=shift" not in words
     before = results_in(lmexp.folder)
-    done = lmexp(*words[1:], *(sizes_for(words) if is_new else []))
+    done = lmexp(*words[1:], *(sizes_for(words) if is_new else SMALL_LADDER * trains_a_ladder(words)))
     if name in PRINTS:
         assert re.search(PRINTS[name], done.stdout, re.DOTALL), done.output
         assert done.stdout.strip() not in words, "it only echoed the prompt"
@@ -99,7 +114,7 @@ def plan(lmexp, words):
     if subcommand or flags:
         assert flags <= set(re.findall(r"-[\w-]+", lmexp(*subcommand, "--help").stdout)), shlex.join(words)
     if overrides := [re.sub(r"=([\w.]+),.*", r"=\1", word) for word in arguments if "=" in word]:
-        assert PRINTS["plan"] in lmexp("plan", *overrides).stdout
+        assert "memory per device" in lmexp("plan", *overrides).stdout
 
 
 def follow(lmexp, commands):
@@ -107,14 +122,23 @@ def follow(lmexp, commands):
         (plan if PLANNED.search(" ".join(words)) and subcommand_of(words) != "plan" else run)(lmexp, words)
 
 
+def write_files_of(page, folder):
+    for name, text in re.findall(r"`(mine/\S+)`\n\n```\w+\n(.*?)```", page.read_text(), re.DOTALL):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
 @pytest.fixture(autouse=True)
 def a_readers_machine(request, tmp_path, monkeypatch):
     """The files that the pages name, no GPU, and the hub only for the `full` tests."""
+    write_files_of(PAGES[0], tmp_path)
     for name in ("book.txt", "tinyshakespeare.txt"):
         (tmp_path / name).write_text(f"{' '.join(WORDS)}\n" * 50)
     write_documents(tmp_path / "corpus.jsonl", count=400)
     chats = ([{"role": "user", "content": a}, {"role": "assistant", "content": b}] for a in WORDS for b in WORDS)
     (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    write_lines(tmp_path / "pairs.jsonl", ({"instruction": word, "chosen": "yes", "rejected": "no"} for word in WORDS))
+    write_lines(tmp_path / "problems.jsonl", [{"question": "What is 2 + 2?", "answer": "#### 4"}])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     if not request.node.get_closest_marker("full"):
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -126,7 +150,7 @@ def readings():
         commands = commands_in_blocks(page)
         offline = list(itertools.takewhile(lambda words: not HUB_MODEL.search(" ".join(words)), commands))
         if offline:
-            yield pytest.param(offline, id=page.stem)
+            yield pytest.param(offline, id=page.stem, marks=[pytest.mark.full] * any(map(trains_a_ladder, offline)))
         if offline != commands:
             yield pytest.param(commands, id=f"{page.stem}_with_the_hub", marks=pytest.mark.full)
 
@@ -147,12 +171,10 @@ def test_the_python_page_runs_as_a_script(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_worked_example(lmexp):
-    for name, text in re.findall(r"`(mine/\S+)`\n\n```\w+\n(.*?)```", WORKED_EXAMPLE.read_text(), re.DOTALL):
-        (lmexp.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (lmexp.folder / name).write_text(text)
+def test_the_examples_of_extending(lmexp):
+    write_files_of(WORKED_EXAMPLE, lmexp.folder)
     follow(lmexp, commands_in_blocks(WORKED_EXAMPLE))
-    (folder,) = (lmexp.folder / "runs").iterdir()
+    (folder,) = (path for path, _ in results_in(lmexp.folder) if "surprise/nats" in read_result(path)["metrics"])
     losses = read_metrics(folder, "train/loss")
     assert losses[-1] < losses[0] / 2
     assert 0 < read_result(folder)["metrics"]["surprise/nats"] < 7 * losses[0] / 2

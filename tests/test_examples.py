@@ -19,6 +19,9 @@ JOBS = {
     "low_bit": 3,
     "optuna": 2,
     "slurm": 1,
+    "gated_attention": 2,
+    "dynamic_tanh": 2,
+    "poly_loss": 2,
 }
 
 pytestmark = pytest.mark.slow

@@ -6,6 +6,9 @@ replicate: 1 # copies of the sharded model
 stages: 1 # a count, or the blocks of each stage
 schedule: 1f1b # or gpipe
 tp: 1
+sequence_parallel: false # under tp, a rank holds a slice of the tokens between the branches
+cp: 1 # ranks that each hold a slice of every row
+ep: 1 # data-parallel ranks among which the experts are divided
 offload: false # keep shards and optimizer in host memory
 param_dtype: null # of the gathered weights: fp32, bf16 or fp16; null is the compute dtype
 reduce_dtype: null # of the summed gradients; null is the weights' dtype

@@ -14,9 +14,9 @@ from lmexp.errors import RunError, UserError, explain
 
 __all__ = ["main"]
 
-TRAINING_COMMANDS = ("train", "resume", "fork", "reproduce")
-LAUNCHING_COMMANDS = (*TRAINING_COMMANDS, "verify", "eval")
-COMMANDS = [*LAUNCHING_COMMANDS, "plan", "data", "generate", "export", "runs", "compare"]
+TRAINING_COMMANDS = ("train", "resume", "fork", "reproduce", "ladder")
+LAUNCHING_COMMANDS = (*TRAINING_COMMANDS, "verify", "eval", "replay")
+COMMANDS = [*LAUNCHING_COMMANDS, "plan", "data", "generate", "export", "runs", "compare", "diff", "scaling"]
 
 
 def main() -> None:

@@ -27,6 +27,10 @@ def add_overrides(command: argparse.ArgumentParser) -> None:
     )
 
 
+def add_weights(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--weights", choices=["model", "ema"], default="model", help="ema is a run's moving average")
+
+
 def add_json(command: argparse.ArgumentParser) -> None:
     command.add_argument("--json", action="store_true", help="print one JSON object")
 

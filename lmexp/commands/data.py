@@ -9,6 +9,8 @@ from lmexp.config.keys import flatten
 from lmexp.console import say, warn
 from lmexp.contracts import IGNORED, Dataset, Row, Tokenizer
 from lmexp.data.order import rows_of_step
+from lmexp.data.rows import text_ids
+from lmexp.data.schedules import BatchSizes
 from lmexp.errors import UserError
 from lmexp.run.inputs import resolve_data
 from lmexp.run.setup import resolve_setup
@@ -24,7 +26,7 @@ def main(argv: list[str]) -> None:
         raise UserError(f"--step counts from 1, and is {args.step}.")
     with stdout_reserved():
         config, dataset = resolve_data(resolve_setup(compose(args.overrides, args.config_dirs)).config)
-        rows = rows_of_step(dataset.train, args.step, config["train"]["batch_size"], config["seed"])
+        rows = rows_of_step(dataset.train, args.step, BatchSizes.of(config["train"]), config["seed"])
     for warning in dataset.warnings:
         warn(warning)
     if args.json:
@@ -56,8 +58,7 @@ def as_lists(row: Row) -> dict[str, list[int]]:
 
 def marked(row: Row, tokenizer: Tokenizer) -> str:
     """On one line: what a terminal would obey, such as a line end, is shown as its escape."""
-    inputs, targets = row.input_ids[: row.tokens].tolist(), row.targets[: row.tokens].tolist()
-    ids = inputs + [last for last in targets[-1:] if last != IGNORED]
+    ids, targets = text_ids(row), row.targets[: row.tokens].tolist()
     loss_mask = [False, *(target != IGNORED for target in targets)]
     text = ""
     for is_target, run in itertools.groupby(zip(ids, loss_mask, strict=False), key=lambda pair: pair[1]):

@@ -12,14 +12,17 @@ from lmexp.store import RunFolder
 from lmexp.store.checkpoint import list_checkpoints
 from lmexp.store.result import RunResult
 
-SAMPLE_LIMIT_BYTES = 200e6  # of the checkpoint; a larger model would keep the user waiting
+SAMPLE_LIMIT_BYTES = 200e6  # of the checkpoint, or of an adapter's base; a larger model would keep the user waiting
 
 
 def conclude(run: RunResult) -> None:
     if run.status == "diverged":
+        path = shlex.quote(str(run.path))
         raise RunError(
             f"The run diverged at step {run.step}: its gradients, weights or score were not finite. Lower "
-            f"optimizer.lr, afresh or from a checkpoint with: lmexp fork {shlex.quote(str(run.path))}"
+            f"optimizer.lr, afresh or from a checkpoint at which the loss was still falling: lmexp fork {path} "
+            "--step STEP optimizer.lr=RATE\n"
+            f"To see what happened: lmexp replay {path} --step {_first_bad_step(run)}"
         )
     if run.had_ended or not is_leader():
         return
@@ -31,9 +34,18 @@ def conclude(run: RunResult) -> None:
     folder = RunFolder(run.path)
     say(f"\nFinished {counted(run.step, 'step')}.  {format_scores(run.last_metrics)}".rstrip())
     if skipped := run.last_metrics.get("train/skipped_steps"):
-        warn(f"Skipped {counted(round(skipped), 'update')} whose gradients were not finite.")
+        on_purpose = any(folder.config["train"][key] for key in ("skip_spikes", "skip_steps"))
+        warn(f"Skipped {counted(round(skipped), 'update')}{'' if on_purpose else ' whose gradients were not finite'}.")
     _show_sample(folder)
     say("\nNext:" + "".join(f"\n  lmexp {command}" for command in _next_commands(folder, run.step)))
+
+
+def _first_bad_step(run: RunResult) -> int:
+    """A run ends only after several steps in a row whose gradients are not finite."""
+    folder = RunFolder(run.path)
+    if run.metrics and run.metrics[-1].get("train/grad_norm") is None:
+        return max(folder.provenance["step"], run.step - folder.config["train"]["max_skipped_steps"]) + 1
+    return run.step
 
 
 def _next_commands(folder: RunFolder, steps: int) -> list[str]:
@@ -41,7 +53,8 @@ def _next_commands(folder: RunFolder, steps: int) -> list[str]:
     nearby = folder.path.is_relative_to(Path.cwd())
     path = shlex.quote(str(folder.path.relative_to(Path.cwd()) if nearby else folder.path))
     data = folder.config["data"]["_target_"]
-    generate = f'generate {path} --prompt "..."' + (" --chat" if data == "lmexp.data.Chat" else "")
+    is_chat = data == "lmexp.data.Chat" or folder.config["data"].get("chat")
+    generate = f'generate {path} --prompt "..."' + (" --chat" if is_chat else "")
     if data == "lmexp.data.Stdlib":
         return [generate, f"reproduce {path}", "data=text data.path=YOUR_FILE", "-m optimizer.lr=0.01,0.02 seed=0,1"]
     return [generate, f"export {path} NEW_FOLDER", f"fork {path} train.steps={2 * steps}"]
@@ -52,7 +65,8 @@ def _show_sample(folder: RunFolder) -> None:
 
     config = folder.config
     latest = list_checkpoints(folder.checkpoints_path)[-1].path
-    if not config["run"]["sample_tokens"] or sum(f.stat().st_size for f in latest.iterdir()) > SAMPLE_LIMIT_BYTES:
+    size = max(sum(file.stat().st_size for file in latest.iterdir()), 4 * folder.provenance["parameters"]["total"])
+    if not config["run"]["sample_tokens"] or size > SAMPLE_LIMIT_BYTES:
         return
     try:
         model, tokenizer = load_model(str(folder.path), ["hw=cpu"])
@@ -61,4 +75,5 @@ def _show_sample(folder: RunFolder) -> None:
     except (UserError, RunError) as error:
         warn(f"No sample: {error}")
         return
-    say("\nSample:\n" + textwrap.indent(printable(text).strip("\n"), "  | ", lambda line: True))
+    if text.strip():
+        say("\nSample:\n" + textwrap.indent(printable(text).strip("\n"), "  | ", lambda line: True))

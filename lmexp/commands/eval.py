@@ -1,7 +1,7 @@
 """Score a run, a Hugging Face folder or a hub model."""
 
 from lmexp import api
-from lmexp.commands.common import add_json, add_overrides, parser, print_json, stdout_reserved
+from lmexp.commands.common import add_json, add_overrides, add_weights, parser, print_json, stdout_reserved
 from lmexp.console import say
 from lmexp.launch.session import is_leader
 
@@ -11,11 +11,14 @@ def main(argv: list[str]) -> None:
     command.add_argument("model", metavar="MODEL")
     add_overrides(command)
     command.add_argument("--step", type=int, help="of the run's checkpoint; the latest by default")
+    add_weights(command)
     add_json(command)
     args = command.parse_args(argv)
 
     with stdout_reserved():
-        metrics = api.evaluate(args.model, *args.overrides, step=args.step, config_dir=args.config_dirs)
+        metrics = api.evaluate(
+            args.model, *args.overrides, step=args.step, config_dir=args.config_dirs, weights=args.weights
+        )
     if is_leader() and args.json:
         print_json(metrics)
     elif is_leader():

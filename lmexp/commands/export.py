@@ -1,18 +1,20 @@
 """Write a run's model as a Hugging Face folder: safetensors, config and tokenizer."""
 
 import copy
+import re
 import shlex
 from pathlib import Path
 
-from lmexp.commands.common import add_json, add_overrides, parser, print_json, stdout_reserved
+from lmexp.commands.common import add_json, add_overrides, add_weights, parser, print_json, stdout_reserved
 from lmexp.console import say
 from lmexp.errors import UserError
-from lmexp.run.companions import companions_of
 from lmexp.run.evaluation import Evaluation
-from lmexp.run.exports import CODE, write_own_model
+from lmexp.run.exports import CODE
 from lmexp.run.loading import model_config
 from lmexp.run.own_code import trained_code
-from lmexp.store import RunFolder, find_checkpoint
+from lmexp.run.writing import write_adapter, write_model
+from lmexp.store import Checkpoint, RunFolder, find_checkpoint
+from lmexp.store.checkpoint import list_checkpoints
 
 
 def main(argv: list[str]) -> None:
@@ -20,7 +22,10 @@ def main(argv: list[str]) -> None:
     command.add_argument("run", metavar="RUN")
     command.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
     command.add_argument("--step", type=int, help="of the run's checkpoint; the latest by default")
+    command.add_argument("--average", help="the mean of checkpoints: the last so many, steps such as 100,200, or all")
     command.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default as trained")
+    command.add_argument("--adapter", action="store_true", help="write the adapter alone, in peft's format")
+    add_weights(command)
     add_json(command)
     add_overrides(command)
     args = command.parse_args(argv)
@@ -29,30 +34,45 @@ def main(argv: list[str]) -> None:
         raise UserError(f"{args.run} is not a run folder: give the folder that training wrote.")
     with stdout_reserved():
         folder = RunFolder(checkpoint.run_path)
+        sources = checkpoints_to_average(folder, args.average, checkpoint) if args.average else [checkpoint]
         config_dirs = args.config_dirs or trained_code(folder, checkpoint.step)
         config = model_config(str(checkpoint.path), ["eval=none", "hw=cpu", *args.overrides], None, config_dirs)
+        if args.adapter and (args.average or not config["adapter"]):
+            raise UserError("--adapter takes one checkpoint of a run that was trained with adapter=lora.")
         run = Evaluation(copy.deepcopy(config))
         import torch
 
-        from lmexp.models import export_model
+        from lmexp.run.sources import open_checkpoint
 
-        weights, note = checkpoint.tensors.under("model/"), None
-        if run.quantize:
-            plain_weights, note = run.quantize.export(run.model, weights)
-            if plain_weights is not None:
-                run, weights = Evaluation(config | {"quantize": None}), plain_weights
-        dtype = args.dtype and getattr(torch, args.dtype)
-        companions = companions_of(run, folder)
-        exported = export_model(run.model, weights, run.tokenizer, args.out.expanduser(), dtype, companions)
-        if not exported.self_contained:
-            write_own_model(run, weights, args.out.expanduser())
+        opened = [open_checkpoint(run, each, args.weights) for each in sources]
+        dtype, out = args.dtype and getattr(torch, args.dtype), args.out.expanduser()
+        if args.adapter:
+            exported, note = {"architecture": None, "self_contained": False}, write_adapter(run, opened[0], out, dtype)
+            how = "as an adapter, which peft loads."
+        else:
+            whole, note = write_model(run, opened, folder, out, dtype)
+            exported, how = whole._asdict(), how_to_load(args.out, *whole)
+    steps = [each.step for each in sources]
     if args.json:
-        print_json({"path": str(args.out), "step": checkpoint.step, "note": note} | exported._asdict())
+        print_json({"path": str(args.out), "step": steps[-1], "steps": steps, "note": note} | exported)
         return
-    how = how_to_load(args.out, *exported)
-    say(f"Wrote step {checkpoint.step} to {args.out} {how}")
+    what = f"the mean of steps {', '.join(map(str, steps))}" if len(steps) > 1 else f"step {steps[0]}"
+    say(f"Wrote {what}{' of the moving average' * (args.weights == 'ema')} to {args.out} {how}")
     if note:
         say(note)
+
+
+def checkpoints_to_average(folder: RunFolder, wanted: str, last: Checkpoint) -> list[Checkpoint]:
+    kept = [each.step for each in list_checkpoints(folder.checkpoints_path) if each.step <= last.step]
+    if not re.fullmatch(r"all|\d+(, ?\d+)*", wanted):
+        raise UserError(f"--average {wanted} is not understood: give a count, steps such as 100,200, or all.")
+    numbers = [len(kept)] if wanted == "all" else [int(each) for each in wanted.split(",")]
+    if len(numbers) == 1 and not 2 <= numbers[0] <= len(kept):
+        raise UserError(
+            f"--average {wanted} needs two checkpoints or more, and no more than the run has kept, at steps {kept}. "
+            "checkpoint.keep and checkpoint.keep_every keep more in training."
+        )
+    return [folder.checkpoint(step) for step in (kept[-numbers[0] :] if len(numbers) == 1 else sorted(set(numbers)))]
 
 
 def how_to_load(folder: Path, architecture: str | None, self_contained: bool) -> str:

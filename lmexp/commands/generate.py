@@ -1,26 +1,34 @@
 """Sample text from a run, a Hugging Face folder or a hub model."""
 
+import argparse
 import sys
+from typing import Any
 
-from lmexp.commands.common import add_json, add_overrides, parser, print_json, stdout_reserved
+from lmexp.commands.common import add_json, add_overrides, add_weights, parser, print_json, stdout_reserved
 from lmexp.console import printable, say
-from lmexp.contracts import Tokenizer
-from lmexp.data import chat_prompt
+from lmexp.contracts import Sampling
+from lmexp.data import Record, read_records
+from lmexp.data.chat.conversations import read_prompt
+from lmexp.data.prompts import PromptEncoder
 from lmexp.errors import UserError
-from lmexp.run.loading import load_model
+from lmexp.run.loading import load_model, with_weights
 
 
 def main(argv: list[str]) -> None:
     command = parser("generate", __doc__)
     command.add_argument("model", metavar="MODEL")
-    command.add_argument("--prompt", default="", help="the text to continue; by default a new document")
+    command.add_argument("--prompt", help="the text to continue; by default a new document")
+    command.add_argument("--prompts", metavar="FILE", help="records, each with a `prompt` of text or messages")
     command.add_argument("--chat", action="store_true", help="reply to the prompt, under the chat template")
     command.add_argument("--system", help="a system message; implies --chat")
     command.add_argument("--max-tokens", type=int, default=200, help="default: %(default)s")
     command.add_argument("--temperature", type=float, default=0.8, help="0 is greedy; default: %(default)s")
     command.add_argument("--top-k", type=int, default=50, help="0 is every token; default: %(default)s")
+    command.add_argument("--top-p", type=float, default=1.0, help="default: %(default)s")
+    command.add_argument("--stop", action="append", default=[], help="end the text before this; may repeat")
     command.add_argument("--seed", type=int, default=0)
     command.add_argument("--step", type=int, help="of the run's checkpoint; the latest by default")
+    add_weights(command)
     add_json(command)
     add_overrides(command)
     args = command.parse_args(argv)
@@ -28,26 +36,43 @@ def main(argv: list[str]) -> None:
     for key, value in sampling.items():
         if not 0 <= value <= sys.maxsize:
             raise UserError(f"--{key.replace('_', '-')} must be between 0 and 2^63, and is {value}.")
-    if any("\ud800" <= character <= "\udfff" for character in args.prompt + (args.system or "")):
-        raise UserError("The prompt is not UTF-8 text: convert it, or check the terminal's encoding.")
-    chat = args.chat or args.system is not None
+    sampling = vars(Sampling(**sampling, top_p=args.top_p, stop=args.stop))
+    chat, records = args.chat or args.system is not None, _records(args)
     with stdout_reserved():
-        model, tokenizer = load_model(args.model, args.overrides, args.step, args.config_dirs)
-        from lmexp.models import generate_text  # torch loads only after the hardware has set its environment
+        model, tokenizer = load_model(
+            args.model, with_weights(args.overrides, args.weights), args.step, args.config_dirs
+        )
+        from lmexp.models import generate_texts  # torch loads only after the hardware has set its environment
 
-        ids = chat_ids(tokenizer, args.prompt, args.system) if chat else text_ids(tokenizer, args.prompt)
-        text = generate_text(model, tokenizer, ids, **sampling)
+        encoder = PromptEncoder(tokenizer)
+        ids = [encoder.of_record(record, chat=chat, system=args.system) for record in records]
+        texts = generate_texts(model, tokenizer, ids, **sampling)
+    results = [{"prompt": record.get("prompt"), "text": text} for record, text in zip(records, texts, strict=True)]
     if args.json:
-        print_json({"prompt": args.prompt, "text": text})
+        print_json({"results": results} if args.prompts else results[0])
+    elif args.prompts:
+        say("\n\n".join(f"[{number}] {_shown(each, chat)}" for number, each in enumerate(results, 1)))
     else:
-        say(printable(text if chat else args.prompt + text))
+        say(_shown(results[0], chat))
 
 
-def text_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    start = [] if tokenizer.start_id is None else [tokenizer.start_id]
-    return start + tokenizer.encode([prompt])[0].tolist()
+def _records(args: argparse.Namespace) -> list[Record]:
+    """Checked before the model is loaded."""
+    if any(
+        "\ud800" <= character <= "\udfff" for character in "".join([args.prompt or "", args.system or "", *args.stop])
+    ):
+        raise UserError("The prompt is not UTF-8 text: convert it, or check the terminal's encoding.")
+    if args.prompts is None:
+        return [Record("--prompt", {"prompt": args.prompt or ""})]
+    if args.prompt is not None:
+        raise UserError("Give --prompt or --prompts, and not both.")
+    if not (records := list(read_records(args.prompts, key="--prompts"))):
+        raise UserError(f'{args.prompts} holds no prompts: write a line such as {{"prompt": "Hello"}} for each.')
+    for record in records:
+        read_prompt(record, "prompt")
+    return records
 
 
-def chat_ids(tokenizer: Tokenizer, prompt: str, system: str | None) -> list[int]:
-    turns = {"system": system, "user": prompt}
-    return chat_prompt(tokenizer, [{"role": role, "content": text} for role, text in turns.items() if text is not None])
+def _shown(result: dict[str, Any], chat: bool) -> str:
+    continues = isinstance(result["prompt"], str) and not chat
+    return printable((result["prompt"] if continues else "") + result["text"])

@@ -13,10 +13,11 @@ from lmexp.contracts import Dataset
 from lmexp.errors import UserError
 from lmexp.run import Run
 from lmexp.run.inputs import unread_dataset
-from lmexp.run.start import Start, find_start
-from lmexp.run.summary import describe_dims, describe_passes
+from lmexp.run.start import Start, find_start, notes_on_dropped_values
+from lmexp.run.summary import describe_dims, describe_passes, short_name
 
 HUB_NAME = re.compile(r"[\w-]+/[\w-]+")
+LAYOUTS_SHOWN = 10
 
 
 class UnreadRun(Run):
@@ -33,17 +34,21 @@ class UnreadRun(Run):
 def main(argv: list[str]) -> None:
     command = parser("plan", __doc__)
     command.add_argument("--download", action="store_true", help="fetch hub data, and a preset's tokenizer")
+    command.add_argument("--fit", action="store_true", help="list the layouts that fit hw.devices of hw.memory_gb")
     add_json(command)
     add_overrides(command)
     args = command.parse_args(argv)
     config = compose(args.overrides, args.config_dirs)
     run = Run(config) if args.download else run_without_downloads(config)
+    if args.fit:
+        return show_layouts(run, args.json)
     from lmexp.run.memory import memory_advice
+    from lmexp.run.notes import notes_on
     from lmexp.run.sizing import size
 
     start = check(run, args.download)
     report = size(run, start)
-    for note in start.notes if start else ():
+    for note in (*(start.notes if start else notes_on_dropped_values(run)), *notes_on(run)):
         warn(note)
     if report["fits"] is False:
         warn(
@@ -53,6 +58,32 @@ def main(argv: list[str]) -> None:
         print_json(report)
     else:
         say(describe(run, report))
+
+
+def show_layouts(run: Run, as_json: bool) -> None:
+    from rich.filesize import decimal
+
+    from lmexp.run.fitting import TOO_LARGE, fitting_layouts
+
+    found, reasons = fitting_layouts(run)
+    kind = f"{run.hardware.device_type} device"
+    devices = f"{counted(run.processes, kind)} of {(run.device_memory_bytes or 0) / 1e9:.3g} GB"
+    devices += (
+        f", for steps of {run.global_batch_size} x {run.seq_len:,} tokens with {short_name(run.config['optimizer'])}"
+    )
+    if not found:
+        advice = "Use more devices, shorter rows, an adapter, or parallel=fsdp parallel.offload=true."
+        others = [reason for reason, _ in reasons.most_common() if reason != TOO_LARGE][:1]
+        raise UserError(
+            f"No layout is estimated to fit on {devices}. {advice * (TOO_LARGE in reasons)}"
+            + "".join(f"\nSome are ruled out by this: {reason}" for reason in others)
+        )
+    if as_json:
+        return print_json({"layouts": [fit._asdict() for fit in found]})
+    say(f"{counted(len(found), 'layout')} estimated to fit on {devices}. The quickest, by shapes alone:")
+    say(f"{'time':>5} {'memory':>9} {'sent':>9}  overrides")
+    for overrides, memory, sent, time in found[:LAYOUTS_SHOWN]:
+        say(f"{time:5.2f} {decimal(memory):>9} {decimal(sent):>9}  {' '.join(overrides)}")
 
 
 def run_without_downloads(config: Config) -> Run:
@@ -102,6 +133,7 @@ def describe(run: Run, report: dict[str, Any]) -> str:
     passes = f", {describe_passes(report['passes'])} over the data" if report["passes"] else ""
     lines = {
         "parameters": f"{report['parameters']:,}",
+        "FLOPs per token": abbreviate(report["flops_per_token"]),
         "tokens per step": f"{report['tokens_per_step']:,}",
         "length": f"{counted(report['steps'], 'step')}, {abbreviate(report['tokens'])} tokens{passes}",
         "layout": f"{describe_dims(run.dims, run.hardware.device_type)}; {run.config['precision']}"
@@ -112,4 +144,22 @@ def describe(run: Run, report: dict[str, Any]) -> str:
         "checkpoint": decimal(report["checkpoint_bytes"]),
         "sent per step": f"{decimal(report['bytes_sent_per_step'])} by each rank",
     }
-    return "\n".join(f"{name:<18} {text}" for name, text in lines.items())
+    first, *others = lines.items()
+    return "\n".join(f"{name:<18} {text}" for name, text in (first, *_group_lines(report), *others))
+
+
+def _group_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
+    *groups, rest = report["param_groups"]
+    frozen = report["parameters"] - report["trainable_parameters"]
+    lines = []
+    for group in groups:
+        settings = "".join(
+            f", {key} {group[key]:g}" for key in ("lr_scale", "weight_decay") if group.get(key) is not None
+        )
+        lines.append(("  group", f"{group['parameters']:,} in {group['match']}{settings}"))
+    if groups or frozen:
+        lines.append(("  other, trained" if groups else "  trained", f"{rest['parameters']:,}"))
+    if frozen:
+        patterns = "; ".join(f"{each['parameters']:,} in {each['match']}" for each in report["frozen"])
+        lines.append(("  frozen", f"{frozen:,}" + f" ({patterns})" * bool(patterns)))
+    return lines

@@ -5,15 +5,13 @@ from importlib.metadata import version
 
 from lmexp import launch
 from lmexp.commands import COMMANDS
-from lmexp.commands.ending import conclude
-from lmexp.config.composition import Composer, choices_of, explained, suggestion
+from lmexp.config.composition import Composer, Config, choices_of, explained, suggestion
 from lmexp.config.hydra_compat import RunMode, get_args_parser, isolated
 from lmexp.config.keys import key_of
 from lmexp.config.overrides import with_quotes
+from lmexp.config.schema import check_plain_keys
 from lmexp.errors import UserError
 from lmexp.launch.session import is_leader
-from lmexp.run.opening import Origin
-from lmexp.store.result import RunResult
 
 
 def main(argv: list[str]) -> None:
@@ -31,8 +29,11 @@ def main(argv: list[str]) -> None:
         raise UserError("lmexp's own configs cannot be replaced: add your folder to them with --config-dir.")
     composer = Composer(args.config_dirs, args.config_name or "config", quiet=not is_leader())
     args.overrides = with_quotes(args.overrides)
-    composed = composer.with_hydra(args.overrides, sweep=args.multirun or args.help)
-    if args.help or args.hydra_help or args.cfg or args.info:
+    if args.help:
+        with explained():
+            return composer.show(args)
+    composed = composer.with_hydra(args.overrides, sweep=args.multirun)
+    if args.hydra_help or args.cfg or args.info:
         with explained():
             composer.show(args)
     elif args.multirun or composed.hydra.mode == RunMode.MULTIRUN:
@@ -41,5 +42,13 @@ def main(argv: list[str]) -> None:
         with isolated(composed), explained():
             sweep(args.overrides, composer, composed)
     else:
-        origin = Origin(args.overrides, choices_of(composed.hydra))
-        conclude(RunResult.of(launch.train(composer.resolve(composed), origin)))
+        check_plain_keys(config := composer.resolve(composed))  # before the slow imports
+        _train(config, args.overrides, choices_of(composed.hydra))
+
+
+def _train(config: Config, overrides: list[str], choices: Config) -> None:
+    from lmexp.commands.ending import conclude
+    from lmexp.run.opening import Origin
+    from lmexp.store.result import RunResult
+
+    conclude(RunResult.of(launch.train(config, Origin(overrides, choices))))

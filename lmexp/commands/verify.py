@@ -24,6 +24,7 @@ from lmexp.launch.verification import (
     check,
     device_cases,
     layout_cases,
+    leaks_of,
     on_devices_of,
     train_reference,
 )
@@ -32,6 +33,7 @@ from lmexp.run.shrinking import STEPS, shrink
 from lmexp.store.lock import writer_lock, writer_of
 
 DEVICE_ONLY = ["precision", "compile"]
+TRANSFER = "transfer"
 
 
 class Plan(NamedTuple):
@@ -44,6 +46,8 @@ class Plan(NamedTuple):
 def main(argv: list[str]) -> None:
     args = _parse(argv)
     config = compose(args.overrides, args.config_dirs)
+    if args.only == [TRANSFER]:
+        return _verify_transfer(config, args.json) if is_leader() else None
     with session(config["hw"]):
         if args.on_device:
             real = local_setup(config)
@@ -61,16 +65,39 @@ def main(argv: list[str]) -> None:
         with _scratch_folder(config, args.on_device, launchers) as scratch:
             with _silenced():
                 reference = launchers.on_leader(lambda: train_reference(plan.reference, scratch / "reference"))
+                leaks = launchers.on_leader(lambda: leaks_of(reference))
             for name in dict.fromkeys(args.only or plan.cases):
                 with _silenced():
                     reports[name] = check(plan.tested, plan.cases[name], scratch / name, reference, launchers)
                 show(f"{name:<22}{_describe(plan.cases[name], reports[name])}")
-    problem = _problem(reports)
+    problem = _problem(reports, leaks)
     if args.json and launchers.leads:
-        print_json({"ok": not problem, "tolerances": TOLERANCES, "cases": reports, "notes": plan.notes})
+        print_json({"ok": not problem, "tolerances": TOLERANCES, "cases": reports, "leaks": leaks, "notes": plan.notes})
     if problem:
         raise problem
-    show("Every case that applies trains the same model.")
+    show("Every case that applies trains the same model, and no token sees one that it should not.")
+
+
+def _verify_transfer(config: Config, as_json: bool) -> None:
+    shrunk, notes = shrink(config)
+    from lmexp.run import coordinate_check
+
+    with _silenced():
+        report = coordinate_check.check_transfer(shrunk)
+    if as_json:
+        print_json({"ok": report["status"] == "ok", "cases": {TRANSFER: report}, "notes": notes})
+    elif changes := report.get("changes"):
+        say("\n".join([*notes, f"RMS change of the last block's output after {coordinate_check.STEPS} steps:"]))
+        say(f"{'width x layers':<18}" + "".join(f"{size:>11}" for size in [*changes["plain"], "spread"]))
+        rows = {"as configured": ("configured", "spread"), "without the rule": ("plain", "plain_spread")}
+        for label, (name, spread) in rows.items():
+            say(f"{label:<18}" + "".join(f"{value:>11.3g}" for value in [*changes[name].values(), report[spread]]))
+    if report["status"] != "ok":
+        verdict = {"mismatch": (RunError, "Rates do not transfer."), "skipped": (UserError, "Nothing was verified.")}
+        error, text = verdict[report["status"]]
+        raise error(f"{text} {report['reason']}")
+    if not as_json:
+        say("A step changes this model alike at each size, so its rates can transfer.")
 
 
 def _plan_on_device(config: Config, real: Setup, info: RankInfo) -> Plan:
@@ -83,19 +110,31 @@ def _plan_on_device(config: Config, real: Setup, info: RankInfo) -> Plan:
 def _parse(argv: list[str]) -> argparse.Namespace:
     command = parser("verify", __doc__)
     command.add_argument("--on-device", action="store_true", help="use the devices and nodes of the real run")
-    names = [*layout_cases(), *DEVICE_ONLY]
+    names = [*layout_cases(), *DEVICE_ONLY, TRANSFER]
     command.add_argument("--only", action="append", choices=names, help="run just this case; may repeat")
     add_json(command)
     add_overrides(command)
     args = command.parse_args(argv)
     if not args.on_device and (named := [name for name in args.only or [] if name in DEVICE_ONLY]):
         raise UserError(f"--only {named[0]} needs --on-device.")
+    if TRANSFER in (args.only or []) and (args.only != [TRANSFER] or args.on_device):
+        raise UserError("--only transfer compares sizes on the CPU, and not layouts: run it on its own.")
     return args
 
 
-def _problem(reports: dict[str, Report]) -> Exception | None:
+def _problem(reports: dict[str, Report], leaks: list[str]) -> Exception | None:
+    faults = []
+    if leaks:
+        from lmexp.models.leaks import ADVICE
+
+        faults.append(
+            f"The model leaks: a token's logits change with {' and with '.join(leaks)}, so its loss would be wrong. "
+            + ADVICE
+        )
     if failed := [name for name, report in reports.items() if report["status"] in ("mismatch", "failed")]:
-        return RunError(f"These cases do not train the same model as one process: {', '.join(failed)}.")
+        faults.append(f"These cases do not train the same model as one process: {', '.join(failed)}.")
+    if faults:
+        return RunError("\n".join(faults))
     if all(report["status"] == "skipped" for report in reports.values()):
         return UserError("Nothing was verified, since every case was skipped: see the reasons, or name other cases.")
     return None

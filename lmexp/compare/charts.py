@@ -38,18 +38,18 @@ def curve_charts(comparison: Comparison) -> Iterator[tuple[str, bytes]]:
     """The metric, and the training loss, against tokens."""
     for metric in dict.fromkeys([comparison.metric, "train/loss"]):
         with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-            axes = _axes("tokens", metric)
+            axes = new_axes("tokens", metric)
             _draw_curves(axes, comparison.groups, metric)
-            yield f"{show(metric)} against tokens", _svg(axes)
+            yield f"{show(metric)} against tokens", as_svg(axes)
 
 
 def setting_charts(comparison: Comparison) -> Iterator[tuple[str, bytes]]:
     """The metric against each setting that differs."""
     for key in comparison.keys:
         with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-            axes = _axes(key, comparison.metric)
+            axes = new_axes(key, comparison.metric)
             _draw_setting(axes, [group for group in comparison.groups if key in group.settings], key)
-            yield f"{show(comparison.metric)} against {show(key)}", _svg(axes)
+            yield f"{show(comparison.metric)} against {show(key)}", as_svg(axes)
 
 
 def mean_curve(trials: list[Trial], metric: str) -> np.ndarray:
@@ -69,9 +69,9 @@ def mean_curve(trials: list[Trial], metric: str) -> np.ndarray:
 def _draw_curves(axes: Axes, groups: list[Group], metric: str) -> None:
     late_values = []
     for rank, group in enumerate(groups):
-        style: dict[str, Any] = {"color": _colour(rank), "zorder": 3 - rank / len(groups)}
+        style: dict[str, Any] = {"color": colour_of(rank), "zorder": 3 - rank / len(groups)}
         tokens, mean, least, greatest = mean_curve([trial for trial in group.trials if trial.finished], metric)
-        name = _legend(f"{rank + 1}. {label(group.settings)}") if rank < COLOURS else None
+        name = legend_text(f"{rank + 1}. {label(group.settings)}") if rank < COLOURS else None
         axes.plot(tokens, mean, marker="o" if len(tokens) < 20 else "", markersize=4, label=name, **style)
         axes.fill_between(tokens, least, greatest, alpha=0.2, linewidth=0, **style)
         late = tokens >= 0.1 * tokens.max(initial=0)
@@ -103,11 +103,11 @@ def _draw_setting(axes: Axes, groups: list[Group], key: str) -> None:
             lines[label(others)].append((places[show(group.settings[key])], group))
     for rank, (name, points) in enumerate(lines.items()):
         points.sort(key=lambda point: point[0])
-        name = _legend(name) if len(lines) > 1 and rank < COLOURS else ""
+        name = legend_text(name) if len(lines) > 1 and rank < COLOURS else ""
         means = [(place, group.mean) for place, group in points]
-        axes.plot(*np.array(means).T, "o-" if numeric else "o--", color=_colour(rank), label=name)
+        axes.plot(*np.array(means).T, "o-" if numeric else "o--", color=colour_of(rank), label=name)
         seeds = [(place, value) for place, group in points for value in group.by_seed.values()]
-        axes.plot(*np.array(seeds).T, ".", color=_colour(rank), alpha=0.4)
+        axes.plot(*np.array(seeds).T, ".", color=colour_of(rank), alpha=0.4)
 
     # A value whose runs all failed keeps its tick. A random search has too many values to name each.
     ticks = sorted(places.items(), key=lambda tick: tick[1])[:: math.ceil(len(places) / MOST_TICKS) if numeric else 1]
@@ -116,19 +116,19 @@ def _draw_setting(axes: Axes, groups: list[Group], key: str) -> None:
     axes.minorticks_off()
 
 
-def _colour(rank: int) -> str:
+def colour_of(rank: int) -> str:
     return f"C{rank}" if rank < COLOURS else "0.8"
 
 
-def _legend(text: str) -> str:
+def legend_text(text: str) -> str:
     return textwrap.fill(f" {text}", 45)  # matplotlib hides a label that starts with an underscore
 
 
-def _axes(x: str, y: str) -> Axes:
+def new_axes(x: str, y: str) -> Axes:
     return Figure(figsize=(6.4, 3.6)).add_subplot(xlabel=show(x), ylabel=show(y))
 
 
-def _svg(axes: Axes) -> bytes:
+def as_svg(axes: Axes) -> bytes:
     if axes.get_legend_handles_labels()[1]:
         axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
     buffer = io.BytesIO()

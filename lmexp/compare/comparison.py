@@ -13,7 +13,10 @@ from lmexp.compare.trials import Trial, find_trials
 from lmexp.compare.versions import split_by_versions
 from lmexp.errors import UserError
 
-HIGHER_IS_BETTER = re.compile(r"(^|[/_])(acc|acc_norm|accuracy|f1|exact_match|per_second|mfu)$")
+HIGHER_IS_BETTER = re.compile(
+    r"(^|[/_])(acc|acc_norm|accuracy|accuracies|f1|mcc|bleu|exact_match(_flexible)?|reward|margins?|per_second|mfu)(/[^/]+)?$"
+    r"|(^|/)rewards/mean$"
+)
 
 
 @dataclass(frozen=True)

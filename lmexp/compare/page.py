@@ -2,6 +2,7 @@
 
 import base64
 from pathlib import Path
+from typing import Any
 
 from lmexp.compare import table
 from lmexp.compare.comparison import Comparison
@@ -9,13 +10,11 @@ from lmexp.errors import UserError
 
 
 def write_page(comparison: Comparison, path: Path) -> None:
-    import jinja2
-
     from lmexp.compare import charts
 
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("lmexp.compare", "."), autoescape=True)
-    templates.filters["base64"] = lambda content: base64.b64encode(content).decode()
-    page = templates.get_template("page.html.jinja").render(
+    render_page(
+        "compare",
+        path,
         title=table.title(comparison),
         ranking=table.ranking(comparison),
         notes=table.notes(comparison),
@@ -24,6 +23,15 @@ def write_page(comparison: Comparison, path: Path) -> None:
         settings=list(charts.setting_charts(comparison)),
         runs=table.runs(comparison.trials, comparison.metric),
     )
+
+
+def render_page(package: str, path: Path, **values: Any) -> None:
+    """From the template in one of lmexp's packages."""
+    import jinja2
+
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("lmexp", "."), autoescape=True)
+    templates.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    page = templates.get_template(f"{package}/page.html.jinja").render(**values)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(page, encoding="utf-8")

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from lmexp.compare.trials import Trial
+from lmexp.config.composition import PART_GROUPS
 from lmexp.config.keys import flatten, is_layout, key_of
 
 Settings = dict[str, Any]
@@ -64,6 +65,8 @@ def label(settings: Settings) -> str:
 def _options(trials: list[Trial]) -> list[Settings]:
     """Each trial's option in the config groups that all of them record."""
     recorded = [trial.provenance.get("choices") or {} for trial in trials]
+    unchosen = {group: None for choices in recorded for group in choices if group in PART_GROUPS}  # so built in
+    recorded = [unchosen | choices for choices in recorded]
     shared = [group for group in recorded[0] if all(group in choices for choices in recorded)]
     return [_select(choices, shared) for choices in recorded]
 
@@ -101,4 +104,4 @@ def _select(row: Settings, keys: list[str]) -> Settings:
 
 
 def _is_under(key: str, nodes: Iterable[str]) -> bool:
-    return any(key == node or key.startswith(f"{node}.") for node in nodes)
+    return any(f"{key}.".startswith(f"{node.replace('/', '.')}.") for node in nodes)

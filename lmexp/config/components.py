@@ -4,11 +4,12 @@ import importlib
 import inspect
 from collections.abc import Callable, Collection
 from functools import cache, partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from lmexp.config.composition import Config, suggestion
+from lmexp.config.composition import Config, is_group, suggestion
+from lmexp.contracts import Offers
 from lmexp.errors import UserError
 from lmexp.store.secrets import is_hidden
 
@@ -44,7 +45,9 @@ def check_node(key: str, node: Any, injected: Collection[str] = (), reserved: Co
     own = {name: parameter for name, parameter in parameters.items() if name not in injected}
     checked = {}
     for name, value in node.items():
-        if name in MARKS or name in reserved or (takes_any and name not in own):
+        if offers := _offers(target, name):
+            checked[name] = _check_factory(f"{key}.{name}", value, *offers)
+        elif name in MARKS or name in reserved or (takes_any and name not in own):
             checked[name] = value
         elif name in own:
             checked[name] = _plain(_check_value(f"{key}.{name}", value, own[name].annotation))
@@ -69,7 +72,9 @@ def build(node: Config, key: str = "", **offered: Any) -> Any:
     for name, value in node.items():
         if is_hidden(name, value):
             _ask_again(f"{key}.{name}", value)
-        if name not in MARKS:
+        if is_component(value) and _offers(target, name):
+            arguments[name] = build(value | {"_partial_": True}, f"{key}.{name}")
+        elif name not in MARKS:
             annotation = parameters[name].annotation if name in parameters else Any
             arguments[name] = _build_inside(f"{key}.{name}", _check_value(f"{key}.{name}", value, annotation))
     if node.get("_partial_"):
@@ -101,8 +106,9 @@ def check_type(key: str, value: Any, annotation: Any) -> Any:
         (checked,) = TypeAdapter(tuple[annotation], config=TYPE_SETTINGS).validate_python([value])
     except ValidationError as error:
         problems = error.errors()
-        inner = [part for part in problems[0]["loc"] if isinstance(value, dict) and part in value]
-        where = ".".join([key, *map(str, inner[:1])])
+        where = _place_of(key, value, problems[0]["loc"])
+        if problems[0]["type"] == "missing" and isinstance(problems[0]["loc"][-1], str):
+            raise UserError(f"{where} needs a value for {problems[0]['loc'][-1]}.") from None
         if problems[0]["type"] == "extra_forbidden":
             raise UserError(f"{where} is not a setting: check its spelling.") from None
         reasons = " or ".join(dict.fromkeys(each["msg"].removeprefix("Input should be ") for each in problems))
@@ -113,6 +119,16 @@ def check_type(key: str, value: Any, annotation: Any) -> Any:
     return checked
 
 
+def _place_of(key: str, value: Any, steps: tuple[int | str, ...]) -> str:
+    """The key of the entry that pydantic's `steps` lead to. Some of them only name a type."""
+    for step in steps[1:]:
+        if isinstance(value, dict) and step in value:
+            key, value = f"{key}.{step}", value[step]
+        elif isinstance(value, list) and isinstance(step, int) and step < len(value) and isinstance(value[step], dict):
+            key, value = f"{key}[{step}]", value[step]
+    return key
+
+
 def _ask_again(key: str, value: Any) -> NoReturn:
     while isinstance(value, dict):
         name, value = next((name, item) for name, item in value.items() if is_hidden(str(name), item))
@@ -121,6 +137,31 @@ def _ask_again(key: str, value: Any) -> NoReturn:
         f"{key} held a secret, which a run does not store. Give it again, as {key}=... or, from the "
         f"environment, as '{key}=${{oc.env:NAME}}'."
     )
+
+
+def _offers(target: Callable[..., Any], name: str) -> tuple[Offers, Any] | None:
+    """The mark and the type of an argument that takes a factory. A subclass may pass it on through `**`."""
+    for each in target.__mro__[:-1] if isinstance(target, type) else [target]:
+        parameters, takes_any = _parameters(each)
+        if name in parameters or not takes_any:
+            annotation = parameters[name].annotation if name in parameters else None
+            return next(((mark, annotation) for mark in get_args(annotation) if isinstance(mark, Offers)), None)
+    return None
+
+
+def _check_factory(key: str, value: Any, offers: Offers, annotation: Any) -> Any:
+    if is_component(value):
+        target = locate(value["_target_"], key)
+        first = [] if isinstance(target, type) else list(_parameters(target)[0])[: offers.positional]
+        return check_node(key, value, [*offers.names, *first])
+    try:
+        return check_type(key, value, annotation)
+    except UserError as error:
+        problem = (
+            f"{key} has no _target_." if isinstance(value, dict) else str(error).replace("callable", "a component")
+        )
+        by_group = f"{group}=NAME or " if is_group(group := key.replace(".", "/")) else ""
+        raise UserError(f"{problem} Choose one with {by_group}{key}._target_=module.name.") from None
 
 
 def _check_value(key: str, value: Any, annotation: Any) -> Any:

@@ -21,17 +21,21 @@ from lmexp.config.hydra_compat import (
     RunMode,
     isolated,
 )
-from lmexp.config.keys import ALTERNATIVES, key_of
+from lmexp.config.keys import ALTERNATIVES, flatten, key_of
 from lmexp.config.overrides import parse, with_quotes
 from lmexp.config.recipes import fit_to_option
 from lmexp.console import warn
 from lmexp.errors import UserError
 from lmexp.store.files import escape
+from lmexp.store.migration import migrate
 from lmexp.store.secrets import redact
 
 Config = dict[str, Any]
 
 BUILT_IN = Path(str(files("lmexp.conf")))
+PART_GROUPS = ("model/attention", "model/mlp", "model/block", "model/norm")
+# Their classes share no keys, so another `_target_` starts without the defaults that the last one froze.
+OWN_KEYS = ("objective", "objective.reward", *(group.replace("/", ".") for group in PART_GROUPS))
 SECTIONS = ("run", "train", "model", "data", "hw", "sync", "eval")
 
 
@@ -75,7 +79,7 @@ class Composer(Loader):
     def resolve(self, composed: DictConfig) -> Config:
         with isolated(composed):
             job = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-            return finish(job, overrides_of(composed.hydra), self.config_dirs)
+            return finish_composed(job, overrides_of(composed.hydra), self.config_dirs)
 
 
 def compose(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Config:
@@ -99,8 +103,13 @@ def apply_overrides(config: Config, overrides: Sequence[str], config_dirs: Seque
         if options:
             chosen = composer.with_hydra([str(each.input_line) for each in options])
             for each in options:
-                node = chosen[each.key_or_group]
-                changed[each.key_or_group] = OmegaConf.to_container(node) if OmegaConf.is_config(node) else node
+                node = OmegaConf.select(chosen, key := each.key_or_group.replace("/", "."))
+                node = OmegaConf.to_container(node) if OmegaConf.is_config(node) else node
+                OmegaConf.update(changed, key, node, merge=False, force_add=True)
+        for node in OWN_KEYS:
+            target = next((each.value() for each in parsed if each.key_or_group == f"{node}._target_"), None)
+            if target and target != flatten(config).get(f"{node}._target_"):
+                OmegaConf.update(changed, node, {}, merge=False, force_add=True)
         for each in parsed:
             if each not in options:
                 value = None if each.is_delete() else each.value()
@@ -123,11 +132,17 @@ def finish(job: DictConfig, overrides: Sequence[str], config_dirs: Sequence[str]
         for node, _, name in (key.partition(".") for key in keys if key not in overridden):
             if overridden.intersection(keys) and isinstance(config.get(node), dict) and name in config[node]:
                 config[node][name] = None
-    if named := sorted(key.removeprefix("model.") for key in map(key_of, overrides) if key.startswith("model.")):
+    dotted = [key_of(each).replace("/", ".") for each in overrides]
+    if named := sorted(key.removeprefix("model.") for key in dotted if key.startswith("model.")):
         config["run"]["model_overrides"] = list(dict.fromkeys([*config["run"].get("model_overrides", []), *named]))
     if config_dirs:
         config["run"]["import_paths"] = list(dict.fromkeys([*config_dirs, *config["run"]["import_paths"]]))
     return config
+
+
+def finish_composed(job: DictConfig, overrides: Sequence[str], config_dirs: Sequence[str]) -> Config:
+    """A user's own top-level file may be older than some keys."""
+    return migrate(finish(job, overrides, config_dirs))
 
 
 def is_group(key: str) -> bool:
@@ -137,7 +152,8 @@ def is_group(key: str) -> bool:
 def choices_of(composed_hydra: Any) -> dict[str, Any]:
     """The option that each group took."""
     choices = cast(Config, OmegaConf.to_container(composed_hydra.runtime.choices))
-    return {group: option for group, option in choices.items() if (BUILT_IN / group).parent == BUILT_IN}
+    parts = {group: choices[group] for group in PART_GROUPS if choices.get(group)}
+    return {group: option for group, option in choices.items() if (BUILT_IN / group).parent == BUILT_IN} | parts
 
 
 def overrides_of(composed_hydra: Any) -> list[str]:
@@ -178,6 +194,6 @@ def suggestion(wrong: str, known: Sequence[str], prefix: str = "") -> str:
 def _check_config_dir(folder: Path) -> None:
     if not folder.is_dir():
         raise UserError(f"--config-dir {folder} is not a folder.")
-    for file in folder.glob("*/*.yaml"):
+    for file in (*folder.glob("*/*.yaml"), *folder.glob("model/*/*.yaml")):
         if (BUILT_IN / file.relative_to(folder)).exists() and folder.resolve() != BUILT_IN.resolve():
             raise UserError(f"{file} has a built-in option's name, so Hydra would ignore it: rename the file.")

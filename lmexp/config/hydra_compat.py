@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
@@ -18,7 +19,7 @@ from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigSource
-from hydra.types import RunMode
+from hydra.types import HydraContext, RunMode
 from hydra.version import VersionBase
 from omegaconf import DictConfig
 from omegaconf.basecontainer import BaseContainer
@@ -71,6 +72,12 @@ class Loader(ConfigLoaderImpl):
     def options_chosen_by(self, overrides: list[str]) -> dict[str, Any]:
         return self.compute_defaults_list(self.config_name, overrides, RunMode.MULTIRUN).overrides.override_choices
 
+    def get_group_options(self, group_name: str, *args: Any, **options: Any) -> list[str]:
+        """--help asks this of every group, and Hydra would copy all its sources each time."""
+        if len(args) < 2 and not options.keys() & {"config_name", "overrides"}:
+            return self.repository.get_group_options(group_name, *args, **options)
+        return super().get_group_options(group_name, *args, **options)
+
     def show(self, args: Namespace) -> None:
         """Serve --help, --hydra-help, --cfg or --info."""
         with isolated():
@@ -85,6 +92,15 @@ class Loader(ConfigLoaderImpl):
     def multirun(self, task: Callable[[DictConfig], Any], overrides: list[str]) -> None:
         with isolated():
             Hydra("lmexp", self).multirun(self.config_name, task, [*overrides, "hydra.mode=MULTIRUN"])
+
+    def launch(self, task: Callable[[DictConfig], Any], overrides: list[str], jobs: list[list[str]]) -> None:
+        """Run any list of jobs through the launcher that `overrides` choose, where `multirun` takes only a grid."""
+        with isolated():
+            overrides = [*overrides, "hydra.mode=MULTIRUN"]
+            config = Hydra("lmexp", self).compose_config(self.config_name, overrides, RunMode.MULTIRUN)
+            launcher = Plugins.instance().instantiate_launcher(HydraContext(self, Callbacks(config)), task, config)
+            for result in launcher.launch(jobs, initial_job_idx=0):
+                _ = result.return_value  # which raises what the job did
 
     def load_configuration(self, config_name: Any, overrides: list[str], run_mode: RunMode, **flags: bool) -> Any:  # type: ignore[override]
         with isolated():

@@ -5,7 +5,7 @@ from typing import Any
 from lmexp.dotted_keys import flatten
 
 ALTERNATIVES = (("train.steps", "train.epochs", "train.tokens"), ("schedule.warmup_steps", "schedule.warmup_fraction"))
-LAYOUT_NODES = ("parallel", "hw", "logger", "eval", "checkpoint", "profile", "run", "hydra")
+LAYOUT_NODES = ("parallel", "hw", "logger", "monitor", "eval", "checkpoint", "profile", "run", "hydra")
 LAYOUT_KEYS = (
     *("train.micro_batch_size", "train.stop_at", "train.log_every", "train.max_skipped_steps"),
     *("train.compile", "train.activation_checkpointing", "train.deterministic"),
@@ -21,6 +21,7 @@ def is_path(key: str) -> bool:
         "init_from",
         "fork_from",
         "tokenizer.name",
+        "objective.teacher",
     )
 
 
@@ -41,12 +42,16 @@ def experiment_of(config: dict[str, Any]) -> dict[str, Any]:
         for key, value in flatten(config).items()
         if value is not None
         and not is_layout(key)
-        and not key.startswith(("tokenizer.", "model.default_tokenizer."))
+        and not key.startswith(("tokenizer.", "model.default_tokenizer.", "adapter.base_path"))
         and not (is_path(key) and key.startswith("data."))
     }
 
 
+def changed_values(before: dict[str, Any], after: dict[str, Any]) -> dict[str, list[Any]]:
+    """Both values of each key that differs between two flat dictionaries."""
+    return {key: [before.get(key), after.get(key)] for key in before | after if before.get(key) != after.get(key)}
+
+
 def differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    """One line for each key that differs between two flat dictionaries."""
-    keys = sorted(key for key in before | after if before.get(key) != after.get(key))
-    return [f"{key}: {before.get(key)!r:.80} -> {after.get(key)!r:.80}" for key in keys]
+    """One line for each of them."""
+    return [f"{key}: {old!r:.80} -> {new!r:.80}" for key, (old, new) in sorted(changed_values(before, after).items())]

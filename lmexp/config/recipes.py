@@ -7,7 +7,8 @@ from omegaconf import DictConfig, OmegaConf
 from lmexp.config.keys import flatten
 
 NAMING_KEYS = ("_target_", "path", "name")  # a recipe's value would put its own choice back
-UNSPLIT = {"stages": 1, "tp": 1, "replicate": 1, "zero_stage": 0}  # so would splitting a layout that does not
+# So would splitting a layout that does not.
+UNSPLIT = {"stages": 1, "tp": 1, "sequence_parallel": False, "cp": 1, "ep": 1, "replicate": 1, "zero_stage": 0}
 
 
 def fit_to_option(composed: DictConfig, without_recipe: DictConfig, group: str, import_paths: list[str]) -> str:

@@ -3,9 +3,10 @@
 import glob
 import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from typing_extensions import TypedDict
 
 from lmexp.config.components import check_node, check_type
 from lmexp.config.composition import Config, suggestion
@@ -14,19 +15,41 @@ from lmexp.errors import UserError
 from lmexp.store.code import is_copy
 
 MOST_ROWS_PER_STEP = 2**20
+MONITOR_EVERY_STEPS = 100
+BatchSize = Annotated[int, Field(gt=0, le=MOST_ROWS_PER_STEP)]
+
+
+class RampStage(TypedDict):
+    until: PositiveInt
+    batch_size: BatchSize
+
+
+class ParamGroup(TypedDict):
+    match: str
+    lr_scale: NotRequired[NonNegativeFloat | None]
+    weight_decay: NotRequired[NonNegativeFloat | None]
+
+
 PLAIN_KEYS: dict[str, Any] = {
     "seed": int,
     "init_from": str | None,
+    "init_weights": Literal["model", "ema"],
     "fork_from": str | None,
     "precision": Literal["auto", "fp32", "bf16_mixed", "bf16", "fp16_mixed"],
     "train": {
         "steps": PositiveInt | None,
         "epochs": PositiveFloat | None,
         "tokens": PositiveInt | None,
-        "batch_size": Annotated[int, Field(gt=0, le=MOST_ROWS_PER_STEP)],
+        "batch_size": BatchSize,
+        "batch_ramp": list[RampStage],
         "micro_batch_size": PositiveInt | None,
         "clip_norm": NonNegativeFloat | None,
         "decay_norms_and_biases": bool,
+        "param_groups": list[ParamGroup],
+        "freeze": list[str],
+        "ema_decay": Annotated[float, Field(ge=0, lt=1)] | None,
+        "skip_spikes": PositiveFloat | None,
+        "skip_steps": list[PositiveInt],
         "max_skipped_steps": PositiveInt,
         "stop_at": PositiveInt | None,
         "log_every": PositiveInt,
@@ -64,18 +87,21 @@ INJECTED = {
     "hw": (),
     "parallel": (),
     "tokenizer": (),
-    "data": (),
+    "data": ("reply_tokens",),
     "model": ("seq_len",),
+    "objective": ("tokenizer",),
+    "adapter": (),
     "optimizer": ("params", "compute_dtype", "seed"),
     "schedule": ("total_steps",),
     "quantize": (),
     "sync": ("total_steps", "seed"),
-    "eval": ("dataset", "tokenizer", "context_length", "seq_len"),
+    "eval": ("dataset", "tokenizer", "context_length", "trained_length", "seq_len"),
     "logger": (),
+    "monitor": ("tokenizer",),
 }
 # The keys of a component's node that the run reads, and the component never sees.
-RESERVED = {"model": ("default_tokenizer",), "eval": ("every",)}
-LIST_GROUPS = ("sync", "eval", "logger")
+RESERVED = {"model": ("default_tokenizer",), "eval": ("every",), "monitor": ("every",)}
+LIST_GROUPS = ("sync", "eval", "logger", "monitor")
 
 
 def check_plain_keys(config: Config) -> Config:
@@ -102,7 +128,7 @@ def check_group(group: str, node: Any) -> Any:
         return check_node(key, component, [*INJECTED[group], *later], [*RESERVED.get(group, ()), *later])
 
     if group not in LIST_GROUPS:
-        return None if group == "quantize" and node is None else check(group, node)
+        return None if group in ("quantize", "adapter") and node is None else check(group, node)
     checked = {}
     for name, entry in check_type(group, node, dict[str, Any]).items():
         key = f"{group}.{name}"
@@ -110,8 +136,9 @@ def check_group(group: str, node: Any) -> Any:
             checked[name] = check_type(key, entry, PositiveInt | None)
         elif entry is not None:
             checked[name] = check(key, entry)
-            if group == "eval":
-                checked[name]["every"] = check_type(f"{key}.every", entry.get("every"), NonNegativeInt | None)
+            if group in ("eval", "monitor"):
+                every = entry.get("every", MONITOR_EVERY_STEPS if group == "monitor" else None)
+                checked[name]["every"] = check_type(f"{key}.every", every, NonNegativeInt | None)
     return checked
 
 

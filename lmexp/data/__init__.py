@@ -6,6 +6,8 @@ from lmexp.data.io.readers import read_records, read_text
 from lmexp.data.io.record import Record
 from lmexp.data.loader import batches, collate
 from lmexp.data.sources.mix import Mix
+from lmexp.data.sources.preference import Preference
+from lmexp.data.sources.prompts import LargerDigit, Prompts
 from lmexp.data.sources.stdlib import Stdlib
 from lmexp.data.sources.text import Text
 from lmexp.data.sources.tokens import Tokens
@@ -16,7 +18,10 @@ __all__ = [
     "Chars",
     "Chat",
     "HuggingFace",
+    "LargerDigit",
     "Mix",
+    "Preference",
+    "Prompts",
     "Record",
     "Stdlib",
     "Text",

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from lmexp.contracts import Cursor
 from lmexp.data.cache import digest
-from lmexp.data.sources.mixed_rows import OWN_STATE, MixedRows, Proportions
+from lmexp.data.sources.mixed_rows import OWN_STATE, MixedRows, rows_taken
 
 
 class Parent(NamedTuple):
@@ -23,7 +23,7 @@ def cursor_of_fork(
     """
     own = [each for each in changed_keys if each == "seed" or each.startswith(f"{key}.")]
     if is_mix := isinstance(rows, MixedRows) and "sources" in parent.data:
-        own = [each for each in own if not each.startswith((f"{key}.weights.", f"{key}.sources."))]
+        own = [each for each in own if not each.startswith((f"{key}.weights.", f"{key}.phases", f"{key}.sources."))]
     if own:
         cause = f"{own[0]} has changed"
     elif is_mix:
@@ -42,12 +42,12 @@ def _cursor_of_mix(parent: Parent, mix: MixedRows, changed_keys: Sequence[str], 
     cursor, sources = parent.cursor, parent.data["sources"]
     own_state = cursor.shards.get(OWN_STATE, {})
     fingerprints = own_state.get("fingerprints") or _recognised(parent, mix)
-    given = Proportions(parent.data.get("weights") or dict.fromkeys(sources, 1)).given(cursor.rows)
+    taken = rows_taken(cursor, parent.data.get("weights") or dict.fromkeys(sources, 1))
     states, offsets, notes = {}, {}, []
     for name, due in mix.proportions.given(cursor.rows).items():
         place = Cursor()
         if name in sources:
-            before = Cursor(given[name] + own_state.get("offsets", {}).get(name, 0), cursor.shards.get(name, {}))
+            before = Cursor(taken[name], cursor.shards.get(name, {}))
             source = Parent(before, sources[name], fingerprints.get(name))
             place, more = cursor_of_fork(
                 source, mix.sources[name], mix.fingerprints[name], changed_keys, f"{key}.sources.{name}"
@@ -57,7 +57,8 @@ def _cursor_of_mix(parent: Parent, mix: MixedRows, changed_keys: Sequence[str], 
             states[name] = place.shards
         if place.rows != due:
             offsets[name] = place.rows - due
-    return Cursor(cursor.rows, states | {OWN_STATE: {"fingerprints": mix.fingerprints, "offsets": offsets}}), notes
+    own_state = {"fingerprints": mix.fingerprints, "offsets": offsets, "weights": mix.proportions.weights}
+    return Cursor(cursor.rows, states | {OWN_STATE: own_state}), notes
 
 
 def _recognised(parent: Parent, mix: MixedRows) -> dict[str, str]:

@@ -5,8 +5,9 @@ from collections.abc import Generator, Iterator, Sequence
 import numpy as np
 
 from lmexp.contracts import Batch, Cursor, Dataset, Row, Share
-from lmexp.data.order import read_steps
+from lmexp.data.order import read_schedule
 from lmexp.data.rows import padded
+from lmexp.data.schedules import BatchSizes, Stages
 from lmexp.errors import RunError, UserError
 
 PREFETCHED_STEPS = 4
@@ -21,13 +22,21 @@ def collate(rows: Sequence[Row], *, isolated: bool, length: int | None = None) -
     for index, row in enumerate(rows):
         columns[:, index] = padded(row, length)[:3]
     input_ids, targets, positions = map(torch.from_numpy, columns)
-    return Batch(input_ids, targets, positions if isolated else None, sum(row.tokens for row in rows))
+    return Batch(input_ids, targets, positions if isolated else None, sum(row.tokens for row in rows), rows)
 
 
 def batches(
-    dataset: Dataset, cursor: Cursor, *, batch_size: int, share: Share, seed: int, pin_memory: bool = False
+    dataset: Dataset,
+    cursor: Cursor,
+    *,
+    batch_size: int,
+    share: Share,
+    seed: int,
+    pin_memory: bool = False,
+    step: int = 0,
+    batch_ramp: Stages = (),
 ) -> Generator[tuple[Batch, Cursor], None, None]:
-    """This share's rows of each step after `cursor`, and the cursor after that step. It ends when closed."""
+    """This share's rows of each step after `step` and its `cursor`, with the next cursor. It ends when closed."""
     import torch
     from torchdata.nodes import IterableWrapper, Prefetcher
 
@@ -37,7 +46,9 @@ def batches(
         if device_index is not None:  # a new thread would pin through device 0
             torch.accelerator.set_device_index(device_index)
         try:
-            for rows, after in read_steps(dataset.train, cursor, batch_size, share, seed):
+            for rows, after in read_schedule(
+                dataset.train, cursor, step, BatchSizes(batch_size, batch_ramp), share, seed
+            ):
                 batch = collate(rows, isolated=dataset.isolated, length=dataset.seq_len)
                 yield _pinned(batch) if pin_memory else batch, after
         except (UserError, RunError) as error:
@@ -55,4 +66,4 @@ def batches(
 
 def _pinned(batch: Batch) -> Batch:
     positions = None if batch.positions is None else batch.positions.pin_memory()
-    return Batch(batch.input_ids.pin_memory(), batch.targets.pin_memory(), positions, batch.tokens)
+    return Batch(batch.input_ids.pin_memory(), batch.targets.pin_memory(), positions, batch.tokens, batch.rows)

@@ -1,11 +1,13 @@
 """The order of the rows, computed from the seed so that resuming costs nothing at any step."""
 
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
 
 import xxhash
 
-from lmexp.contracts import Cursor, Row, RowStream, Share, derive_seed
+from lmexp.contracts import Cursor, Phased, Row, RowStream, Share, derive_seed
+from lmexp.data.schedules import BatchSizes
 
 FEISTEL_ROUNDS = 8
 
@@ -43,8 +45,22 @@ def read_steps(
         yield [row_at(rows, count, seed) for count in counts], Cursor(start + batch_size)
 
 
-def rows_of_step(rows: Sequence[Row] | RowStream, step: int, batch_size: int, seed: int) -> list[Row]:
+def read_schedule(
+    rows: Sequence[Row] | RowStream, cursor: Cursor, step: int, sizes: BatchSizes, share: Share, seed: int
+) -> Iterator[tuple[list[Row], Cursor]]:
+    """The steps after `step`. Where the batch size or the phase changes, it reads on as a resumed run would."""
+    ends = {*(stage["until"] for stage in sizes.ramp), *(rows.phase_ends if isinstance(rows, Phased) else ())}
+    for start, end in itertools.pairwise([step, *sorted(end for end in ends if end > step), sys.maxsize]):
+        current = rows.at_step(start + 1) if isinstance(rows, Phased) else rows
+        for taken, after in itertools.islice(
+            read_steps(current, cursor, sizes.at(start + 1), share, seed), end - start
+        ):
+            cursor = after
+            yield taken, after
+
+
+def rows_of_step(rows: Sequence[Row] | RowStream, step: int, sizes: BatchSizes, seed: int) -> list[Row]:
     """Steps count from 1. A stream is read from its start to get there."""
     skipped = 0 if isinstance(rows, RowStream) else step - 1
-    steps = read_steps(rows, Cursor(skipped * batch_size), batch_size, Share(), seed)
+    steps = read_schedule(rows, Cursor(sizes.rows_through(skipped)), skipped, sizes, Share(), seed)
     return next(itertools.islice(steps, step - 1 - skipped, None))[0]

@@ -47,6 +47,10 @@ class StoredSequences:
         span = slice(self.starts[index], self.starts[index] + min(self.lengths[index], limit))
         return self.tokens[span], self.loss_mask[span]
 
+    def documents(self, index: int, limit: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Those of one item, which a row never parts."""
+        return [self.read(index, limit)]
+
     def learnable(self, limit: int) -> np.ndarray:
         """Whether each sequence has a target among its first `limit` tokens."""
         return self.first_targets < np.minimum(self.lengths, limit)
@@ -93,7 +97,9 @@ class PackedSequences(Rows):
 
     def row(self, index: int) -> Row:
         members = self.members[self.edges[index] : self.edges[index + 1]]
-        return whole_row([self.store.read(member, self.limit) for member in members], self.seq_len)
+        return whole_row(
+            [each for member in members for each in self.store.documents(member, self.limit)], self.seq_len
+        )
 
 
 def sequence_dataset(

@@ -85,3 +85,9 @@ class TextRows(Rows):
             for part in range(bisect.bisect(self.starts, start) - 1, bisect.bisect_left(self.starts, stop))
         ]
         return text_row(np.concatenate(parts), self.seq_len, self.boundary_id)
+
+
+def text_ids(row: Row) -> list[int]:
+    """All that the row spells: its inputs without the padding, and its last target."""
+    last_target = row.targets[: row.tokens][-1:].tolist()
+    return row.input_ids[: row.tokens].tolist() + [each for each in last_target if each != IGNORED]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from lmexp.contracts import Row, Scorer, Strategy
+from lmexp.contracts import Row, Scorer, Strategy, TokenObjective
 from lmexp.data import collate
 
 SHORTEST_ROUNDED = 32
@@ -31,7 +31,7 @@ def scorer(
 
     first, ranks = strategy.share
 
-    def score(rows: Sequence[Row]) -> np.ndarray:
+    def score(rows: Sequence[Row], objective: TokenObjective | None = None) -> np.ndarray:
         lengths = np.zeros(len(rows), np.int64)
         isolated = needs_positions
         for index, row in enumerate(rows):
@@ -49,7 +49,7 @@ def scorer(
             between_batches()
             indices = group[first::ranks].tolist()
             batch = collate(_filled([rows[index] for index in indices], height), isolated=isolated, length=length)
-            losses.append(strategy.score(batch)[: len(indices)])
+            losses.append((strategy.score(batch, objective) if objective else strategy.score(batch))[: len(indices)])
             mine += indices
 
         scores = torch.zeros(len(rows), dtype=torch.float64)

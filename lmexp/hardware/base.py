@@ -12,7 +12,7 @@ from lmexp.hardware.threads import default_threads
 if TYPE_CHECKING:
     import torch
 
-Feature = Literal["dtensor", "deepspeed", "int8"]
+Feature = Literal["dtensor", "deepspeed", "int8", "fp8"]
 PerNode = Annotated[int, Field(gt=0, le=1024)]
 
 
@@ -100,6 +100,9 @@ class Hardware:
 
     def tune_allocator(self, parameters: int) -> None:
         """Suit the allocator to a model of this size."""
+
+    def keep_freed_memory(self, needed_bytes: float) -> None:
+        """Once the weights are in place: trade memory for speed, if this node has plenty beyond what its ranks need."""
 
     def allow_fast_fp32(self, allowed: bool) -> None:
         """Let fp32 products round their inputs, where the device gains from it."""

@@ -7,14 +7,33 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
+import psutil
+
 from lmexp.errors import UserError
+from lmexp.guest import on_leaving
 from lmexp.hardware.base import Hardware
 
 if TYPE_CHECKING:
     import torch
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # glibc's mallopt parameters
+# A tensor that goes back to the kernel when freed is paged in again in the next step, which can double its time.
+# But a heap that is kept fragments to twice its contents.
+KEEP_FREED_MEMORY = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1}
+RETURN_FREED_MEMORY = {M_MMAP_MAX: 2**16, M_MMAP_THRESHOLD: 2**19, M_TRIM_THRESHOLD: 2**17}
 LARGE_MODEL_PARAMETERS = 100_000_000
+ROOM_FOR_A_KEPT_HEAP = 3  # times its contents
+
+
+def _tell_glibc(settings: dict[int, int]) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        for parameter, value in settings.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def reset_allocator() -> None:
+    """To the limits that glibc's own tuning ends at. A heap that only grows can get too large for a fork."""
+    _tell_glibc({M_MMAP_MAX: 2**16, M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD: 2**26})
 
 
 class Cpu(Hardware):
@@ -36,18 +55,12 @@ class Cpu(Hardware):
         return torch.device("cpu")
 
     def tune_allocator(self, parameters: int) -> None:
-        if platform.libc_ver()[0] != "glibc":
-            return
-        libc = ctypes.CDLL(None)
-        if parameters < LARGE_MODEL_PARAMETERS:
-            # Otherwise each large tensor goes back to the kernel when freed, and is paged in again next step.
-            libc.mallopt(M_MMAP_MAX, 0)
-            libc.mallopt(M_TRIM_THRESHOLD, -1)
-        else:
-            # Here paging is a smaller share of a step, and a heap that is kept fragments to twice its contents.
-            libc.mallopt(M_MMAP_THRESHOLD, 2**19)
-            libc.mallopt(M_MMAP_MAX, 2**16)  # glibc's defaults, which an earlier run in this process may have changed
-            libc.mallopt(M_TRIM_THRESHOLD, 2**17)
+        on_leaving(reset_allocator)
+        _tell_glibc(KEEP_FREED_MEMORY if parameters < LARGE_MODEL_PARAMETERS else RETURN_FREED_MEMORY)
+
+    def keep_freed_memory(self, needed_bytes: float) -> None:
+        if needed_bytes * ROOM_FOR_A_KEPT_HEAP < psutil.virtual_memory().available:
+            _tell_glibc(KEEP_FREED_MEMORY)
 
     def name(self) -> str:
         return f"{platform.machine()} CPU"

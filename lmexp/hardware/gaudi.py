@@ -69,8 +69,8 @@ class Gaudi(Accelerator):
                 "Intel supports only its own fork of DeepSpeed on Gaudi, and lmexp needs the public one: "
                 "use parallel=fsdp or parallel=pipeline."
             )
-        if feature == "int8":
-            raise UserError("lmexp has int8 products only for CPUs and CUDA: on Gaudi, use quantize=none.")
+        if feature in ("int8", "fp8"):
+            raise UserError(f"lmexp has {feature} products only for CPUs and CUDA: on Gaudi, use quantize=none.")
 
     def activate(self, local_rank: int = 0, local_processes: int = 1) -> None:
         import torch._dynamo

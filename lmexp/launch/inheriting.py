@@ -23,6 +23,8 @@ def inherited_config(
     frozen["hw"] |= {"nodes": 1, "node_rank": 0, "master_addr": None, "device_ids": None}
     config = apply_overrides(frozen, overrides, config_dirs)
     keys = {key_of(each) for each in overrides}
+    if config["adapter"] and "init_from" in keys and "adapter.base_path" not in keys:
+        config["adapter"]["base_path"] = None  # which followed from the old one
     if "hw.devices" not in keys and (external_rank() or ("parallel" in keys and not _fits(config))):
         config["hw"]["devices"] = None
     return config

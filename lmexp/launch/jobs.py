@@ -1,4 +1,4 @@
-"""One training run or evaluation, from its config to its outcome."""
+"""One training run, evaluation or replay, from its config to its outcome."""
 
 import importlib.util
 import os
@@ -29,9 +29,10 @@ from lmexp.launch.watchdog import Watchdog
 from lmexp.launch.workers import devices_asked_for, run_in_workers
 from lmexp.run import Run
 from lmexp.run.evaluation import Evaluation
-from lmexp.run.opening import Attempt, Origin, open_attempt
+from lmexp.run.opening import Attempt, Origin, changes_from, open_attempt
 from lmexp.run.setup import Setup, inherit_choices, resolve_setup
 from lmexp.run.start import find_start
+from lmexp.store import Checkpoint, RunFolder
 from lmexp.store.lock import writer_of
 from lmexp.store.secrets import redact
 
@@ -87,6 +88,28 @@ def evaluate(config: Config) -> Metrics:
         return _launch(setup, meet(setup.hardware), prepare, fresh_workers=False)
 
 
+def replay(
+    config: Config, folder: RunFolder, checkpoint: Checkpoint | None, step: int, saved_tokenizer: Path | None
+) -> Outcome:
+    """Repeat the steps of `folder`'s run from `checkpoint`, or else from its start, and report on `step`."""
+
+    @contextmanager
+    def prepare() -> Iterator[Job]:
+        run = Run(setup.config, saved_tokenizer, setup.processes)
+        run.check()
+        if changes := changes_from(folder, run):
+            raise UserError(
+                "A replay may change only how the run is carried out, and this is another experiment:\n"
+                + "\n".join(f"  {change}" for change in changes)
+            )
+        find_start(run, checkpoint)
+        yield Job(run, partial(_replay, run, checkpoint, step))
+
+    with session(config["hw"]):
+        setup = local_setup(config)
+        return _launch(setup, meet(setup.hardware), prepare, fresh_workers=False)
+
+
 def local_setup(config: Config, alone: bool = False) -> Setup:
     """One that this node can start."""
     info = None if alone else external_rank()
@@ -106,7 +129,16 @@ def local_setup(config: Config, alone: bool = False) -> Setup:
         workers = 1
         check_devices(hardware, info.local_processes)
     hardware.require(workers, setup.config["train"]["compile"])
+    _stay_on_one_thread()
     return setup
+
+
+def _stay_on_one_thread() -> None:
+    """Checks compute in the launcher, and a forked worker would hang on a thread pool that it did not inherit."""
+    import torch
+
+    keep_torch_settings()
+    torch.set_num_threads(1)
 
 
 def check_devices(hardware: Hardware, local_processes: int) -> None:
@@ -126,19 +158,27 @@ def _train(attempt: Attempt) -> Outcome:
 
 def _evaluate(run: Run) -> Outcome:
     from lmexp.run import training
+
+    return _until_signalled(partial(training.evaluate, run))
+
+
+def _replay(run: Run, checkpoint: Checkpoint | None, step: int) -> Outcome:
+    from lmexp.run import replaying
+
+    return _until_signalled(partial(replaying.replay, run, checkpoint, step))
+
+
+def _until_signalled(task: Callable[[], Outcome]) -> Outcome:
+    """For one that has nothing to save."""
     from lmexp.training.stop import Interrupted
 
     try:
-        return training.evaluate(run)
+        return task()
     except Interrupted:
         return {"signalled": True}
 
 
 def _launch(setup: Setup, launchers: Solo, prepare: Prepare, fresh_workers: bool) -> Outcome:
-    import torch
-
-    keep_torch_settings()
-    torch.set_num_threads(1)  # a forked worker would hang on a thread pool that it did not inherit
     with ExitStack() as stack:
         job = _prepare_on_leader(setup, launchers, lambda: stack.enter_context(prepare()))
         if not isinstance(job, Job):
@@ -156,7 +196,8 @@ def _launch(setup: Setup, launchers: Solo, prepare: Prepare, fresh_workers: bool
                 return {"status": "failed", "error": message}
             if outcome.get("signalled") and job.folder and launchers.leads:
                 command = shlex.join(["lmexp", "resume", outcome["folder"]])
-                say(f"Saved step {outcome['step']} and stopped. Continue with: {command}")
+                advice = "Repeat the command to go on." if fresh_workers else f"Continue with: {command}"
+                say(f"Saved step {outcome['step']} and stopped. {advice}")
     if outcome.get("signalled"):
         signals.exit_stopped()
     return outcome

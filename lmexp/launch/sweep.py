@@ -8,13 +8,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import xxhash
 from filelock import FileLock, Timeout
 from omegaconf import DictConfig
 
 from lmexp.config import Config
-from lmexp.config.composition import choices_of, finish, overrides_of, suggestion
+from lmexp.config.composition import choices_of, finish_composed, overrides_of, suggestion
 from lmexp.config.hydra_compat import HydraConfig
 from lmexp.config.keys import is_layout, key_of
 from lmexp.console import say, warn
@@ -22,9 +23,9 @@ from lmexp.errors import UserError
 from lmexp.launch.jobs import local_setup, train
 from lmexp.launch.session import is_leader
 from lmexp.run import Run
-from lmexp.run.opening import Origin, changes_from, experiment_hash
+from lmexp.run.opening import Origin, as_parent, changes_from, experiment_hash
 from lmexp.run.setup import resolve_setup
-from lmexp.store import RunFolder, is_run
+from lmexp.store import Checkpoint, RunFolder, is_run
 from lmexp.store.secrets import redact
 
 NAME_LIMIT_BYTES = 120
@@ -41,16 +42,17 @@ class Sweep:
     side_by_side: bool  # jobs share this node's devices
     searches: bool  # the sweeper steers by what jobs return
     worst: float  # what a job without a score returns
+    group: str | None = None  # under which trackers list the jobs; by default the folder's name
 
     def __call__(self, job: DictConfig) -> float:
         (self.folder / "multirun.yaml").unlink(missing_ok=True)  # Hydra's copy of the config, secrets and all
         hydra = HydraConfig.get()
         overrides = [each for each in overrides_of(hydra) if key_of(each) != "run.dir"]
-        config = self.job_config(finish(job, overrides, self.config_dirs))
+        config = self.job_config(finish_composed(job, overrides, self.config_dirs))
         label = self.label(overrides)
         if is_leader():
             say(f"\nJob {hydra.job.num + 1}: {label}")
-        origin = Origin(overrides, choices_of(hydra), self.folder.name)
+        origin = Origin(overrides, choices_of(hydra), self.group or self.folder.name, _parent_of(config))
         with self._own_devices(config):
             choose = partial(self.folder_of, overrides=overrides)
             outcome = train(config, origin, fresh_workers=True, choose_folder=choose)
@@ -84,7 +86,8 @@ class Sweep:
             # The hash changes when a key is added, so the configs have the last word.
             if folder.provenance["experiment"] == experiment or (folder.started and not changes_from(folder, run)):
                 return folder.path
-        name = urllib.parse.quote(self.label(overrides), safe="=,+")
+        name = ",".join(f"{key.replace('/', '.')}={value}" for key, value in wanted.items()) or "job"
+        name = urllib.parse.quote(name, safe="=,+")
         if len(name) > NAME_LIMIT_BYTES or is_run(self.folder / name):
             name = f"{name[:NAME_LIMIT_BYTES]}_{xxhash.xxh32_hexdigest((name + experiment).encode())}"
         return self.folder / name
@@ -104,6 +107,13 @@ class Sweep:
         with claim_devices(self.folder, config["hw"]["device_ids"] or range(present), config["hw"]["devices"]) as ids:
             config["hw"]["device_ids"] = ids
             yield
+
+
+def _parent_of(config: Config) -> dict[str, Any] | None:
+    checkpoint = Checkpoint(Path(config["fork_from"]).absolute()) if config["fork_from"] else None
+    if not (checkpoint and checkpoint.path.name.startswith("step_") and is_run(checkpoint.run_path)):
+        return None
+    return as_parent(RunFolder(checkpoint.run_path), checkpoint.step)
 
 
 def _fewest_processes(config: Config) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lmexp.config import Config, apply_overrides
+from lmexp.contracts import Metrics
 from lmexp.errors import RunError, UserError
 from lmexp.launch.jobs import local_setup, train
 from lmexp.launch.rank_info import RankInfo
@@ -20,6 +21,9 @@ from lmexp.store import RunFolder
 # Adam and Muon magnify the rounding of a near-zero gradient, so weights get more room than the loss does.
 TOLERANCES = {"loss": 1e-4, "grad_norm": 1e-3, "weights": 1e-2}
 TOLERANCES_16_BIT = {"loss": 1e-2, "grad_norm": 1e-1, "weights": 0.5}
+LONGEST_LEAK_ROW = 64
+LAYOUT_METRICS = ("perf/", "sync/bytes")
+UNCOMPARED = ("perplexity", "sync/drift", "rewards/accuracies", "preference_accuracy")  # the last two turn on ties
 TIMEOUT_MINUTES = 5  # for a rank of so small a run to wait for another
 
 Report = dict[str, Any]
@@ -39,7 +43,9 @@ def layout_cases(plain: str = "parallel=single") -> dict[str, Case]:
         "yours": Case([""]),
         "accumulation": Case([f"{plain} train.micro_batch_size=1"]),
         "resume": Case([f"{plain} train.stop_at={STEPS - 1}", plain]),
-        **{name: Case([f"parallel={name}"]) for name in ("ddp", "fsdp", "hsdp", "tp", "pipeline", "deepspeed")},
+        **{name: Case([f"parallel={name}"]) for name in ("ddp", "fsdp", "hsdp", "tp", "cp", "ep", "pipeline")},
+        "sequence_parallel": Case(["parallel=tp parallel.sequence_parallel=true"]),
+        "deepspeed": Case(["parallel=deepspeed"]),
         "deepspeed_zero3": Case(["parallel=deepspeed parallel.zero_stage=3"]),
         "deepspeed_pipeline": Case(["parallel=deepspeed_pipeline"]),
         "resume_fsdp_as_single": Case(["parallel=fsdp train.stop_at=1", plain]),
@@ -72,6 +78,15 @@ def on_devices_of(real: Setup, info: RankInfo, shrunk: Config) -> Config:
 
 def train_reference(shrunk: Config, folder: Path) -> RunFolder:
     return _train(_configs(shrunk, ["parallel=single"], folder), folder, alone=True)
+
+
+def leaks_of(reference: RunFolder) -> list[str]:
+    """What the model's tokens can see, and must not. A part of the decoder has to keep documents apart on any data."""
+    from lmexp.models.leaks import find_leaks
+
+    run = Run(reference.config)
+    packed = run.spec.isolated or run.model.reports_values
+    return find_leaks(run.model, find_start(run, None).initial_weight, min(run.seq_len, LONGEST_LEAK_ROW), packed)
 
 
 def check(config: Config, case: Case, folder: Path, reference: RunFolder, launchers: Solo) -> Report:
@@ -112,15 +127,47 @@ def _train(attempts: list[Config], folder: Path, alone: bool) -> RunFolder:
 
 
 def _differences(folder: RunFolder, reference: RunFolder) -> dict[str, float]:
-    def largest(*keys: str) -> float:
-        pairs = zip(folder.metrics(), reference.metrics(), strict=True)
-        values = [(ours[key], theirs[key]) for ours, theirs in pairs for key in keys if key in theirs]
-        return max(math.inf if None in (a, b) else abs(a - b) / max(abs(b), 1e-12) for a, b in values)
-
     # Relative to how far training moved the weights: a few steps change only their last digits.
-    initial = find_start(Run(reference.config), None).initial_weight
-    ours, theirs = (each.checkpoint().tensors.under("model/") for each in (folder, reference))
-    apart = math.hypot(*(float(ours.read(name).float().dist(theirs.read(name))) for name in theirs.shapes))
-    moved = math.hypot(*(float(theirs.read(name).dist(initial(name))) for name in theirs.shapes))
-    weights = apart / max(moved, 1e-12)
-    return {"loss": largest("train/loss", "val/loss"), "grad_norm": largest("train/grad_norm"), "weights": weights}
+    run, weights = Run(reference.config), 0.0
+    initial, names = find_start(run, None).initial_weight, run.saved_shapes
+    for version in ["model", *["ema"] * (reference.config["train"]["ema_decay"] is not None)]:
+        ours, theirs = (each.checkpoint().weights(version) for each in (folder, reference))
+        apart = math.hypot(*(float(ours.read(name).float().dist(theirs.read(name))) for name in names))
+        moved = math.hypot(*(float(theirs.read(name).dist(initial(name))) for name in names))
+        weights = max(weights, apart / max(moved, 1e-12))
+    found = {"loss": 0.0, "grad_norm": 0.0, "weights": weights}
+    for record, expected in zip(folder.metrics(), reference.metrics(), strict=True):
+        for key, value in expected.items():
+            if column := _column_of(key, value):
+                size = max(abs(value or 0), _noise_floor(key, expected))
+                difference = 0.0 if record.get(key) == value else math.inf
+                if None not in (record.get(key), value):
+                    difference = abs(record[key] - value) / size
+                found[column] = max(found[column], difference)
+    return found
+
+
+def _column_of(key: str, value: Any) -> str | None:
+    """The tolerance that a logged value is held to. Text is not compared, since a near tie may change a token."""
+    if isinstance(value, str) or key.startswith(LAYOUT_METRICS) or key.endswith(UNCOMPARED):
+        return None
+    if key.startswith(("train/", "val/", "ema/val/")) and key != "train/grad_norm":
+        return "loss"
+    return "grad_norm" if key == "train/grad_norm" or key.startswith("grad_norm/") else "weights"
+
+
+def _noise_floor(key: str, record: Metrics) -> float:
+    """A value that should be zero, such as the gradient of a key's bias, is all rounding."""
+    if key == "train/loss" and "rewards/mean" in record:  # advantages of either sign cancel
+        return 1.0
+    if key in ("train/loss", "val/loss", "train/grad_norm"):
+        return 1e-12
+    family = key.partition("/")[0]
+    if family == "rewards" or key.endswith("val/margin"):  # small differences of large sums
+        return 1.0
+    siblings = [
+        abs(value or 0)
+        for name, value in record.items()
+        if name.startswith(f"{family}/") and not isinstance(value, str)
+    ]
+    return 1e-3 if family == "train" else max(1e-2 * max(siblings, default=0), 1e-6)

@@ -20,16 +20,16 @@ class TensorBoard:
     def start(self, run: RunInfo) -> None:
         self.folder = run.folder / "tensorboard"
         self.by_step = self._open("steps", first=run.step + 1)
-        # An indented block is shown as it is, where other text would be read as Markdown.
-        config = textwrap.indent(json.dumps(run.config, indent=2, ensure_ascii=False), "    ")
-        self.by_step.add_text("config", config, run.step)
+        self._add_text("config", json.dumps(run.config, indent=2, ensure_ascii=False), run.step)
 
     def log(self, record: Metrics) -> None:
         step, tokens = int(record["step"]), int(record["tokens"])
         if self.by_tokens is None:
             self.by_tokens = self._open("tokens", first=tokens)
         for name, value in record.items():
-            if name != "step" and value is not None:
+            if isinstance(value, str):
+                self._add_text(name, value, step)
+            elif name != "step" and value is not None:
                 self.by_step.add_scalar(name, value, step)
                 if "/" in name:
                     self.by_tokens.add_scalar(f"by_tokens/{name}", value, tokens)
@@ -38,6 +38,10 @@ class TensorBoard:
         self.by_step.close()
         if self.by_tokens is not None:
             self.by_tokens.close()
+
+    def _add_text(self, name: str, text: str, step: int) -> None:
+        """An indented block is shown as it is, where other text would be read as Markdown."""
+        self.by_step.add_text(name, textwrap.indent(text, "    "), step)
 
     def _open(self, axis: str, first: int) -> Any:
         """A writer that hides what a crashed attempt logged from `first` on."""

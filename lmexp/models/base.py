@@ -2,19 +2,41 @@
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lmexp.contracts import Weights
 from lmexp.errors import UserError
-from lmexp.models.meta import constructor_constant
+from lmexp.models.meta import PRODUCTS, constructor_constant, seeded
 from lmexp.models.meta import meta_parameters as meta_parameters
 
 INIT_STD = 0.02
 NORMS = (nn.LayerNorm, nn.RMSNorm)  # those of torch's norms whose gain may have several dimensions
-PRODUCTS = (nn.Linear, nn.Bilinear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+SplitPlan = dict[str, Literal["column", "row", "heads"]]
+"""How tensor parallelism splits layers, by name. `heads` marks a small layer or weight that all heads share."""
+
+
+class Factors(NamedTuple):
+    """On a parameter's starting value and its rate, so that the rates which were tuned at one size hold at another."""
+
+    start: float = 1.0
+    rate: float = 1.0  # under AdamW
+    muon_rate: float = 1.0
+
+
+class Piece(NamedTuple):
+    """A part of a model that can be built on its own."""
+
+    prefix: str  # of its parameters' names
+    build: Callable[[], Any]
+    seed: int | None = None  # with which the model's own was built, and its buffers drawn
+
+    def build_seeded(self) -> Any:
+        with seeded(self.seed or 0):
+            return self.build()
 
 
 class LanguageModel(nn.Module):
@@ -28,6 +50,9 @@ class LanguageModel(nn.Module):
     trained_length: int | None = None  # without a limit, how far back generation looks
     needs_positions = False  # even in rows of one document, to tell where the padding begins
     quantized = False  # set by a `quantize` mode
+    keeps_initial_values = False  # whether what its constructor sets is where a parameter starts
+    pieces: Mapping[str, Piece] = MappingProxyType({})  # by parameter: those whose constructors' values are kept
+    reports_values = False  # whether its blocks may have auxiliary losses
     # Given the model, opens the weights that it starts from instead of drawn ones.
     open_pretrained: Callable[[Any], Weights] | None = None
     resolved_config: Mapping[str, Any] = MappingProxyType({})  # what the constructor derived; frozen with the config
@@ -40,6 +65,11 @@ class LanguageModel(nn.Module):
     ) -> Tensor:
         """Logits; or, given targets, the summed fp32 loss (of each row if `per_row`, without gradients)."""
         raise NotImplementedError
+
+    @property
+    def applies_objective(self) -> bool:
+        """Whether its loss is the run's objective. If not, that is computed from the logits of a micro-batch."""
+        return False
 
     def block_modules(self) -> list[nn.Module]:
         """The repeated layers: the unit of sharding, recomputation and compilation."""
@@ -62,6 +92,10 @@ class LanguageModel(nn.Module):
             )
         return torch.ones(shape)
 
+    def transfer_factors(self, name: str) -> Factors:
+        """The optimizer takes the rates. `start` is for `initial_weight` to apply."""
+        return Factors()
+
     def is_norm_or_bias(self, name: str) -> bool:
         """Whether a parameter scales or shifts features one by one. Weight decay and Muon leave those out.
 
@@ -83,9 +117,23 @@ class LanguageModel(nn.Module):
         """The parameters that have a row per token, and so may grow when tokens are added."""
         return set()
 
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether one row's cache may begin many, with padding between it and their own tokens."""
+        return False
+
+    @property
+    def kv_cache_length(self) -> float:
+        """Up to how many tokens `forward` works with the `KVCache` that has been entered."""
+        return 0
+
     def next_logits(self, input_ids: Tensor, cache: dict) -> Tensor:
-        """The last position's logits. Unless `cache` is empty, it has seen all but the last token."""
+        """The last position's logits, for programs of the first release. It leaves `cache` unused."""
         return self(input_ids)[:, -1]
+
+    def in_input_order(self, hidden: Tensor, positions: Tensor | None) -> Tensor:
+        """A block's output as `[rows, length, width]`, for a model that gives its blocks other rows."""
+        return hidden
 
     def compile_loss(self, compiler: Callable[[Callable], Callable]) -> None:
         """Apply `compiler` to the part of the loss that gains from it, if there is one."""
@@ -145,9 +193,25 @@ class StagedModel(LanguageModel):
     def block_modules(self) -> list[nn.Module]:
         return list(self.blocks.values())
 
-    def tensor_parallel_plan(self, ranks: int) -> dict[str, Literal["column", "row", "heads"]]:
-        """How to split a block's layers, by name. `heads` marks a small layer that all heads share."""
+    def tensor_parallel_plan(self, ranks: int) -> SplitPlan:
+        """How to split a block's layers."""
         raise UserError(f"{type(self).__name__} has no tensor_parallel_plan: use another layout.")
+
+    def block_plan(self, block: nn.Module, ranks: int) -> SplitPlan:
+        """The same for one block, where they differ."""
+        return self.tensor_parallel_plan(ranks)
+
+    def vocabulary_layers(self) -> list[nn.Module]:
+        """Of the whole model: the token embedding and the head, if tensor parallelism may split their rows."""
+        return []
+
+    def unsplit_bytes(self, tokens: int, element_size: int, mixed: bool, sequence_parallel: bool) -> int:
+        """Of what `activation_bytes` gives for a block, the part that each tensor-parallel rank holds whole."""
+        return 0
+
+    def splitting_notes(self, ranks: int) -> list[str]:
+        """What the user should know of the blocks' plans."""
+        return []
 
     def keep_stage(self, blocks: range, first: bool, last: bool) -> None:
         """Drop the pieces that belong to other stages."""
@@ -162,3 +226,8 @@ def compute_dtype(hidden: Tensor) -> torch.dtype:
     """The dtype in which a matrix product would take `hidden`."""
     device_type = hidden.device.type
     return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else hidden.dtype
+
+
+def style_of(name: str, plan: SplitPlan) -> str | None:
+    """How a block's parameter is split, if it is."""
+    return next((style for key, style in plan.items() if f"{name}.".startswith(f"{key}.")), None)

@@ -1,14 +1,52 @@
-"""Sample a continuation, in one process."""
+"""Continue many prompts at once. A reply depends on its prompt and seed, and not on its batch or the layout."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice, takewhile
+from dataclasses import dataclass, field
+from itertools import takewhile
 
 import torch
 from torch import Tensor
 
-from lmexp.contracts import Tokenizer
+from lmexp.contracts import Reply, Sampling, Tokenizer, derive_seed
 from lmexp.errors import RunError, UserError
 from lmexp.models.base import LanguageModel
+from lmexp.models.kv_cache import KVCache
+from lmexp.models.sampling import NOT_FINITE, choose_tokens
+
+# Prompts and replies together. Without a cache, each of them has its logits.
+TOKENS_PER_BATCH = {"cached": 2**14, "whole": 2**11}
+ON_ACCELERATORS = 4  # times as many
+MOST_ROWS = 256
+
+
+class Runner:
+    """Runs a model in one process. A layout's subclass runs it over the ranks."""
+
+    in_lockstep = False  # whether every rank must make as many passes as the others
+
+    def __init__(self, model: LanguageModel, device: torch.device) -> None:
+        self.model, self.device = model, device
+
+    def logits(self, input_ids: Tensor, positions: Tensor | None) -> Tensor | None:
+        """None on a rank that does not hold the head."""
+        return self.model(input_ids) if positions is None else self.model(input_ids, positions)
+
+    def agree(self, tokens: list[int]) -> list[int]:
+        """Those of the rank that chose them, on all that share the rows."""
+        return tokens
+
+    def on_any_rank(self, holds: bool) -> bool:
+        return holds
+
+
+@dataclass
+class _Row:
+    prompt: list[int]
+    seed: int
+    seen: list[int]  # the part of prompt and reply that the model is shown
+    ids: list[int] = field(default_factory=list)
+    stopped: bool = False
 
 
 def generate_text(
@@ -20,19 +58,57 @@ def generate_text(
     temperature: float = 0.8,
     top_k: int | None = 50,
     seed: int = 0,
+    top_p: float = 1.0,
+    stop: Sequence[str] = (),
 ) -> str:
-    """The text after the prompt, up to a stop token. A temperature of 0 takes the likeliest token."""
-    ids = [int(token) for token in prompt_ids] or [opening_id(tokenizer)]
-    sampler = Sampler(tokenizer.vocab_size, temperature, top_k, seed)
-    was_training = model.training
+    """The text after the prompt, up to a stop token or string. A temperature of 0 takes the likeliest token."""
+    options = Sampling(max_tokens, temperature, top_k, top_p, stop, seed)
+    return generate_texts(model, tokenizer, [prompt_ids], **vars(options))[0]
+
+
+def generate_texts(
+    model: LanguageModel, tokenizer: Tokenizer, prompts: Sequence[Sequence[int]], **options: object
+) -> list[str]:
+    """The same for many prompts, in batches."""
+    sampling, was_training = Sampling(**options), model.training  # type: ignore[arg-type]
+    prompts = [prompt if len(prompt) else [opening_id(tokenizer)] for prompt in prompts]
     try:
-        sampled = islice(continuation(model.eval(), ids, sampler), max_tokens)
-        new_ids = list(takewhile(lambda token: token not in tokenizer.stop_ids, sampled))
+        runner = Runner(model.eval(), next(model.parameters()).device)
+        return [reply.text for reply in generate(runner, tokenizer, prompts, seeds_for(prompts, sampling), sampling)]
     finally:
         model.train(was_training)
-    # Decoded alone, a SentencePiece continuation would lose the space that starts it.
-    prompt, whole = tokenizer.decode(ids), tokenizer.decode(ids + new_ids)
-    return whole.removeprefix(prompt) if whole.startswith(prompt) else tokenizer.decode(new_ids)
+
+
+def seeds_for(prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[int]:
+    """Wherever a prompt stands it gets the same reply, and if it is repeated, a new one each time."""
+    seeds, repeats = [], Counter[tuple[int, ...]]()
+    for ids in (tuple(map(int, prompt)) for prompt in prompts):
+        seeds.append(derive_seed(sampling.seed, ids, repeats[ids]))
+        repeats[ids] += 1
+    return seeds
+
+
+@torch.no_grad()
+def generate(
+    runner: Runner, tokenizer: Tokenizer, prompts: Sequence[Sequence[int]], seeds: Sequence[int], sampling: Sampling
+) -> list[Reply]:
+    window = sampling.window or runner.model.context_length or runner.model.trained_length or 2**62
+    ids = [[int(token) for token in prompt] or [opening_id(tokenizer)] for prompt in prompts]
+    rows = [_Row(prompt, seed, prompt[-window:]) for prompt, seed in zip(ids, seeds, strict=True)]
+    longest = max((len(row.seen) for row in rows), default=1) + sampling.max_tokens
+    caches = min(longest, window) <= runner.model.kv_cache_length
+    tokens = TOKENS_PER_BATCH["cached" if caches else "whole"] * (1 if runner.device.type == "cpu" else ON_ACCELERATORS)
+    for waiting in _batches(rows if sampling.max_tokens else [], tokens, sampling.max_tokens, window):
+        batch = _Batch(runner, waiting, caches)
+        while batch.rows:
+            if runner.in_lockstep:
+                runner.on_any_rank(True)
+            batch.advance(tokenizer, sampling, window)
+    while runner.in_lockstep and runner.on_any_rank(False):
+        _Batch(runner, [_Row([0], 0, [0])], caches).next_logits()
+    if runner.on_any_rank(any(NOT_FINITE in row.ids[-1:] for row in rows)):
+        raise RunError("The model's logits are not finite: its weights have diverged.")
+    return [Reply(row.ids, _before(sampling.stop, _text_of(row, tokenizer)), row.stopped) for row in rows]
 
 
 def opening_id(tokenizer: Tokenizer) -> int:
@@ -42,33 +118,104 @@ def opening_id(tokenizer: Tokenizer) -> int:
     raise UserError("This tokenizer has no token to start from: give a --prompt that is not empty.")
 
 
-class Sampler:
-    """Draws from a generator of its own, so that sampling never moves a run's random state."""
-
-    def __init__(self, vocab_size: int, temperature: float, top_k: int | None, seed: int) -> None:
-        self.vocab_size, self.temperature, self.top_k = vocab_size, temperature, top_k
-        self.generator = torch.Generator().manual_seed(seed)
-
-    def __call__(self, logits: Tensor) -> int:
-        logits = logits[: self.vocab_size].cpu().double()  # a padded embedding has rows that are no token
-        if not logits.max().isfinite():
-            raise RunError("The model's logits are not finite: its weights have diverged.")
-        if self.temperature == 0:
-            return int(logits.argmax())
-        best, ids = logits.topk(min(self.top_k or len(logits), len(logits)))
-        chances = ((best - best[0]) / self.temperature).softmax(dim=0)
-        return int(ids[torch.multinomial(chances, 1, generator=self.generator)])
+def _batches(rows: list[_Row], tokens: int, reply_tokens: int, window: int) -> Iterator[list[_Row]]:
+    """Longest first: neighbours need little padding, and a lack of memory shows at once."""
+    waiting = sorted(rows, key=lambda row: -len(row.seen))
+    while waiting:
+        height = min(max(tokens // min(len(waiting[0].seen) + reply_tokens, window), 1), MOST_ROWS)
+        yield waiting[:height]
+        waiting = waiting[height:]
 
 
-@torch.no_grad()
-def continuation(model: LanguageModel, prompt_ids: list[int], sampler: Sampler) -> Iterator[int]:
-    device = next(model.parameters()).device
-    window = model.context_length or model.trained_length
-    seen = prompt_ids[-window:] if window else list(prompt_ids)
-    cache: dict = {}
-    while True:
-        seen.append(sampler(model.next_logits(torch.tensor([seen], device=device), cache)[0]))
-        yield seen[-1]
-        if window and len(seen) > window:
-            # Sliding moves every position and so voids the cache: do it by a quarter, and not every token.
-            seen, cache = seen[-(window - window // 4) :], {}
+class _Batch:
+    """The rows that have not ended."""
+
+    def __init__(self, runner: Runner, rows: list[_Row], caches: bool) -> None:
+        self.runner, self.rows, self.caches = runner, rows, caches
+        self.cache: KVCache | None = None
+
+    def advance(self, tokenizer: Tokenizer, sampling: Sampling, window: int) -> None:
+        logits, tokens = self.next_logits(), [0] * len(self.rows)
+        if logits is not None:  # a padded embedding has rows that are no token
+            uniforms = [(derive_seed(row.seed, len(row.ids)) >> 10) / 2**53 for row in self.rows]
+            tokens = choose_tokens(logits[:, : tokenizer.vocab_size], uniforms, sampling)
+        going = []
+        for index, (row, token) in enumerate(zip(self.rows, self.runner.agree(tokens), strict=True)):
+            row.ids.append(token)
+            row.seen.append(token)
+            row.stopped = token == NOT_FINITE or token in tokenizer.stop_ids or _meets(sampling.stop, row, tokenizer)
+            if not row.stopped and len(row.ids) < sampling.max_tokens:
+                going.append(index)
+                if len(row.seen) > window:  # sliding voids the cache, so do it by a quarter, and not every token
+                    row.seen, self.cache = row.seen[-(window - window // 4) :], None
+        going = _with_gaps_filled(going)
+        if self.cache and 0 < len(going) < len(self.rows):
+            self.cache.keep_rows(torch.tensor(going, device=self.runner.device))
+        self.rows = [self.rows[index] for index in going]
+
+    def next_logits(self) -> Tensor | None:
+        if not self.caches:
+            return self._from_whole_rows()
+        if self.cache:
+            ids = self._tensor([row.seen[-1:] for row in self.rows])
+            return self._cached_pass(ids, self._tensor([[len(row.seen) - 1] for row in self.rows]))
+        if shared := self._shared_prefix():
+            self._cached_pass(self._tensor([shared]), self._tensor([list(range(len(shared)))]))
+        return self._cached_pass(*self._padded(left=True, start=len(shared)))
+
+    def _shared_prefix(self) -> list[int]:
+        """Such as a system prompt or worked examples, which then go through the model once."""
+        if len(self.rows) == 1 or self.runner.in_lockstep or not self.runner.model.shares_prefixes:
+            return []
+        columns = zip(*(row.seen[:-1] for row in self.rows), strict=False)
+        return [tokens[0] for tokens in takewhile(lambda tokens: len(set(tokens)) == 1, columns)]
+
+    def _cached_pass(self, ids: Tensor, places: Tensor) -> Tensor | None:
+        self.cache = self.cache or KVCache(places[:, :0] >= 0)
+        self.cache.add(places >= 0)
+        with self.cache.entered():
+            logits = self.runner.logits(ids, places.clamp(min=0))
+        return None if logits is None else logits[:, -1]
+
+    def _from_whole_rows(self) -> Tensor | None:
+        ids, places = self._padded(left=False)
+        logits = self.runner.logits(ids, places.clamp(min=0) if self.runner.model.needs_positions else None)
+        return None if logits is None else logits[torch.arange(len(ids)), places.amax(dim=1)]
+
+    def _padded(self, left: bool, start: int = 0) -> tuple[Tensor, Tensor]:
+        """Ids and their places. Padding is at -1, and as position 0 each of its tokens is a document of its own."""
+        length = max(len(row.seen) for row in self.rows) - start
+
+        def padded(values: list[int], fill: int) -> list[int]:
+            padding = [fill] * (length - len(values))
+            return padding + values if left else values + padding
+
+        places = [padded(list(range(start, len(row.seen))), -1) for row in self.rows]
+        return self._tensor([padded(row.seen[start:], 0) for row in self.rows]), self._tensor(places)
+
+    def _tensor(self, rows: list[list[int]]) -> Tensor:
+        return torch.tensor(rows, device=self.runner.device)
+
+
+def _with_gaps_filled(rows: list[int]) -> list[int]:
+    """The same in an order that leaves most in their places."""
+    staying, last = set(rows), reversed(rows)
+    return [place if place in staying else next(last) for place in range(len(rows))]
+
+
+def _meets(stops: Sequence[str], row: _Row, tokenizer: Tokenizer) -> bool:
+    if not stops:
+        return False
+    tail = tokenizer.decode((row.prompt[-1:] + row.ids)[-max(len(stop.encode()) for stop in stops) - 1 :])
+    return any(stop in tail and stop in _text_of(row, tokenizer) for stop in stops)
+
+
+def _text_of(row: _Row, tokenizer: Tokenizer) -> str:
+    """Decoded alone, a SentencePiece continuation would lose the space that starts it."""
+    ids = [token for token in row.ids if token not in tokenizer.stop_ids]
+    prompt, whole = tokenizer.decode(row.prompt), tokenizer.decode(row.prompt + ids)
+    return whole.removeprefix(prompt) if whole.startswith(prompt) else tokenizer.decode(ids)
+
+
+def _before(stops: Sequence[str], text: str) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]

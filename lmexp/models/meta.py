@@ -1,19 +1,25 @@
-"""Build a model without memory for its parameters, and remember those that its constructor filled with a constant."""
+"""Build a model without memory for its parameters, and remember what its constructor wrote into them."""
 
 import math
+import random
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
-CONSTANTS = "_constructor_constants"  # a module's attribute, so that it survives copies and sharding
+# A module's attributes, so that they survive copies and sharding.
+CONSTANTS, SET_ON_PURPOSE = "_constructor_constants", "_set_by_constructor"
 LARGEST_BUFFER = 2**28  # elements; anything larger that a constructor leaves empty is a weight
 LARGEST_CONSTANT = 2**20  # elements; gains and shifts are far smaller
 UNINITIALISED = (torch.empty, torch.empty_like, Tensor.new_empty)
+PRODUCTS = (nn.Linear, nn.Bilinear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def constructor_constant(owner: nn.Module, leaf: str) -> float | None:
@@ -21,12 +27,37 @@ def constructor_constant(owner: nn.Module, leaf: str) -> float | None:
     return vars(owner).get(CONSTANTS, {}).get(leaf)
 
 
+def set_on_purpose(owner: nn.Module, leaf: str) -> bool:
+    """Whether it was given a value by other code than a torch layer's own."""
+    return vars(owner).get(SET_ON_PURPOSE, {}).get(leaf, False)
+
+
+def forget_set_values(module: nn.Module) -> None:
+    """For a module whose values are taken care of."""
+    for each in module.modules():
+        vars(each).pop(SET_ON_PURPOSE, None)
+
+
 @contextmanager
 def meta_parameters() -> Iterator[None]:
     """Build modules whose parameters take no memory. Buffers stay real, so nothing has to refill them."""
-    mode = MetaInit()
-    with nn.modules.module.register_module_parameter_registration_hook(mode.to_meta), mode:
+    with MetaInit().watching():
         yield
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Inside, every global generator on the CPU starts from `seed`. Afterwards they are as they were."""
+    states = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
 
 
 class MetaInit(TorchFunctionMode):
@@ -35,26 +66,34 @@ class MetaInit(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.holders: dict[torch.UntypedStorage, list[tuple[nn.Module, str]]] = defaultdict(list)
+        self.registered: list[nn.Parameter] = []
 
-    def to_meta(self, module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with nn.modules.module.register_module_parameter_registration_hook(self.register), self:
+            yield
+
+    def register(self, module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:
             earlier = self.holders[parameter.untyped_storage()]
             value = constructor_constant(*earlier[0]) if earlier else None
+            on_purpose = set_on_purpose(*earlier[0]) if earlier else set_on_purpose(module, name)
         else:
-            value = _constant_in(parameter.detach())
+            value, on_purpose = _constant_in(parameter.detach()), not is_uninitialised(parameter)
             parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
         self.holders[parameter.untyped_storage()].append((module, name))
+        self.registered.append(parameter)
         vars(module).setdefault(CONSTANTS, {})[name] = value
+        vars(module).setdefault(SET_ON_PURPOSE, {})[name] = on_purpose
         return parameter
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name, target = getattr(func, "__name__", ""), args[0] if args else kwargs.get("tensor")
-        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_")
-        if writes and isinstance(target, Tensor) and target.is_meta:
-            self._note_write(target, name, [*args, *kwargs.values()][-1])
-            if getattr(func, "__module__", None) == nn.init.__name__:
+        if (target := written_by(func, args, kwargs)) is not None and target.is_meta:
+            self._note_write(target, func.__name__, [*args, *kwargs.values()][-1])
+            if getattr(func, "__module__", None) == nn.init.__name__ or func.__name__ == "__set__":
                 return target  # drawing into it does nothing, but takes seconds of imports the first time
+            args, kwargs = tree_map_only(Tensor, lambda each: each.to("meta") if each.ndim else each, (args, kwargs))
         if func is torch.empty:  # a layer reserves its weight before registering it, which a capped process may not
             shaped = func(*args, **kwargs | {"device": "meta"})
             if shaped.numel() > LARGEST_BUFFER:
@@ -69,6 +108,30 @@ class MetaInit(TorchFunctionMode):
         is_constant = isinstance(value, int | float) and target.nbytes == target.untyped_storage().nbytes()
         for module, name in self.holders.get(target.untyped_storage(), ()):
             vars(module)[CONSTANTS][name] = value if is_constant else None
+            vars(module).setdefault(SET_ON_PURPOSE, {})[name] = not called_by_torch_layer()
+
+
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The tensor whose values a call changes."""
+    name, first = getattr(func, "__name__", ""), args[0] if args else kwargs.get("tensor")
+    in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+    assigns = name == "__setitem__" or func == Tensor.data.__set__  # type: ignore[attr-defined]
+    target = first if in_place or assigns else kwargs.get("out")
+    return target if isinstance(target, Tensor) else None
+
+
+def called_by_torch_layer() -> bool:
+    """Whether the running operation is part of a torch layer's default initialisation."""
+    frame: Any = sys._getframe()
+    while (module := frame.f_globals.get("__name__", "")).startswith(("torch.", "lmexp.models.")):
+        if module.startswith("torch.nn.modules.") and frame.f_code.co_name == "__init__":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def is_uninitialised(values: Tensor) -> bool:
+    return not values.numel() or math.isnan(values.detach()[(0,) * values.ndim].item())
 
 
 def _constant_in(values: Tensor) -> float | None:

@@ -1,7 +1,7 @@
 """Where a model's first weights come from: drawn by name, or read strictly from a checkpoint."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from lmexp.contracts import Weights, derive_seed
 from lmexp.errors import UserError
-from lmexp.models.base import LanguageModel
+from lmexp.models.base import LanguageModel, Piece
+from lmexp.models.constructed import constructed_values
 
 Model = TypeVar("Model", bound=LanguageModel)
 
@@ -19,15 +20,18 @@ MOST_ADDED_TOKENS = 128
 ADDED_TOKEN_NOISE = 0.1  # as a share of the spread of the known tokens
 
 
-def starting_weights(model: LanguageModel, seed: int, source: Weights | None = None) -> Callable[[str], Tensor]:
+def starting_weights(
+    model: LanguageModel, seed: int, source: Weights | None = None, build: Callable[[], nn.Module] | None = None
+) -> Callable[[str], Tensor]:
     """A function from a canonical name to its whole tensor, still right after `model` is cut or sharded.
 
     The tensors are `source`'s, else the model's own pretrained ones, else drawn from the seed and the name.
+    `build` makes the model anew, as one that `keeps_initial_values` needs.
     """
     if source is None and model.open_pretrained:
         source = model.open_pretrained(model)
     if source is None:
-        return partial(draw, copy.deepcopy(model), seed)
+        return NewWeights(copy.deepcopy(model), seed, build)
     shapes = model.parameter_shapes()
     check_names(shapes, source.shapes)
     check_shapes(shapes, source, model.vocabulary_names())
@@ -56,8 +60,44 @@ def generator_for(seed: int, name: str) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(seed, name))
 
 
-def draw(model: LanguageModel, seed: int, name: str) -> Tensor:
-    return model.initial_weight(name, generator_for(seed, name))
+class NewWeights:
+    """By the model's rule, or as a constructor sets them. That takes the memory of one block at a time."""
+
+    def __init__(self, model: LanguageModel, seed: int, build: Callable[[], nn.Module] | None) -> None:
+        self.model, self.seed, self.shapes = model, seed, model.parameter_shapes()
+        self.pieces = _by_block(model, build) if model.keeps_initial_values else model.pieces
+        self.unread: dict[str, Tensor] = {}  # of the last piece that was built
+
+    def __call__(self, name: str) -> Tensor:
+        if name in self.pieces and name not in self.unread:
+            self.unread = {}
+            self.unread = self._construct(self.pieces[name])
+        return self.unread.pop(name) if name in self.unread else self._draw(name)
+
+    def _draw(self, name: str) -> Tensor:
+        return self.model.initial_weight(name, generator_for(self.seed, name))
+
+    def _construct(self, piece: Piece) -> dict[str, Tensor]:
+        names = [name for name, each in self.pieces.items() if each is piece and name in self.shapes]
+        shapes = {name.removeprefix(piece.prefix): self.shapes[name] for name in names}
+        seed = derive_seed(self.seed, "constructor", names[0])
+        buffers = {name.removeprefix(piece.prefix): each for name, each in self.model.named_buffers()}
+        values = constructed_values(piece, shapes, buffers, lambda name: self._draw(piece.prefix + name), seed)
+        return {piece.prefix + name: value for name, value in values.items()}
+
+
+def _by_block(model: LanguageModel, build: Callable[[], nn.Module] | None) -> dict[str, Piece]:
+    """The whole model is built again for each block, and once for the rest."""
+    if build is None:
+        raise ValueError(f"{type(model).__name__} keeps its initial values, so starting_weights needs `build`.")
+    pieces = {
+        weight: piece
+        for block in model.block_modules()
+        for piece in [Piece("", build)]
+        for weight in block.parameters()
+    }
+    rest = Piece("", build)
+    return {name: pieces.get(weight, rest) for name, weight in model.named_parameters()}
 
 
 def read(source: Weights, shapes: dict[str, tuple[int, ...]], seed: int, name: str) -> Tensor:
@@ -69,6 +109,19 @@ def read(source: Weights, shapes: dict[str, tuple[int, ...]], seed: int, name: s
     # Added tokens start near the mean, where they take little probability from the known ones.
     noise = torch.randn(shapes[name][0] - len(tensor), *tensor.shape[1:], generator=generator_for(seed, name))
     return torch.cat([tensor, tensor.mean(dim=0) + ADDED_TOKEN_NOISE * tensor.std(dim=0) * noise])
+
+
+class MeanWeights:
+    """Of several checkpoints of one run."""
+
+    def __init__(self, sources: Sequence[Weights]) -> None:
+        self.sources, self.shapes = sources, sources[0].shapes
+
+    def read(self, name: str) -> Tensor:
+        first, others = self.sources[0].read(name), self.sources[1:]
+        if not others:
+            return first
+        return (sum((each.read(name) for each in others), start=first.double()) / len(self.sources)).to(first.dtype)
 
 
 def check_names(wanted: Collection[str], found: Collection[str], label: str = "the checkpoint") -> None:

@@ -2,21 +2,26 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
-from lmexp.contracts import DeclaresElementwise
+from lmexp.contracts import DeclaresElementwise, TransfersRates
 from lmexp.optim.matrices import WeightLayout, weight_layout
+from lmexp.optim.muon import Muon
+from lmexp.optim.patterns import Rule, first_rules
+from lmexp.optim.standard import has_fused_kernels
 from lmexp.shards import local, mesh_of
 
 Factory = partial[Optimizer]
 Group = dict[str, Any]
+
+LR_SCALE = "lmexp_lr_scale"  # not plain lr_scale, which some optimizers apply themselves
+TRANSFER = "lmexp_transfer"  # the model's factors on the rate: under AdamW, and under Muon
 
 ELEMENTWISE = tuple(
     getattr(torch.optim, name)
@@ -24,10 +29,11 @@ ELEMENTWISE = tuple(
 )
 
 
-def named_groups(model: nn.Module, decay_norms_and_biases: bool = False) -> list[Group]:
+def named_groups(model: nn.Module, decay_norms_and_biases: bool = False, rules: Sequence[Rule] = ()) -> list[Group]:
     """`parameter_groups` with names for `params`. Taken from the whole model, they are the same under any layout."""
     in_blocks = {module for block in model.block_modules() for module in block.modules()}  # type: ignore[operator]
-    groups: dict[tuple[WeightLayout | None, bool], list[str]] = defaultdict(list)
+    first = first_rules(model, rules)
+    groups: dict[tuple[WeightLayout | None, float | None, float, tuple[float, float]], list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
             continue
@@ -35,18 +41,24 @@ def named_groups(model: nn.Module, decay_norms_and_biases: bool = False) -> list
         owner = model.get_submodule(path)
         norm_or_bias = model.is_norm_or_bias(name)  # type: ignore[operator]
         is_matrix = owner in in_blocks and parameter.ndim == 2 and not (norm_or_bias or isinstance(owner, nn.Embedding))
-        groups[weight_layout(model, path) if is_matrix else None, decay_norms_and_biases or not norm_or_bias].append(
-            name
-        )
+        settings = {"weight_decay": 0.0 if norm_or_bias and not decay_norms_and_biases else None, "lr_scale": 1.0}
+        if parameter in first:
+            settings |= {key: value for key, value in rules[first[parameter]].items() if value is not None}
+        layout = weight_layout(model, path) if is_matrix else None
+        rates = model.transfer_factors(name)[1:] if isinstance(model, TransfersRates) else (1.0, 1.0)
+        groups[layout, settings["weight_decay"], cast(float, settings["lr_scale"]), rates].append(name)
     return [
-        {"params": names, "matrices": matrices} | ({} if decays else {"weight_decay": 0.0})
-        for (matrices, decays), names in groups.items()
+        {"params": names, "matrices": matrices}
+        | ({} if decay is None else {"weight_decay": decay})
+        | ({} if scale == 1 else {LR_SCALE: scale})
+        | ({} if rates == (1, 1) else {TRANSFER: rates})
+        for (matrices, decay, scale, rates), names in groups.items()
     ]
 
 
 def parameter_groups(model: nn.Module, decay_norms_and_biases: bool = False) -> list[Group]:
     """The trainable parameters, a tied one once. `matrices` marks the groups that Muon takes."""
-    return _split_by_mesh(_bind(named_groups(model, decay_norms_and_biases), dict(model.named_parameters())))
+    return _split(_bind(named_groups(model, decay_norms_and_biases), dict(model.named_parameters())), mesh_of)
 
 
 def build_optimizer(model: nn.Module, factory: Factory, decay_norms_and_biases: bool = False) -> Optimizer:
@@ -62,13 +74,23 @@ def optimizer_for(weights: Mapping[str, Tensor], named: list[Group], factory: Fa
         and all(factory.keywords.get(choice) is None for choice in ("fused", "foreach"))
         and all(map(has_fused_kernels, weights.values()))
     )
+    scales = {weight: _scales_of(group, factory) for group in groups for weight in group["params"]}
     optimizer = factory(groups, fused=True) if fuse else factory(groups)
-    optimizer.param_groups[:] = _split_by_mesh(optimizer.param_groups)
+    # By weight, since a constructor may have made groups of its own.
+    optimizer.param_groups[:] = _split(optimizer.param_groups, lambda weight: (mesh_of(weight), scales.get(weight)))
+    for group in optimizer.param_groups:
+        own, transfer = scales.get(group["params"][0], (1, 1)) if group["params"] else (1, 1)
+        if own * transfer != 1:
+            group["lr"] = group["lr"] * own * transfer  # not in place, since groups may share a tensor
+        if transfer != 1 and group.get("weight_decay"):
+            group["weight_decay"] /= transfer  # a step shrinks a weight by rate x decay, which stays
     return optimizer
 
 
-def has_fused_kernels(tensor: Tensor) -> bool:
-    return tensor.device.type in _get_fused_kernels_supported_devices()
+def _scales_of(group: Group, factory: Factory) -> tuple[float, float]:
+    """On its rate: the user's, and the model's."""
+    rate, muon_rate = group.get(TRANSFER, (1.0, 1.0))
+    return group.get(LR_SCALE, 1.0), muon_rate if group.get("matrices") and _is_one_of(factory, Muon) else rate
 
 
 def set_lr_factor(optimizer: Optimizer, factor: float) -> None:
@@ -107,13 +129,13 @@ def _bind(named: list[Group], weights: Mapping[str, Tensor]) -> list[Group]:
     return [group | {"params": [weights[name] for name in group["params"] if name in weights]} for group in named]
 
 
-def _split_by_mesh(groups: list[Group]) -> list[Group]:
+def _split(groups: list[Group], kind_of: Callable[[Tensor], Hashable]) -> list[Group]:
     split: list[Group] = []
     for group in groups:
-        by_mesh = defaultdict(list)
+        by_kind = defaultdict(list)
         for parameter in group["params"]:
-            by_mesh[mesh_of(parameter)].append(parameter)
-        split += [group | {"params": part} for part in by_mesh.values()] if len(by_mesh) > 1 else [group]
+            by_kind[kind_of(parameter)].append(parameter)
+        split += [group | {"params": part} for part in by_kind.values()] if len(by_kind) > 1 else [group]
     return split
 
 

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from lmexp.contracts import DeclaresMatrices
+
 
 class WeightLayout(NamedTuple):
     """How a weight holds its `[outputs, inputs]` matrices."""
@@ -19,9 +21,11 @@ class WeightLayout(NamedTuple):
         return stacked.split([part * unit for part in self.parts], dim=1)
 
 
-def weight_layout(model: nn.Module, path: str) -> WeightLayout:
+def weight_layout(model: nn.Module, path: str) -> WeightLayout | None:
     """The layout of the layer at `path`. transformers marks fused layers by their names alone."""
     layer: Any = model.get_submodule(path)
+    if isinstance(layer, DeclaresMatrices) and isinstance(layer.matrices, int):
+        return WeightLayout(parts=(1,) * layer.matrices) if layer.matrices else None
     transposed = hasattr(layer, "nf")  # the outputs of transformers' Conv1D, and of its copies in remote code
     name = path.rpartition(".")[2]
     if name == "gate_up_proj":

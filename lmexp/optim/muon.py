@@ -14,9 +14,8 @@ from torch.optim.adamw import adamw
 from typing_extensions import TypedDict
 
 from lmexp.optim.all_to_all import Round, plan_rounds
-from lmexp.optim.groups import has_fused_kernels
 from lmexp.optim.matrices import WeightLayout
-from lmexp.optim.standard import Betas, Momentum, Parameters, Rate
+from lmexp.optim.standard import Betas, Momentum, Parameters, Rate, has_fused_kernels
 from lmexp.shards import local
 
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)

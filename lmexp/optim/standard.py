@@ -5,11 +5,16 @@ from typing import Annotated, Any
 
 import torch
 from pydantic import Field
+from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
 Parameters = Iterable[Any]  # tensors, or groups of them
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Betas = tuple[Momentum, Momentum]
+
+
+def has_fused_kernels(tensor: torch.Tensor) -> bool:
+    return tensor.device.type in _get_fused_kernels_supported_devices()
 
 
 class AdamW(torch.optim.AdamW):

@@ -20,7 +20,8 @@ def tune_blocks(model: LanguageModel, spec: TrainSpec) -> None:
         wrappers.append(lambda forward: partial(checkpoint, forward, use_reentrant=False))
     if spec.compile:
         wrappers.append(partial(compiled, dynamic=False))
-    if any(map(is_distributed, model.parameters())):  # torch cannot compile the recomputation of split layers
+    # torch cannot compile the recomputation of split layers, or of a block that collects its parts' values.
+    if model.reports_values or any(map(is_distributed, model.parameters())):
         wrappers.reverse()
     for block, wrap in itertools.product(model.block_modules(), wrappers):
         block.forward = wrap(block.forward)

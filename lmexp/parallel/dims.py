@@ -1,5 +1,6 @@
 """How many ranks lie along each dimension of parallelism, and how blocks and rows are split among them."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -23,18 +24,39 @@ class ParallelDims:
     # What is cut along `dp_shard`, as ZeRO counts it: 1 the optimizer, 2 also gradients, 3 also weights.
     zero_stage: int = 0
     offload: bool = False  # shards rest in host memory
+    keeps_frozen_whole: bool = False  # below stage 3, so that they never travel
+    regathers_ends: bool = False  # at stage 3, whether embedding and head are gathered again for the backward pass
+    packs_base: bool = False  # whether an adapter's base is held in its own format, and not as floats
     micro_batches_in_flight: int = 1  # whose activations the first stage holds at once
     param_dtype: torch.dtype | None = None  # of weights on the wire; None is the compute dtype
     reduce_dtype: torch.dtype | None = None  # of gradients on the wire; None is the weights' dtype
+    sequence_parallel: bool = False
+    # These two are no axes of their own: each groups so many neighbours among the `dp_size` ranks.
+    cp: int = 1  # that read the same rows, and each keep a slice
+    ep: int = 1  # among which the experts are divided
 
     @property
     def dp_size(self) -> int:
-        """The ranks that read different rows and share gradients."""
+        """The ranks that work on different tokens and share gradients."""
         return self.dp_replicate * self.dp_shard
+
+    @property
+    def readers(self) -> int:
+        """Of those, how many have rows of their own."""
+        return self.dp_size // self.cp
+
+    @property
+    def expert_shard(self) -> int:
+        """`dp_shard` for the experts, which `ep` has divided already."""
+        return self.dp_shard // self.ep if self.zero_stage else 1
 
     @property
     def processes(self) -> int:
         return self.replicas * len(self.stages) * self.dp_size * self.tp
+
+    def micro_batches_of(self, rows: int) -> int:
+        """For a rank's share of a step of `train.batch_ramp`. A pipeline fills up, to keep each stage's schedule."""
+        return max(math.ceil(rows / self.micro_batch_size), min(len(self.stages), self.micro_batches))
 
 
 def split_blocks(model: LanguageModel, stages: int | list[int]) -> tuple[range, ...]:
@@ -62,6 +84,11 @@ def split_batch(spec: TrainSpec, dp_size: int, stages: int = 1) -> tuple[int, in
         raise UserError(
             f"train.batch_size={spec.global_batch_size} does not divide among {readers} data-parallel ranks: "
             f"use a multiple of {readers}, such as train.batch_size={(rows + 1) * readers}."
+        )
+    if uneven := [size for size in spec.ramp_batch_sizes if size % readers]:
+        raise UserError(
+            f"train.batch_ramp has a batch_size of {uneven[0]}, which does not divide among {readers} data-parallel "
+            f"ranks: use multiples of {readers}."
         )
     sizes = [size for size in range(1, rows + 1) if rows % size == 0]
     size = spec.micro_batch_size or max((size for size in sizes if rows // size >= stages), default=1)

@@ -14,8 +14,6 @@ from lmexp.ranks import own_rank
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-AXES = ("replica", "pp", "dp_replicate", "dp_shard", "tp")
-
 
 class ProcessGroups:
     """Making a group is a collective, so all ranks must ask for the same groups in the same order.
@@ -26,35 +24,53 @@ class ProcessGroups:
 
     def __init__(self, dims: ParallelDims, device: torch.device) -> None:
         self.dims, self.device = dims, device
-        shape = (dims.replicas, len(dims.stages), dims.dp_replicate, dims.dp_shard, dims.tp)
-        self.table = torch.arange(dims.processes).view(shape)
+        expert_copies = dims.dp_size // (dims.expert_shard * dims.ep)
+        # Three ways to number the same data-parallel ranks: by their weights, their rows and their experts.
+        self.views = [
+            {"replica": dims.replicas, "pp": len(dims.stages), **data_parallel, "tp": dims.tp}
+            for data_parallel in (
+                {"dp_replicate": dims.dp_replicate, "dp_shard": dims.dp_shard},
+                {"reader": dims.readers, "cp": dims.cp},
+                {"expert_replicate": expert_copies, "expert_shard": dims.expert_shard, "ep": dims.ep},
+            )
+        ]
         self.rank = own_rank()
-        coordinates = (self.table == self.rank).nonzero()[0].tolist()
-        self.replica, self.stage, self.dp_replicate_rank, self.dp_shard_rank, self.tp_rank = coordinates
+        self.replica, self.stage, self.dp_shard_rank, self.reader, self.cp_rank, self.tp_rank = (
+            self.ranks_along(axis).index(self.rank) for axis in ("replica", "pp", "dp_shard", "reader", "cp", "tp")
+        )
+        self.leads_replica = self.rank % (dims.processes // dims.replicas) == 0
         self._groups: dict[tuple[int, ...], Any] = {tuple(range(dims.processes)): dist.group.WORLD}
 
     @property
     def share(self) -> Share:
         """Row i belongs to replica i % replicas, whatever the layout inside the replicas."""
-        dp_rank = self.dp_replicate_rank * self.dims.dp_shard + self.dp_shard_rank
-        return Share(self.replica + self.dims.replicas * dp_rank, self.dims.replicas * self.dims.dp_size)
+        return Share(self.replica + self.dims.replicas * self.reader, self.dims.replicas * self.dims.readers)
 
     @cached_property
     def mesh(self) -> "DeviceMesh":
         """Of this rank's stage, along the axes that weights are cut on."""
+        return self.mesh_along(*self.fsdp_axes("dp"), *["tp"] * (self.dims.tp > 1))
+
+    @cached_property
+    def expert_mesh(self) -> "DeviceMesh":
+        return self.mesh_along(*self.fsdp_axes("expert"), "ep")
+
+    def fsdp_axes(self, kind: str) -> tuple[str, ...]:
+        axes = (f"{kind}_replicate", f"{kind}_shard") if self.dims.dp_replicate > 1 else (f"{kind}_shard",)
+        return axes if self.dims.zero_stage else ()
+
+    def mesh_along(self, *axes: str) -> "DeviceMesh":
         from torch.distributed.device_mesh import DeviceMesh
 
-        sharded = self.dims.zero_stage > 0
-        wanted = {"dp_replicate": sharded and self.dims.dp_replicate > 1, "dp_shard": sharded, "tp": self.dims.tp > 1}
-        axes = tuple(axis for axis in wanted if wanted[axis])
         groups = [self._own_group(self.all_ranks_along(axis)) for axis in axes]
         table = torch.tensor(self.ranks_along(*axes)).view([group.size() for group in groups])
         return DeviceMesh.from_group(groups, self.device.type, table, mesh_dim_names=axes)
 
     def all_ranks_along(self, *axes: str) -> list[list[int]]:
         """The sets of ranks that differ only along `axes`."""
-        dims = [AXES.index(axis) for axis in axes]
-        moved = self.table.movedim(dims, list(range(len(dims)))).flatten(0, len(dims) - 1)
+        view = next(each for each in self.views if each.keys() >= set(axes))
+        table, dims = torch.arange(self.dims.processes).view(*view.values()), [list(view).index(axis) for axis in axes]
+        moved = table.movedim(dims, list(range(len(dims)))).flatten(0, len(dims) - 1)
         return moved.flatten(1).T.tolist()
 
     def ranks_along(self, *axes: str) -> list[int]:

@@ -1,5 +1,6 @@
 """A layout is the `parallel` node: it chooses the parallel dimensions before launch, then starts a strategy."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -16,6 +17,8 @@ class Layout(ABC):
     notes: Sequence[str] = ()  # what `arrange` has to tell the user
     stages: int | list[int] = 1  # of the pipeline: their number, or the blocks of each
     tp = 1
+    cp = 1
+    ep = 1
 
     @property
     def pp(self) -> int:
@@ -23,8 +26,8 @@ class Layout(ABC):
 
     @property
     def model_ranks(self) -> int:
-        """The ranks that work on the same rows."""
-        return self.pp * self.tp
+        """The fewest ranks that can work on a row."""
+        return self.pp * math.lcm(self.cp, self.ep) * self.tp
 
     @property
     @abstractmethod
@@ -39,14 +42,14 @@ class Layout(ABC):
     def start(self, spec: TrainSpec, dims: ParallelDims, saved: SavedState | None) -> Strategy:
         """On every rank. `saved` holds this replica's `Strategy.state()`, from any layout."""
 
-    def _dp_size(self, processes: int, replicas: int = 1, replicate: int = 1) -> int:
-        """The data-parallel ranks of a replica: all that the model does not need."""
-        if processes % (unit := replicas * self.model_ranks * replicate):
-            factors = {"sync.replicas": replicas, "parallel.stages": self.pp, "parallel.tp": self.tp}
-            factors["parallel.replicate"] = replicate
+    def _dp_size(self, processes: int, replicas: int = 1, **groups: int) -> int:
+        """The ranks of a replica that share gradients. Each of `groups` has to divide them."""
+        within = {f"parallel.{key}": size for key, size in groups.items()}
+        factors = {"sync.replicas": replicas, "parallel.stages": self.pp, "parallel.tp": self.tp} | within
+        if processes % (unit := math.prod(factors.values())):
             named = " x ".join(f"{key}={size}" for key, size in factors.items() if size > 1)
             raise UserError(
                 f"{named} needs a multiple of {unit} processes, and there are {processes}: "
                 f"set hw.devices={unit}, or change the layout."
             )
-        return processes // unit * replicate
+        return processes // (replicas * self.pp * self.tp)

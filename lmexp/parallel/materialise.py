@@ -16,6 +16,7 @@ def cast_parameters(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def materialise_shards(
+    model: nn.Module,
     parameters: Mapping[str, Tensor],
     device: torch.device,
     initial_weight: Callable[[str], Tensor],
@@ -23,10 +24,17 @@ def materialise_shards(
     after_each: Callable[[Tensor], None] = lambda parameter: None,
 ) -> None:
     """Give each parameter this rank's part of the saved weight, or else of the initial one."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):  # a tensor with weak references cannot be swapped
+            module._flat_weight_refs = [None] * len(module._flat_weight_refs)
     stored = saved and saved.under("model/")
+    saved_names = stored.shapes if stored else {}
     for name, parameter in parameters.items():
         value = torch.empty_like(parameter, device=device)
-        part = local(stored.read_like({name: value})[name]) if stored else initial_weight(name)[region(value)]
+        is_saved = name in saved_names  # an adapter's base is not
+        part = (
+            local(stored.read_like({name: value})[name]) if stored and is_saved else initial_weight(name)[region(value)]
+        )
         local(value).copy_(part)
         # Swapped in place, which keeps tied weights tied.
         torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))

@@ -41,6 +41,14 @@ class NamedOptimizerState:
                 own = saved.under(f"{self.names[parameter]}/")
                 self._adopt(self._read(own, parameter), parameter, group)
 
+    def as_saved(self, name: str, part: Tensor) -> Tensor:
+        """From a tensor that is laid out like the optimizer's `name`, one of the plain parameter's shape."""
+        return part
+
+    def read_part(self, saved: SavedState, name: str, like: Tensor) -> Tensor:
+        """The reverse."""
+        return saved.read_like({name: like})[name]
+
     def _read(self, saved: SavedState, parameter: Tensor) -> dict[str, Any]:
         """This rank's part of one parameter's entries."""
         optimizer = self.optimizer  # quantized state is not shaped like its weight, so its optimizer offers templates

@@ -1,6 +1,6 @@
 """What a layout is asked to train, and in which precision."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -8,8 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lmexp.adapters.lora import Adapted
+from lmexp.contracts import TokenObjective
 from lmexp.hardware import Hardware
 from lmexp.models import LanguageModel
+from lmexp.monitors import Monitor
+from lmexp.objectives import Objective
+from lmexp.optim.patterns import Rule
 
 
 class Precision(NamedTuple):
@@ -26,6 +31,11 @@ PRECISIONS = {
     "bf16": Precision(torch.bfloat16, torch.bfloat16),
     "fp16_mixed": Precision(torch.float32, torch.float16),
 }
+
+
+class Teacher(NamedTuple):
+    model: LanguageModel  # on the meta device
+    weight: Callable[[str], Tensor]
 
 
 @dataclass(frozen=True)
@@ -47,3 +57,12 @@ class TrainSpec:
     clip_norm: float | None
     compile: bool
     activation_checkpointing: bool
+    objective: TokenObjective | Objective | None = None  # None is plain cross-entropy
+    teacher: Teacher | None = None
+    adapted: Adapted | None = None
+    param_groups: Sequence[Rule] = ()
+    ema_decay: float | None = None
+    ramp_batch_sizes: Collection[int] = ()  # that some steps have in place of `global_batch_size`
+    skip_spikes: float | None = None
+    skip_steps: Collection[int] = ()
+    monitors_at: Callable[[int], list[Monitor]] | None = None  # those that are due at a step

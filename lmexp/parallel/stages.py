@@ -1,4 +1,4 @@
-"""What torch's and DeepSpeed's pipelines share: weights that are tied across stages, and evaluation."""
+"""What torch's and DeepSpeed's pipelines share: tied weights, steps of fewer rows, and evaluation."""
 
 from collections import Counter
 from typing import cast
@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lmexp.contracts import Batch
+from lmexp.contracts import IGNORED, Batch
 from lmexp.models import LanguageModel, StagedModel
 from lmexp.parallel.dims import ParallelDims
 from lmexp.parallel.groups import ProcessGroups
@@ -19,19 +19,37 @@ def tied_across_stages(model: LanguageModel, dims: ParallelDims) -> list[str]:
     return [name for name, weight in model.named_parameters() if holders[weight] > 1]
 
 
-def score_through_stages(
-    model: LanguageModel, batch: Batch, groups: ProcessGroups, dtype: torch.dtype, group: dist.ProcessGroup | None
-) -> Tensor:
-    """Each row's loss on the last stage, and zeros on the others. Hidden states travel as `dtype` in `group`.
+def filled_up(batch: Batch, rows: int) -> Batch:
+    """With rows that have no target, since a pipeline's micro-batches all have one shape."""
+    if (own := len(batch.input_ids)) == rows:
+        return batch
+    chosen = torch.arange(rows, device=batch.targets.device) % own
+    targets = batch.targets[chosen]
+    targets[own:] = IGNORED
+    positions = None if batch.positions is None else batch.positions[chosen]
+    repeated = [batch.rows[index % own] for index in range(rows)] if batch.rows else ()
+    return Batch(batch.input_ids[chosen], targets, positions, batch.tokens, repeated)
+
+
+def forward_through_stages(
+    model: LanguageModel,
+    input_ids: Tensor,
+    positions: Tensor | None,
+    targets: Tensor | None,
+    groups: ProcessGroups,
+    dtype: torch.dtype,
+    group: dist.ProcessGroup | None,
+) -> Tensor | None:
+    """On the last stage, each row's loss or else the logits. Hidden states travel as `dtype` in `group`.
 
     The engines cannot do this: they freeze their shapes, and evaluation rows have any length.
     """
-    ranks, stage, inputs = groups.ranks_along("pp"), groups.stage, batch.input_ids
+    ranks, stage, inputs = groups.ranks_along("pp"), groups.stage, input_ids
     if stage > 0:
         inputs = torch.empty(*inputs.shape, cast(StagedModel, model).width, dtype=dtype, device=inputs.device)
         dist.recv(inputs, ranks[stage - 1], group)
-    outputs = model(inputs, batch.positions, batch.targets, per_row=True)
+    outputs = model(inputs, positions, targets, per_row=targets is not None)
     if stage == len(ranks) - 1:
         return outputs
     dist.send(outputs, ranks[stage + 1], group)
-    return torch.zeros(len(inputs), device=inputs.device)
+    return None

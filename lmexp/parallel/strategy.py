@@ -2,50 +2,68 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lmexp.contracts import IGNORED, Batch, SavedState, StepResult, derive_seed
+from lmexp.console import warn
+from lmexp.contracts import (
+    IGNORED,
+    Batch,
+    SavedState,
+    StepResult,
+    derive_seed,
+)
 from lmexp.models import StagedModel
+from lmexp.monitors.observer import Observer
 from lmexp.optim import Muon, set_lr_factor
 from lmexp.optim.groups import named_groups, optimizer_for
+from lmexp.parallel.balancing import LoadBalancer
 from lmexp.parallel.dims import ParallelDims
+from lmexp.parallel.ema import WeightAverage
+from lmexp.parallel.frozen import FrozenModel
 from lmexp.parallel.gradients.loss_scale import LossScale
+from lmexp.parallel.gradients.spikes import SpikeGuard
 from lmexp.parallel.gradients.unused import UsedParameters
-from lmexp.parallel.groups import ProcessGroups
+from lmexp.parallel.inference import Inference
 from lmexp.parallel.materialise import as_saved, cast_parameters
 from lmexp.parallel.micro_step import MicroStep
 from lmexp.parallel.optimizer_state import NamedOptimizerState
 from lmexp.parallel.spec import TrainSpec
-from lmexp.parallel.stages import score_through_stages, tied_across_stages
+from lmexp.parallel.stages import filled_up, tied_across_stages
 from lmexp.parallel.traffic import bytes_per_step
+from lmexp.ranks import on_one_rank
 from lmexp.shards import local
 
 
-class BaseStrategy(ABC):
+class BaseStrategy(Inference, ABC):
     """A subclass shards and fills this rank's stage of the model, calls backward, and reduces the gradients."""
 
     parameters: dict[str, torch.nn.Parameter]  # those that this rank answers for, by canonical name
     averaged_over: int  # what the engine divides the gradients by. The loss is multiplied by it, to leave their sum
-    pp_group: dist.ProcessGroup | None = None  # the one in which the engine sends hidden states; None is the default
+    loss_divisor = 1  # what the engine also divides the loss by, before the backward pass
 
     def __init__(self, spec: TrainSpec, dims: ParallelDims, autocast_cache: bool = True) -> None:
-        self.spec, self.dims, self.model, self.device = spec, dims, spec.model, spec.hardware.device
-        self.groups = groups = ProcessGroups(dims, self.device)
+        super().__init__(spec, dims)
+        groups = self.groups
         self.share, self.replica, self.peers = groups.share, groups.replica, groups.group("replica")
         self.dp_group = groups.group("dp_replicate", "dp_shard", host_only=dims.zero_stage > 0)
         self.replica_group = groups.group("pp", "dp_replicate", "dp_shard", "tp")
-        self.micro_batch_size = dims.micro_batch_size
         self.loss_scale = LossScale(enabled=spec.precision.compute == torch.float16)
+        self.spikes = SpikeGuard(spec.skip_spikes, spec.skip_steps)
+        self.micro_batches, self.other_bytes_per_step = dims.micro_batches, 0
 
         # These need the whole model, so they come before a pipeline cuts it.
-        self.bytes_per_step = bytes_per_step(spec, dims, groups.stage)
+        sizes = (spec.global_batch_size, *spec.ramp_batch_sizes)
+        counts = {dims.micro_batches_of(size // self.share.stride) for size in sizes}
+        self.traffic = {each: bytes_per_step(spec, replace(dims, micro_batches=each), groups.stage) for each in counts}
         self.canonical_names = self.model.canonical_names()
-        self.param_groups = named_groups(self.model, spec.decay_norms_and_biases)
+        self.param_groups = named_groups(self.model, spec.decay_norms_and_biases, spec.param_groups)
         self.tied = tied_across_stages(self.model, dims)
         self.used = UsedParameters(self.model)
 
@@ -53,46 +71,80 @@ class BaseStrategy(ABC):
         first, last = groups.stage == 0, groups.stage == len(dims.stages) - 1
         if len(dims.stages) > 1:
             cast(StagedModel, self.model).keep_stage(dims.stages[groups.stage], first, last)
-        self.hidden_dtype = (dims.param_dtype or spec.precision.compute) if dims.zero_stage else spec.precision.weights
+        self.balancer = LoadBalancer(self.model, self.dp_group, self.device)
         autocast = spec.precision.autocast(self.device, autocast_cache)
-        self.micro_step = MicroStep(self.model, autocast, None if last else self.hidden_dtype)
-        self.model.train()
+        self.micro_step = MicroStep(self.model, autocast, None if last else self.hidden_dtype, spec.objective)
+        if isinstance(spec.objective, torch.nn.Module):
+            spec.objective.to(self.device)
+        self.model.train(self.objective.dropout)
+        self.teacher = spec.teacher and FrozenModel(spec.teacher, spec, groups, lambda: self.pp_group)
 
     @abstractmethod
     def _run_step(self, batch: Batch) -> None:
         """Call the model and backward on each micro-batch, reduce the gradients, and then call `_update`."""
 
-    def train_step(self, batch: Batch, step: int, lr_factor: float) -> StepResult:
-        targets, tokens = self._count_targets_and_tokens(batch)
-        self.micro_step.start_step(self.loss_scale.scale * self.averaged_over / max(targets, 1))
-        self.step = step
-        set_lr_factor(self.optimizer, lr_factor)
-        # Dropout differs by step, rows and stage, and agrees between tensor-parallel ranks.
-        self.spec.hardware.seed(derive_seed(self.spec.seed, "forward", step, self.share.first, self.groups.stage))
-        self._run_step(batch.to(self.device))
-        backed_off = self.loss_scale.update(math.isfinite(self.grad_norm))
-        return StepResult(self.loss_sum, targets, tokens, self.grad_norm, backed_off)
+    @property
+    def bytes_per_step(self) -> int:
+        return self.traffic[self.micro_batches] + self.other_bytes_per_step
 
-    @torch.no_grad()
-    def score(self, batch: Batch) -> Tensor:
-        self.model.eval()
-        losses = score_through_stages(self.model, batch.to(self.device), self.groups, self.hidden_dtype, self.pp_group)
-        self.spec.hardware.mark_step()  # or all of an eval's batches would make one graph
-        self.model.train()
-        return losses if self.groups.tp_rank == 0 else torch.zeros_like(losses)
+    def train_step(self, batch: Batch, step: int, lr_factor: float) -> StepResult:
+        self.step, (self.targets, tokens, examples) = step, self._count(batch)
+        self.observer = Observer(self.spec.monitors_at(step) if self.spec.monitors_at else [])
+        if self.observer.needs_activations:
+            self._observe_activations(self.observer, batch)
+        self.micro_batches = self.dims.micro_batches_of(len(batch.input_ids))
+        if len(self.dims.stages) > 1:
+            batch = filled_up(batch, self.micro_batches * self.micro_batch_size)
+        scale = self.loss_scale.scale * self.averaged_over / max(self.targets, 1)
+        self.micro_step.start_step(scale, self.loss_divisor, self._inputs_of(batch), self.targets / max(examples, 1))
+        set_lr_factor(self.optimizer, lr_factor)
+        # Dropout differs by step, tokens and stage, and agrees between tensor-parallel ranks.
+        tokens_seen = self.share.first + self.share.stride * self.groups.cp_rank
+        self.spec.hardware.seed(derive_seed(self.spec.seed, "forward", step, tokens_seen, self.groups.stage))
+        self._run_step(batch.to(self.device))
+        self.balancer.after_step(updated=math.isfinite(self.grad_norm) and not self.reason_to_skip)
+        backed_off = self.loss_scale.update(math.isfinite(self.grad_norm))
+        return StepResult(self.loss_sum, self.targets, tokens, self.grad_norm, backed_off, bool(self.reason_to_skip))
+
+    def finish_step(self, result: StepResult) -> StepResult:
+        if self.ema and math.isfinite(result.grad_norm) and not result.skipped:
+            self.ema.update()
+        self.observer.after_update(self.optimized, self.copies_in_all_replicas)
+        if not (self.model.reports_values or self.spec.objective or self.observer.monitors):
+            return result
+        logged = {name: each.shared_by(self.dims.tp) for name, each in self.micro_step.totals().items()}
+        logged |= self.balancer.statistics
+        return result._replace(statistics={**logged, **self.objective.report(), **self.observer.statistics})
+
+    def _inputs_of(self, batch: Batch) -> Iterable[Mapping[str, Tensor]]:
+        """As each micro-batch comes up. A pipeline takes all first, since they may need its stages too."""
+        inputs = (self.objective.inputs(each) for each in batch.split(self.micro_batch_size))
+        return list(inputs) if len(self.dims.stages) > 1 else inputs
+
+    def once(self, function: Callable[[], Any]) -> Any:
+        return on_one_rank(function, self.groups.group("pp", "cp", "tp", host_only=True))
 
     def weights(self) -> dict[str, Tensor]:
-        return {name: weight for name, weight in self.parameters.items() if weight.requires_grad}
+        return {name: weight for name, weight in self.parameters.items() if weight.requires_grad} | self.balancer.moving
 
     def state(self) -> dict[str, Any]:
+        saved = [name for name in self.parameters if not self.spec.adapted or name in self.spec.adapted.own_shapes]
         return (
-            {f"model/{name}": as_saved(weight) for name, weight in self._weights_to_save().items()}
+            {f"model/{name}": as_saved(weight) for name, weight in self._weights_to_save(saved).items()}
             | {f"optimizer/{key}": value for key, value in self.optimizer_state.entries().items()}
             | self.loss_scale.state()
+            | self.spikes.state()
+            | self.balancer.state(with_weights=not self.spec.adapted)
+            | {f"objective/{name}": value for name, value in self.objective.state().items()}
+            | (self.ema.state() if self.ema else {})
         )
 
-    def _weights_to_save(self) -> Mapping[str, Tensor]:
-        return self.parameters
+    def _weights_to_save(self, names: list[str]) -> Mapping[str, Tensor]:
+        return {name: self.parameters[name] for name in names}
+
+    def _publish(self) -> None:
+        """Have the model take up a change to the weights that the optimizer was given."""
+        return
 
     def _stage_parameters(self) -> dict[str, torch.nn.Parameter]:
         return {self.canonical_names[name]: weight for name, weight in self.model.named_parameters()}
@@ -100,29 +152,39 @@ class BaseStrategy(ABC):
     def _start_optimizer(self, weights: Mapping[str, Tensor], copies: dict[str, int]) -> None:
         """`copies` says how many ranks of the replica hold the same gradient for each of `weights`."""
         self.optimized, self.copies = weights, copies
+        self.copies_in_all_replicas = {name: count * self.dims.replicas for name, count in copies.items()}
         self.optimizer = optimizer_for(weights, self.param_groups, self.spec.optimizer)
         if isinstance(self.optimizer, Muon):
             if self.dims.offload:
                 self.optimizer.orthogonalise_on(self.device)
             if group := self.groups.group("dp_replicate", "dp_shard", "tp"):
                 self.optimizer.share_work(group)
-                self.bytes_per_step += self.optimizer.bytes_per_step
+                self.other_bytes_per_step += self.optimizer.bytes_per_step
 
     def _restore(self, optimizer_state: NamedOptimizerState, saved: SavedState | None) -> None:
         self.optimizer_state = optimizer_state
+        self.versions: dict[str, Callable[[], AbstractContextManager]] = {"": nullcontext}
+        self.ema = None
+        self.balancer.load(saved, self.spec.initial_weight)
+        if self.spec.ema_decay is not None:
+            self.ema = WeightAverage(self.spec.ema_decay, self.optimized, optimizer_state, self._publish)
+            self.versions["ema/"] = self.ema.in_use
         if saved is not None:
             optimizer_state.load(saved.under("optimizer/"))
             self.loss_scale.load(saved)
+            self.spikes.load(saved)
+            if self.ema:
+                self.ema.load(saved)
 
-    def _count_targets_and_tokens(self, batch: Batch) -> list[int]:
+    def _count(self, batch: Batch) -> list[int]:
         """Of all data-parallel ranks, on the host. Dividing by a rank's own count would weigh rows unevenly."""
-        counts = torch.tensor([int((batch.targets != IGNORED).sum()), batch.tokens])
+        counts = torch.tensor([int((batch.targets != IGNORED).sum()), batch.tokens, self.objective.count(batch)])
         if self.dp_group:
             dist.all_reduce(counts, group=self.dp_group)
-        return counts.tolist()
+        return (counts // self.dims.cp).tolist()
 
     def _update(self, overflow: bool = False) -> None:
-        """Unscale, clip and take the optimizer's step, unless a gradient on any rank is not finite.
+        """Unscale, clip and take the optimizer's step, unless it is to be skipped or a gradient is not finite.
 
         `overflow` says that the engine has already found such a gradient, and dropped them all.
         """
@@ -139,17 +201,28 @@ class BaseStrategy(ABC):
 
         for name in self.used.unused(users) & self.optimized.keys():
             self.optimized[name].grad = None
-        if math.isfinite(self.grad_norm):
-            clipped = min(1.0, (self.spec.clip_norm or math.inf) / (self.grad_norm + 1e-6))
-            if gradients and (factor := clipped / self.loss_scale.scale) != 1:
-                torch._foreach_mul_(list(gradients.values()), factor)
-            # Ranks that hold copies of a shard must round it alike, or the copies would drift apart.
-            seed = derive_seed(self.spec.seed, "update", self.step, self.replica, self.groups.dp_shard_rank)
-            self.spec.hardware.seed(seed)
-            self.optimizer.step()
-            self.spec.hardware.mark_step()
+        self.observer.gradients(self.optimized, self.loss_scale.scale, self.copies_in_all_replicas)
+        self.reason_to_skip = self.spikes.reason_to_skip(
+            self.step, self.loss_sum / max(self.targets, 1), self.grad_norm
+        )
+        self.observer.before_update(self.optimized)
+        if self.reason_to_skip is None and math.isfinite(self.grad_norm):
+            self._step_optimizer(list(gradients.values()))
+        if self.reason_to_skip and self.groups.leads_replica:
+            warn(f"The update of step {self.step} is skipped, since {self.reason_to_skip}.")
         for weight in self.optimized.values():
             weight.grad = None
+
+    def _step_optimizer(self, gradients: list[Tensor]) -> None:
+        clipped = min(1.0, (self.spec.clip_norm or math.inf) / (self.grad_norm + 1e-6))
+        if gradients and (factor := clipped / self.loss_scale.scale) != 1:
+            torch._foreach_mul_(gradients, factor)
+        # Ranks that hold copies of a shard must round it alike, or the copies would drift apart.
+        self.spec.hardware.seed(
+            derive_seed(self.spec.seed, "update", self.step, self.replica, self.groups.dp_shard_rank)
+        )
+        self.optimizer.step()
+        self.spec.hardware.mark_step()
 
     def _squared_norm(self, gradients: dict[str, Tensor]) -> Tensor:
         """This rank's part of it. torch's `clip_grad_norm_` fails where tensor parallelism mixes meshes."""

@@ -1,56 +1,116 @@
 """What a stage holds and sends, computed from shapes. Collectives are counted as rings."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 
 from torch import nn
 
-from lmexp.models import LanguageModel, StagedModel
+from lmexp.models import Decoder, LanguageModel, MoE, StagedModel
+from lmexp.models.base import SplitPlan
+from lmexp.models.decoder.experts import expert_weights
 from lmexp.parallel.dims import ParallelDims
 from lmexp.parallel.spec import TrainSpec
 
 
 def stage_parameters(model: LanguageModel, dims: ParallelDims, stage: int) -> dict[nn.Parameter, int]:
-    """The parameters of a stage of the whole model, with the elements of each that one tensor rank holds."""
+    """The parameters of a stage of the whole model, with the elements of each that one rank computes with."""
     blocks = [model.block_modules()[index] for index in dims.stages[stage]]
     pieces: list[nn.Module | None] = [model]
     if isinstance(model, StagedModel):
         first, last = stage == 0, stage == len(dims.stages) - 1
         pieces = [model.embedding if first else None, *blocks, model.head if last else None]
-    split = {parameter for block in blocks for parameter in block.parameters() if parameter.ndim == 2}
+    ways = {
+        parameter: dims.tp
+        for block, plan in _plans(model, dims, stage).items()
+        for name, parameter in block.named_parameters()
+        if parameter.ndim == 2 and plan.get(name.removesuffix(".weight")) in ("column", "row")
+    }
+    ways |= {weight: dims.tp for layer in split_vocabulary_layers(model, dims) for weight in layer.parameters()}
+    ways |= dict.fromkeys(_divided_experts(model, dims, stage), dims.ep)
     return {
-        parameter: parameter.numel() // (dims.tp if parameter in split else 1)
+        parameter: parameter.numel() // ways.get(parameter, 1)
         for piece in pieces
         if piece is not None
         for parameter in piece.parameters()
     }
 
 
+def shard_counts(model: LanguageModel, dims: ParallelDims, stage: int) -> Callable[[nn.Parameter], int]:
+    """Into how many shards ZeRO or FSDP cuts those elements."""
+    experts = _divided_experts(model, dims, stage)
+    return lambda weight: dims.expert_shard if weight in experts else dims.dp_shard
+
+
+def split_vocabulary_layers(model: LanguageModel, dims: ParallelDims) -> list[nn.Module]:
+    """Unless a rank would be left with no token."""
+    reaches_all = dims.tp > 1 and (dims.tp - 1) * math.ceil(model.vocab_size / dims.tp) < model.vocab_size
+    return model.vocabulary_layers() if reaches_all and isinstance(model, StagedModel) else []
+
+
+def packed_bytes(spec: TrainSpec, dims: ParallelDims) -> dict[nn.Parameter, int]:
+    """Of the weights of an adapter's base that are held in a format of their own."""
+    if not (spec.adapted and dims.packs_base):
+        return {}
+    return {weight: size for name, weight in spec.model.named_parameters() if (size := spec.adapted.packed_bytes(name))}
+
+
 def bytes_per_step(spec: TrainSpec, dims: ParallelDims, stage: int = 0) -> int:
     """Sent by one rank of `stage` inside its replica. Call it while the model is still whole."""
-    model, precision = spec.model, spec.precision
-    held = stage_parameters(model, dims, stage)
-    trained = {parameter: count for parameter, count in held.items() if parameter.requires_grad}
+    return round(_weight_traffic(spec, dims, stage) + _activation_traffic(spec, dims, stage))
+
+
+def _weight_traffic(spec: TrainSpec, dims: ParallelDims, stage: int) -> float:
+    model, precision, pipelined = spec.model, spec.precision, len(dims.stages) > 1
+    shards, experts = shard_counts(model, dims, stage), _divided_experts(model, dims, stage)
     gradient_size = (dims.reduce_dtype or precision.weights).itemsize
-    gradient_bytes = sum(trained.values()) * gradient_size
-    weight_bytes = sum(held.values()) * (dims.param_dtype or precision.compute).itemsize
-    pipelined = len(dims.stages) > 1
-
+    packed, gather_size = packed_bytes(spec, dims), (dims.param_dtype or precision.compute).itemsize
     rounds = 1 if pipelined or dims.zero_stage < 2 else dims.micro_batches
-    gathers = 2 * rounds if dims.zero_stage == 3 and not pipelined else 1
-    sent = _ring(dims.dp_shard) * (rounds * gradient_bytes + gathers * weight_bytes)
-    sent += 2 * _ring(dims.dp_replicate) * gradient_bytes / dims.dp_shard
+    in_blocks = {weight for block in model.block_modules() for weight in block.parameters()}
+    is_an_end = pipelined and stage in (0, len(dims.stages) - 1)
+    other_end = stage_parameters(model, dims, len(dims.stages) - 1 - stage) if is_an_end else {}
+    sent = 0.0
+    for weight, count in stage_parameters(model, dims, stage).items():
+        copies = dims.dp_size // (shards(weight) * (dims.ep if weight in experts else 1))
+        if weight.requires_grad:
+            all_reduces = 2 * _ring(copies) + (weight in other_end)
+            sent += count * gradient_size * (_ring(shards(weight)) * rounds + all_reduces / shards(weight))
+        if weight.requires_grad or dims.zero_stage == 3 or not dims.keeps_frozen_whole:
+            size = packed[weight] / weight.numel() if weight in packed else gather_size
+            per_pass = 2 if weight in in_blocks or dims.regathers_ends else 1
+            gathers = per_pass * rounds if dims.zero_stage == 3 and not pipelined else 1
+            sent += _ring(shards(weight)) * gathers * count * size
+    return sent
 
-    if isinstance(model, StagedModel):
-        hidden_elements = dims.micro_batches * dims.micro_batch_size * spec.seq_len * model.width
-        neighbours = (stage > 0) + (stage < len(dims.stages) - 1)
-        sent += neighbours * hidden_elements * precision.weights.itemsize
-        if neighbours == 1:
-            other_end = stage_parameters(model, dims, len(dims.stages) - 1 - stage)
-            sent += sum(trained.get(parameter, 0) for parameter in other_end) * gradient_size / dims.dp_shard
-        if dims.tp > 1:
-            sums = _sums_per_block(model.tensor_parallel_plan(dims.tp)) * len(dims.stages[stage])
-            sent += 2 * _ring(dims.tp) * sums * hidden_elements * precision.compute.itemsize
-    return round(sent)
+
+def _activation_traffic(spec: TrainSpec, dims: ParallelDims, stage: int) -> float:
+    if not isinstance(model := spec.model, StagedModel):
+        return 0
+    weight_size, compute_size = (dtype.itemsize for dtype in spec.precision)
+    blocks, last = [model.block_modules()[index] for index in dims.stages[stage]], len(dims.stages) - 1
+    per_token = ((stage > 0) + (stage < last)) * model.width * float(weight_size)
+    sums = sum(map(_sums_per_block, _plans(model, dims, stage).values())) * compute_size
+    sums += bool(split_vocabulary_layers(model, dims)) * ((stage == 0) + (stage == last)) * weight_size
+    per_token += 2 * _ring(dims.tp) * sums * model.width
+    # Each all-to-all is made in both passes.
+    if isinstance(model, Decoder) and dims.cp > 1:
+        features = 2 * (model.query_width + max(model.key_width, model.head_size * dims.tp * dims.cp)) / dims.tp
+        per_token += 2 * _ring(dims.cp) * len(blocks) * features * compute_size
+    if dims.ep > 1:
+        assignments = sum(layer.top_k for block in blocks for layer in block.modules() if isinstance(layer, MoE))
+        per_token += 2 * _ring(dims.ep) * assignments * 2 * model.width * compute_size
+    return per_token * dims.micro_batches * dims.micro_batch_size * spec.seq_len / dims.cp
+
+
+def _divided_experts(model: LanguageModel, dims: ParallelDims, stage: int) -> set[nn.Parameter]:
+    blocks = model.block_modules()
+    return set().union(*(expert_weights(blocks[index]) for index in dims.stages[stage] if dims.ep > 1))
+
+
+def _plans(model: LanguageModel, dims: ParallelDims, stage: int) -> dict[nn.Module, SplitPlan]:
+    if dims.tp == 1 or not isinstance(model, StagedModel):
+        return {}
+    blocks = model.block_modules()
+    return {blocks[index]: model.block_plan(blocks[index], dims.tp) for index in dims.stages[stage]}
 
 
 def _sums_per_block(plan: Mapping[str, str]) -> int:

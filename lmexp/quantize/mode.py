@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from lmexp.contracts import Weights
 from lmexp.errors import UserError
+from lmexp.hardware.base import Feature
 from lmexp.models.base import LanguageModel, compute_dtype
+from lmexp.models.decoder.experts import Router
+from lmexp.models.kernels.grouped import GroupedLinear
 from lmexp.models.kernels.loss import LMHead
+from lmexp.models.linears import is_linear, is_transposed, mix_in
 
 if TYPE_CHECKING:
     from lmexp.parallel.dims import ParallelDims
-
-TRANSFORMERS_LINEARS = ("Conv1D", "FalconLinear")  # Conv1D stores its weight transposed
 
 
 class Quantized(nn.Module):
@@ -40,6 +43,18 @@ class Quantized(nn.Module):
         return outputs.unflatten(0, inputs.shape[:-1])
 
 
+class QuantizedGroups(nn.Module):
+    """The same for experts. They take turns, so the host waits to learn how many tokens each has."""
+
+    mode: Mode
+
+    def product(self, tokens: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # every count would be a new graph
+            return torch.compiler.disable(self.product)(tokens, weight, ends)
+        groups = zip(tokens.tensor_split(ends[:-1].tolist()), weight.chunk(len(ends)), strict=True)
+        return torch.cat([self.mode.project(*group, self.training) for group in groups])
+
+
 @dataclass
 class Mode(ABC):
     """The `quantize` node. It acts on every linear layer in the blocks, and on the head if `head` is set."""
@@ -47,6 +62,8 @@ class Mode(ABC):
     head: bool = False
 
     synchronises = True  # whether replicas can average its weights
+    takes_experts = False
+    feature: ClassVar[Feature] = "int8"  # that the hardware must have
 
     @abstractmethod
     def project(self, tokens: Tensor, weight: Tensor, training: bool) -> Tensor:
@@ -58,14 +75,20 @@ class Mode(ABC):
 
     def apply(self, model: LanguageModel) -> None:
         """Convert a whole model whose parameters are on the meta device."""
-        layers = [layer for block in model.block_modules() for layer in _linear_layers(model, block)]
+        layers = [
+            layer for block in model.block_modules() for layer in _linear_layers(model, block, self.takes_experts)
+        ]
         if self.head:
             layers.append(_head(model))
         for layer in layers:
             # The head becomes a plain linear layer, since its fused loss would bypass `forward`.
             plain: Any = nn.Linear if isinstance(layer, LMHead) else type(layer)
-            layer.__class__ = _quantized_class(plain)
-            layer.mode, layer.transposed, layer.input_norm = self, plain.__name__ == "Conv1D", None
+            mix_in(Quantized, layer, plain)
+            layer.mode, layer.transposed, layer.input_norm = self, is_transposed(layer), None
+        stacks: list[Any] = [layer for layer in model.modules() if isinstance(layer, GroupedLinear)]
+        for layer in stacks:
+            mix_in(QuantizedGroups, layer)
+            layer.mode = self
         model.quantized = True
 
     def check(self, optimizer: partial | None, dims: ParallelDims) -> None:
@@ -80,24 +103,19 @@ def quantized_layers(model: nn.Module) -> dict[str, Quantized]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, Quantized)}
 
 
-@cache
-def _quantized_class(plain: type) -> type:
-    return type(f"Quantized{plain.__name__}", (Quantized, plain), {})
-
-
-def _is_linear(layer: nn.Module) -> bool:
-    return type(layer).forward is nn.Linear.forward or type(layer).__name__ in TRANSFORMERS_LINEARS
-
-
-def _linear_layers(model: LanguageModel, block: nn.Module) -> list[Any]:
+def _linear_layers(model: LanguageModel, block: nn.Module, takes_experts: bool) -> list[Any]:
     prefix = next(name for name, module in model.named_modules() if module is block)
     for name, layer in block.named_modules(prefix=prefix):
+        if isinstance(layer, GroupedLinear | Router):
+            if not takes_experts:
+                raise UserError("Experts can be quantized only to FP8: use quantize=fp8 or quantize=none.")
+            continue
         holds_matrices = not all(model.is_norm_or_bias(key) for key, _ in layer.named_parameters(name, recurse=False))
-        if holds_matrices and not _is_linear(layer):
+        if holds_matrices and not is_linear(layer):
             raise UserError(
                 f"{name} is a {type(layer).__name__}, and only plain linear layers can be quantized: use quantize=none."
             )
-    return [layer for layer in block.modules() if _is_linear(layer)]
+    return [layer for layer in block.modules() if is_linear(layer)]
 
 
 def _head(model: LanguageModel) -> Any:

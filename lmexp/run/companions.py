@@ -36,7 +36,8 @@ def _find(run: Run, config: Config, children: tuple[str, ...]) -> dict[str, byte
     if start and is_run(parent) and start not in children:  # a run may have been moved to where its parent was
         return companions_of(run, RunFolder(parent), (*children, start))
     from_checkpoint = config["fork_from"] or parent != Path(start)
-    source = (start, None) if start and not from_checkpoint else run.model.pretrained_from
+    is_adapter = Path(start, "adapter_config.json").exists()
+    source = (start, None) if start and not (from_checkpoint or is_adapter) else run.model.pretrained_from
     try:
         return read_companions(Repository(*source), _same_tokenizer(run.tokenizer, *source)) if source else {}
     except UserError as error:

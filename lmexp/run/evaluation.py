@@ -1,9 +1,5 @@
 """A run that only scores."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from lmexp.config import Config
 from lmexp.config.components import takes
 from lmexp.console import warn
@@ -11,9 +7,6 @@ from lmexp.contracts import Dataset
 from lmexp.run.inputs import unread_dataset
 from lmexp.run.parts import Run
 from lmexp.store import RunFolder, find_checkpoint
-
-if TYPE_CHECKING:
-    from lmexp.models import LanguageModel
 
 
 class Evaluation(Run):
@@ -31,15 +24,15 @@ class Evaluation(Run):
     def warn_of_changed_data(self) -> None:
         """Where it scores a run on that run's own data."""
         checkpoint = self.config["init_from"] and find_checkpoint(self.config["init_from"])
-        if checkpoint and _reads_data(self.config):
+        if checkpoint and self.reads_data:
             folder = RunFolder(checkpoint.run_path)
             changed = folder.provenance["fingerprints"].get("validation") != self.fingerprints.get("validation")
             if changed and folder.config["data"] == self.config["data"]:
                 warn(f"The validation data has changed since {folder.path} was trained, so the scores do not compare.")
 
-    def _check_data_fits(self, model: LanguageModel) -> None:
-        if _reads_data(self.config):
-            super()._check_data_fits(model)
+    @property
+    def reads_data(self) -> bool:
+        return _reads_data(self.config)
 
 
 def _reads_data(config: Config) -> bool:

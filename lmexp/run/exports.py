@@ -21,7 +21,10 @@ from lmexp.store.secrets import redact_config
 SETTINGS = "lmexp.yaml"
 CODE = "code"
 HUGGING_FACE = "lmexp.models.hugging_face"
-BUILT_IN = ("lmexp.models.Decoder", *(f"lmexp.quantize.{name}" for name in ("BitNet", "Int8Mixed", "Int8Weights")))
+BUILT_IN = (
+    *("lmexp.models.Decoder", "lmexp.models.MoE"),
+    *(f"lmexp.quantize.{name}" for name in ("BitNet", "Fp8", "Int8Mixed", "Int8Weights")),
+)
 
 
 def write_own_model(run: Run, weights: Weights, folder: Path) -> None:

@@ -25,7 +25,7 @@ def build_part(config: Config, key: str, **offered: Any) -> Any:
 
 
 def resolve_data(config: Config, saved_tokenizer: Path | None = None) -> tuple[Config, Dataset]:
-    source = build_part(config, "data")
+    source = build_part(config, "data", reply_tokens=config["objective"].get("max_new_tokens", 0))
     dataset = source.load(load_tokenizer(str(saved_tokenizer)) if saved_tokenizer else build_part(config, "tokenizer"))
     return with_resolved(config, data=source, tokenizer=dataset.tokenizer), dataset
 
@@ -33,7 +33,7 @@ def resolve_data(config: Config, saved_tokenizer: Path | None = None) -> tuple[C
 def unread_dataset(config: Config) -> Dataset:
     """No rows: only the tokenizer, and what the config says of their length."""
     seq_len, isolated = config["data"].get("seq_len") or 1024, bool(config["data"].get("isolate_documents"))
-    return Dataset([], [], build_part(config, "tokenizer"), seq_len, isolated, 0, {})
+    return Dataset([], [], build_part(config, "tokenizer"), seq_len, isolated, 0, {}, kind=None)
 
 
 def resolve_model(config: Config, dataset: Dataset) -> Config:

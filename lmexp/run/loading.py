@@ -27,11 +27,22 @@ OPTIONS = {
     "precision": "fp32",
     "parallel": "auto",
     "hw": "auto",
+    "objective": "cross_entropy",
     "optimizer": "sgd",
     "schedule": "constant",
     "sync": "none",
     "eval": "loss",
 }
+UNUSED_IN_SCORING: Config = {
+    "micro_batch_size": None,
+    "compile": False,
+    "activation_checkpointing": False,
+    "batch_ramp": [],
+    "param_groups": [],
+    "freeze": [],
+    "ema_decay": None,
+}
+EMA = "init_weights=ema"
 LONGEST_DEFAULT_WINDOW = 2048  # RoPE models claim lengths that few devices could score
 
 
@@ -45,17 +56,47 @@ def model_config(
     if checkpoint is None:
         if step is not None:
             raise UserError(f"--step needs a run, and {model} is not one.")
+        if EMA in overrides:
+            raise UserError(f"Only a run has an average of its weights, and {model} is not one.")
         if own := own_model_of(Path(model).expanduser(), config_dirs):
             config = compose(options, config_dirs)
             config |= {"model": own["model"], "quantize": own["quantize"], "init_from": model}
             return apply_overrides(config, [f"data.seq_len={own['seq_len']}", *overrides], config_dirs)
+        if base := _base_of_adapter(model):
+            return compose(
+                ["model=hf", f"model.name={quote(base)}", f"init_from={quote(model)}", *options, *overrides],
+                config_dirs,
+            )
         if Path(model).is_dir() and not Path(model, "config.json").exists():
             raise UserError(f"{model} is neither a run nor a Hugging Face model: it has no config.json.")
         return compose(["model=hf", f"model.name={quote(model)}", *options, *overrides], config_dirs)
     config = runnable_config(RunFolder(checkpoint.run_path), config_dirs, checkpoint.step)
-    config |= {"init_from": str(checkpoint.path), "fork_from": None, "logger": {}}
-    config["train"] |= {"micro_batch_size": None, "compile": False, "activation_checkpointing": False}
+    config |= {
+        "init_from": str(checkpoint.path),
+        "init_weights": "model",
+        "fork_from": None,
+        "logger": {},
+        "monitor": {},
+    }
+    config["train"] |= UNUSED_IN_SCORING
     return apply_overrides(config, ["tokenizer=auto", *options, *overrides], config_dirs)
+
+
+def _base_of_adapter(model: str) -> str | None:
+    """If MODEL is a folder in peft's format."""
+    file = Path(model, "adapter_config.json")
+    if not file.is_file() or Path(model, "config.json").exists():
+        return None
+    from lmexp.models.hub.repository import read_json
+
+    if not isinstance(base := read_json(file).get("base_model_name_or_path"), str):
+        raise UserError(f"{file} has no base_model_name_or_path: add the name of the model that it adapts.")
+    return base
+
+
+def with_weights(overrides: Sequence[str], weights: str) -> list[str]:
+    """`--weights` as an override."""
+    return [*overrides, *[f"init_weights={weights}"] * (weights != "model")]
 
 
 def evaluation_config(model: str, overrides: Sequence[str], step: int | None, config_dirs: Sequence[str]) -> Config:

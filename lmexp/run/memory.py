@@ -7,23 +7,29 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from torch.nn import Parameter
+
 from lmexp.errors import RunError, UserError
-from lmexp.models import StagedModel
-from lmexp.optim import state_bytes
+from lmexp.hardware.cpu import LARGE_MODEL_PARAMETERS
+from lmexp.models import LanguageModel, StagedModel
+from lmexp.models.decoder.experts import expert_weights
 from lmexp.parallel.dims import ParallelDims
-from lmexp.parallel.traffic import stage_parameters
+from lmexp.parallel.frozen import has_plain_head, is_sharded
+from lmexp.parallel.traffic import packed_bytes, shard_counts, split_vocabulary_layers, stage_parameters
 from lmexp.shards import is_quantized
 
 if TYPE_CHECKING:
     from lmexp.run.parts import Run
 
 USABLE_SHARE = 0.85  # the rest is for the driver, the collectives, the kernels' workspaces and the estimate's error
+SMALL_PASS_TOKENS = 512
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", "memoryerror", "_alloc_failed")
 
 
 def estimate_memory(run: Run, dims: ParallelDims) -> dict[str, int]:
     """Bytes by their use, on the fullest device at its peak. Call it while the model is still whole."""
-    per_parameter = state_bytes(run.optimizer, run.model, run.spec.precision.weights) / run.parameter_count
+    trained = sum(weight.numel() for weight in run.model.parameters() if weight.requires_grad)
+    per_parameter = run.optimizer_bytes / max(trained, 1)
     stages = (_stage_memory(run, dims, stage, per_parameter) for stage in range(len(dims.stages)))
     return max(stages, key=lambda memory: sum(memory.values()))
 
@@ -33,12 +39,30 @@ def fits(run: Run, memory: dict[str, int]) -> bool | None:
     return sum(memory.values()) <= USABLE_SHARE * run.device_memory_bytes if run.device_memory_bytes else None
 
 
+def bytes_if_speed_comes_first(run: Run) -> float | None:
+    """Of a node's ranks, for a large model on a CPU. None where shards or small passes show that memory is short."""
+    dims, hardware = run.dims, run.hardware
+    is_split = dims.zero_stage or len(dims.stages) * dims.tp * dims.cp * dims.ep > 1
+    if not run.trains or hardware.device_type != "cpu" or run.parameter_count < LARGE_MODEL_PARAMETERS:
+        return None
+    if is_split or run.device_memory_bytes or dims.micro_batch_size * run.seq_len < SMALL_PASS_TOKENS:
+        return None
+    return sum(estimate_memory(run, dims).values()) * run.processes / hardware.nodes
+
+
 def weight_bytes(run: Run, dims: ParallelDims, stage: int) -> float:
     """Of one rank's shards, wherever they rest."""
-    size = run.spec.precision.weights.itemsize
+    size, packed, shards = (
+        run.spec.precision.weights.itemsize,
+        packed_bytes(run.spec, dims),
+        shard_counts(run.model, dims, stage),
+    )
+
+    def per_element(weight: Parameter) -> float:
+        return packed[weight] / weight.numel() if weight in packed else 1 if is_quantized(weight) else size
+
     held = stage_parameters(run.model, dims, stage).items()
-    whole = sum(elements * (1 if is_quantized(weight) else size) for weight, elements in held)
-    return whole / (dims.dp_shard if dims.zero_stage else 1)
+    return sum(elements * per_element(weight) / shards(weight) for weight, elements in held)
 
 
 def arrange_to_fit(run: Run) -> ParallelDims:
@@ -96,24 +120,34 @@ def _stage_memory(run: Run, dims: ParallelDims, stage: int, optimizer_bytes_per_
     count = sum(held.values())
     trained = sum(elements for weight, elements in held.items() if weight.requires_grad)
     resting = 1.0 if on_cpu or not dims.offload else 0.0  # the share of a shard that stays on the device
+    shards = shard_counts(model, dims, stage)
+    own = sum(elements / shards(weight) for weight, elements in held.items() if weight.requires_grad) / max(trained, 1)
 
     def share(from_zero_stage: int) -> float:
-        return resting / dims.dp_shard if dims.zero_stage >= from_zero_stage else 1.0
+        return resting * own if dims.zero_stage >= from_zero_stage else 1.0
 
     memory = {
         "weights": weight_bytes(run, dims, stage) * (resting if dims.zero_stage else 1),
         "gradients": trained * weight_size * share(2),
-        "optimizer": count * optimizer_bytes_per_parameter * share(1),
+        "optimizer": trained * optimizer_bytes_per_parameter * share(1),
         "activations": _activations(run, dims, stage),
     }
-    kept = memory["weights"] + memory["optimizer"]
+    if spec.ema_decay is not None:
+        memory["ema"] = trained * 4 * share(1)
+    kept = memory["weights"] + memory["optimizer"] + memory.get("ema", 0)
+    if run.adapted:  # which is all that a checkpoint holds
+        kept += trained * weight_size * share(3) - memory["weights"]
+    if run.teacher:
+        memory["teacher"] = _teacher_bytes(run, run.teacher.model, dims, stage)
     if dims.zero_stage:
         gather_size = dims.param_dtype.itemsize if dims.param_dtype else compute_size
         block = sum(held[weight] for weight in model.block_modules()[dims.stages[stage][0]].parameters())
         ends = count - block * len(dims.stages[stage])
         # Whole weights and gradients exist for the ends and about two blocks at a time, or for all of a stage.
         in_turn = min(count, ends + 2 * block) if len(dims.stages) == 1 else count
-        memory["buffers"] = (in_turn if dims.zero_stage == 3 else count) * gather_size + in_turn * weight_size
+        memory["buffers"] = (in_turn if dims.zero_stage == 3 else count) * gather_size + min(
+            in_turn, trained
+        ) * weight_size
     elif dims.dp_size > 1:
         memory["buffers"] = memory["gradients"]  # the buckets in flight
     if run.sync_methods:  # an anchor and outer momentum, or SPARTA's momentum and groups, all in four bytes
@@ -124,17 +158,33 @@ def _stage_memory(run: Run, dims: ParallelDims, stage: int, optimizer_bytes_per_
     return {name: round(value) for name, value in memory.items()}
 
 
+def _teacher_bytes(run: Run, model: LanguageModel, dims: ParallelDims, stage: int) -> float:
+    """Its shards, its head, and what it hands over."""
+    count = sum(weight.numel() for weight in model.parameters())
+    shards = len(dims.stages) * dims.tp * (dims.dp_shard if is_sharded(dims) else 1)
+    width = model.width if isinstance(model, StagedModel) and has_plain_head(model) else None
+    rows = dims.micro_batch_size * (dims.micro_batches if len(dims.stages) > 1 else 1)
+    at_the_end = rows * run.seq_len * (width or model.vocab_size) + (width or 0) * model.vocab_size
+    return (count / shards + (stage == len(dims.stages) - 1) * at_the_end) * run.spec.precision.compute.itemsize
+
+
 def _activations(run: Run, dims: ParallelDims, stage: int) -> float:
     spec = run.spec
     weights, compute = spec.precision
-    per_block, head = run.model.activation_bytes(
-        dims.micro_batch_size,
-        run.seq_len,
-        compute.itemsize,
-        spec.hardware.device_type,
-        mixed=weights != compute and not dims.zero_stage,
-    )
-    per_block /= dims.tp  # type: ignore[assignment]
+    model, rows, length = run.model, dims.micro_batch_size, run.seq_len // dims.cp
+    mixed = weights != compute and not dims.zero_stage
+    per_block: float
+    head: float
+    per_block, head = model.activation_bytes(rows, length, compute.itemsize, spec.hardware.device_type, mixed=mixed)
+    if dims.tp > 1 and isinstance(model, StagedModel):
+        unsplit = model.unsplit_bytes(rows * length, compute.itemsize, mixed, dims.sequence_parallel)
+        per_block = unsplit + (per_block - unsplit) / dims.tp
+        head /= dims.tp if split_vocabulary_layers(model, dims) else 1
+    if mixed:  # autocast keeps no copy of a packed matrix, or of another rank's experts
+        absent = dict.fromkeys(expert_weights(model) if dims.ep > 1 else (), 1 - 1 / dims.ep)
+        absent |= dict.fromkeys(packed_bytes(spec, dims), 1)
+        uncast = sum(weight.numel() * share for weight, share in absent.items())
+        per_block -= uncast * compute.itemsize / len(model.block_modules())
     blocks, last = len(dims.stages[stage]), stage == len(dims.stages) - 1
     in_flight = dims.micro_batches_in_flight
     if in_flight == len(dims.stages):  # 1F1B: later stages wait for fewer backward passes
@@ -142,5 +192,5 @@ def _activations(run: Run, dims: ParallelDims, stage: int) -> float:
     if not spec.activation_checkpointing:
         return in_flight * blocks * per_block + last * head
     width = run.model.width if isinstance(run.model, StagedModel) else 0
-    inputs = dims.micro_batch_size * run.seq_len * width * weights.itemsize
+    inputs = rows * length * width * weights.itemsize / (dims.tp if dims.sequence_parallel else 1)
     return in_flight * blocks * inputs + max(per_block, last * head)

@@ -19,6 +19,7 @@ from lmexp.run.companions import keep_companions
 from lmexp.run.limits import check_weights_fit
 from lmexp.run.own_code import warn_of_changed_code
 from lmexp.run.parts import Run
+from lmexp.run.sources import base_path_of
 from lmexp.run.start import Start, find_start
 from lmexp.store import Checkpoint, RunFolder
 from lmexp.store.checkpoint import list_checkpoints
@@ -60,10 +61,14 @@ class Attempt:
 def derived_origin(source: RunFolder, overrides: Sequence[str], fork_step: int | None = None) -> Origin:
     """Of a run that starts from another's config."""
     earlier = source.provenance
-    parent = fork_step and {"id": earlier["id"], "path": str(source.path.absolute()), "step": fork_step}
+    parent = fork_step and as_parent(source, fork_step)
     given = {key_of(each): each.partition("=")[2] for each in overrides}
     choices = {group: given.get(group, option) for group, option in earlier["choices"].items()}
     return Origin([*earlier["overrides"], *overrides], choices, parent=parent or earlier["parent"])
+
+
+def as_parent(folder: RunFolder, step: int) -> dict[str, Any]:
+    return {"id": folder.provenance["id"], "path": str(folder.path.absolute()), "step": step}
 
 
 def new_folder_name(prefix: str = "") -> Path:
@@ -78,6 +83,8 @@ def check_against(run: Run, folder: RunFolder) -> Start | None:
     """Make every refusal that needs no lock. If the folder has no checkpoint, that opens the run's start."""
     folder.check_ours()
     run.check()
+    if run.teacher:
+        run.teacher.weights()
     if folder.started:
         _check_same_experiment(run, folder)
     has_finished = folder.started and (folder.result or {}).get("status") == "finished"
@@ -91,6 +98,7 @@ def open_attempt(run: Run, path: Path, origin: Origin) -> Iterator[Attempt]:
     with ExitStack() as stack:
         if was_started := folder.started:
             stack.enter_context(folder.writer_lock())
+        run.hardware.tune_allocator(run.parameter_count)  # reading a base for its fingerprint would fragment the heap
         fresh_start = check_against(run, folder)
         check_weights_fit(run)
         if not was_started:  # taking the lock creates the folder, so it had to wait for the checks
@@ -103,6 +111,8 @@ def open_attempt(run: Run, path: Path, origin: Origin) -> Iterator[Attempt]:
             yield Attempt(run, folder, checkpoint, ended=True)
             return
         start = fresh_start or find_start(run, checkpoint)
+        for role in run.frozen_weights:  # here, so that no worker has to read them whole
+            run.fingerprint_of(role)
         _record_attempt(run, folder, origin, start)
         folder.rewind(start.progress.step, start.records)
         run.saved_tokenizer = folder.tokenizer_path
@@ -112,6 +122,13 @@ def open_attempt(run: Run, path: Path, origin: Origin) -> Iterator[Attempt]:
 def changes_from(folder: RunFolder, run: Run) -> list[str]:
     """What makes `run` another experiment than the folder's."""
     changes = stored.experiment_changes(stored.checked_config(folder, to_continue=True), run.config)
+    if not changes and base_path_of(folder.config) != base_path_of(run.config):
+        stored_bases = [
+            each.manifest.get("frozen_weights", {}).get("base") for each in list_checkpoints(folder.checkpoints_path)
+        ]
+        changes += ["the adapter's base has other weights"] * any(
+            each not in (None, run.fingerprint_of("base")) for each in stored_bases
+        )
     before = folder.provenance["fingerprints"]
     names = {"train": "training data", "validation": "validation data", "tokenizer": "tokenizer"}
     return changes + [f"the {names[key]} has changed" for key in names if before.get(key) != run.fingerprints.get(key)]
@@ -176,7 +193,7 @@ def _sizes(run: Run, start: Start) -> dict[str, Any]:
     import torch
 
     model, tokens = run.model, start.progress.tokens
-    per_token = model.flops_per_token(run.seq_len)
+    per_token = run.flops_per_token
     inherited = start.parent and RunFolder(start.parent.run_path).flops(tokens)
     embeddings = {layer.weight for layer in model.modules() if isinstance(layer, torch.nn.Embedding)}
     embeddings |= {model.get_parameter(name) for name in model.vocabulary_names()}

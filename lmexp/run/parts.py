@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmexp.config import Config, build
 from lmexp.config.frozen import FrozenConfig
 from lmexp.config.schema import make_importable
-from lmexp.contracts import Dataset, Eval, Logger, Tokenizer
+from lmexp.contracts import Dataset, Eval, Logger, Tokenizer, TokenObjective, Weights
 from lmexp.data.io.listings import Listings, using_listings
+from lmexp.data.schedules import BatchSizes
 from lmexp.errors import UserError
+from lmexp.objectives import CrossEntropy, Objective
 from lmexp.run.inputs import build_part, meta_model, resolve_data, resolve_model, with_resolved
+from lmexp.run.monitoring import Monitors
 from lmexp.run.setup import resolve_setup
+from lmexp.run.sources import base_path_of, fingerprint, open_base, with_base_path
 
 if TYPE_CHECKING:  # torch must not load before the hardware has set its environment
     import torch
 
+    from lmexp.adapters.lora import Adapted
     from lmexp.models import LanguageModel
     from lmexp.parallel.dims import ParallelDims
     from lmexp.parallel.layout import Layout
     from lmexp.parallel.spec import TrainSpec
-
-MOST_TOKENS_PER_STEP = 2**29
-ROUNDING = 1e-9  # so that a length of a whole number of steps does not gain one
+    from lmexp.run.teacher import TeacherOf
 
 
 class Run:
@@ -37,13 +40,17 @@ class Run:
     def __init__(self, config: Config, saved_tokenizer: Path | None = None, processes: int | None = None) -> None:
         self.saved_tokenizer = saved_tokenizer  # of the run's own folder, which outlives the original
         self.listings: Listings = {}
+        self.frozen_fingerprints: dict[str, str] = {}
         config, self.hardware, self.layout, self.processes = resolve_setup(config, processes)
-        config, self.dataset = self.open_data(config)
+        config, self.dataset = self.open_data(with_base_path(config))
         self.config: Config = FrozenConfig(with_resolved(resolve_model(config, self.dataset), parallel=self.layout))
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process builds its own parts from the config, and from what this one has looked up for all."""
-        kept = {name: vars(self)[name] for name in ("config", "saved_tokenizer", "processes", "listings")}
+        kept = {
+            name: vars(self)[name]
+            for name in ("config", "saved_tokenizer", "processes", "listings", "frozen_fingerprints")
+        }
         return kept | {"device_memory_bytes": self.device_memory_bytes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -51,19 +58,23 @@ class Run:
         make_importable(self.config["run"]["import_paths"])
         self.hardware = build_part(self.config, "hw").resolve()
 
+    def under(self, layout: Layout, **spec: Any) -> Run:
+        """To be sized, and not launched: it shares this run's parts, and its config is still this one's."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), layout=layout, spec=replace(self.spec, **spec))
+        vars(other).pop("dims", None)
+        return other
+
     def open_data(self, config: Config) -> tuple[Config, Dataset]:
         with using_listings(self.listings):
             return resolve_data(config, self.saved_tokenizer)
 
     def check(self) -> None:
         """Build everything that can be built before launch."""
-        import torch
+        from lmexp.run.checks import check_parts
 
         _ = self.dims, self.schedule, self.sync_methods, self.evals, self.loggers
-        try:
-            self.optimizer([{"params": [torch.zeros(2, 2, requires_grad=True)]}])
-        except ValueError as error:
-            raise UserError(f"optimizer: {error}") from None
+        check_parts(self)
 
     @cached_property
     def layout(self) -> Layout:
@@ -72,6 +83,10 @@ class Run:
     @cached_property
     def dataset(self) -> Dataset:
         return self.open_data(self.config)[1]
+
+    @property
+    def reads_data(self) -> bool:
+        return True
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -83,7 +98,15 @@ class Run:
 
     @property
     def global_batch_size(self) -> int:
-        return self.config["train"]["batch_size"]
+        return self.config["train"]["batch_size"] * self.rows_per_example
+
+    @property
+    def rows_per_example(self) -> int:
+        return self.row_objective.samples or 1
+
+    @property
+    def batch_sizes(self) -> BatchSizes:
+        return BatchSizes.of(self.config["train"])
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -92,14 +115,68 @@ class Run:
     @cached_property
     def model(self) -> LanguageModel:
         """With its parameters on the meta device."""
+        return self._model_and_adapter[0]
+
+    @property
+    def adapted(self) -> Adapted | None:
+        return self._model_and_adapter[1]
+
+    @cached_property
+    def plain_model(self) -> LanguageModel:
+        """Without the adapter."""
+        return meta_model(self.config, self.seq_len) if self.adapter else self.model
+
+    @cached_property
+    def _model_and_adapter(self) -> tuple[LanguageModel, Adapted | None]:
         from lmexp.models import meta_parameters
+        from lmexp.optim.patterns import freeze
+        from lmexp.parallel.spec import PRECISIONS
+        from lmexp.run.checks import check_data_fits
 
         model = meta_model(self.config, self.seq_len)
+        if self.quantize and self.adapter:
+            raise UserError("An adapter quantizes its own base: use quantize=none, and adapter.base=int8 or nf4.")
         if self.quantize:
             with meta_parameters():
                 self.quantize.apply(model)
-        self._check_data_fits(model)
-        return model
+        adapted = self.adapter and self.adapter.apply(model, *PRECISIONS[self.config["precision"]])
+        freeze(model, self.config["train"]["freeze"])
+        if self.reads_data:
+            check_data_fits(self.dataset, model)
+        return model, adapted
+
+    @property
+    def saved_shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.adapted.own_shapes if self.adapted else self.model.parameter_shapes()
+
+    @cached_property
+    def adapter(self) -> Any:
+        return self.config["adapter"] and build_part(self.config, "adapter")
+
+    @cached_property
+    def teacher(self) -> TeacherOf | None:
+        if not (name := self.row_objective.teacher):
+            return None
+        from lmexp.run.teacher import TeacherOf
+
+        return TeacherOf(self, name)
+
+    @cached_property
+    def frozen_weights(self) -> dict[str, Callable[[], Weights]]:
+        """By their role, how to open the weights that checkpoints depend on and do not hold."""
+        base = {"base": cache(partial(open_base, self, self.config, base_path_of(self.config)))} if self.adapter else {}
+        return {**base, **({"teacher": self.teacher.weights} if self.teacher else {})}
+
+    def fingerprint_of(self, role: str) -> str:
+        if role not in self.frozen_fingerprints:
+            self.frozen_fingerprints[role] = fingerprint(self.frozen_weights[role]())
+        return self.frozen_fingerprints[role]
+
+    @cached_property
+    def flops_per_token(self) -> float:
+        from lmexp.run.flops import flops_per_token
+
+        return flops_per_token(self)
 
     @cached_property
     def parameter_count(self) -> int:
@@ -120,7 +197,23 @@ class Run:
             raise UserError("A stream or a mix has no epochs: give the length as train.steps or train.tokens.")
         else:
             total_rows = train["epochs"] * rows
-        return math.ceil(total_rows / self.global_batch_size - ROUNDING)
+        return self.batch_sizes.steps_for(total_rows)
+
+    @cached_property
+    def objective(self) -> TokenObjective | Objective | None:
+        """None for plain cross-entropy, which has faster kernels."""
+        objective = build_part(self.config, "objective", tokenizer=self.tokenizer)
+        return None if type(objective) is CrossEntropy and not objective.z_loss else objective
+
+    @cached_property
+    def row_objective(self) -> Objective:
+        """For one that takes each token alone, the base class, which adds nothing."""
+        return self.objective if isinstance(self.objective, Objective) else Objective()
+
+    @cached_property
+    def monitors(self) -> Monitors:
+        every = {name: node["every"] for name, node in self.config["monitor"].items()}
+        return Monitors(self._build_each("monitor", tokenizer=self.tokenizer), every, self.tokenizer)
 
     @cached_property
     def optimizer(self) -> partial[torch.optim.Optimizer]:
@@ -129,6 +222,12 @@ class Run:
         compute_dtype = PRECISIONS[self.config["precision"]].compute
         node = self.config["optimizer"] | {"_partial_": True}
         return build(node, "optimizer", compute_dtype=compute_dtype, seed=self.config["seed"])
+
+    @cached_property
+    def optimizer_bytes(self) -> int:
+        from lmexp.optim import state_bytes
+
+        return state_bytes(self.optimizer, self.model, self.spec.precision.weights)
 
     @cached_property
     def schedule(self) -> Callable[[int], float]:
@@ -141,6 +240,7 @@ class Run:
     @cached_property
     def evals(self) -> dict[str, Eval]:
         offered = {"tokenizer": self.tokenizer, "context_length": self.model.context_length, "seq_len": self.seq_len}
+        offered["trained_length"] = self.model.trained_length
         with using_listings(self.listings):  # an eval opens its data as it is built
             return self._build_each("eval", dataset=self.dataset, **offered)
 
@@ -152,13 +252,10 @@ class Run:
     def spec(self) -> TrainSpec:
         """Its initial weights are still the meta ones: the real ones depend on where the run starts from."""
         from lmexp.parallel.spec import PRECISIONS, TrainSpec
+        from lmexp.run.checks import check_step_size
 
         train = self.config["train"]
-        if self.global_batch_size * self.seq_len > MOST_TOKENS_PER_STEP:
-            raise UserError(
-                f"train.batch_size={train['batch_size']} rows of data.seq_len={self.seq_len} tokens are over the limit "
-                f"of {MOST_TOKENS_PER_STEP:,} tokens a step. The batch size counts rows, not tokens."
-            )
+        check_step_size(self)
         return TrainSpec(
             model=self.model,
             initial_weight=self.model.get_parameter,
@@ -175,6 +272,13 @@ class Run:
             clip_norm=train["clip_norm"] or None,
             compile=self.hardware.prefers_compiling() if train["compile"] is None else train["compile"],
             activation_checkpointing=train["activation_checkpointing"],
+            objective=self.objective,
+            adapted=self.adapted,
+            param_groups=train["param_groups"],
+            ema_decay=train["ema_decay"],
+            ramp_batch_sizes=[stage["batch_size"] * self.rows_per_example for stage in self.batch_sizes.ramp],
+            skip_spikes=train["skip_spikes"],
+            skip_steps=frozenset(train["skip_steps"]),
         )
 
     @cached_property
@@ -183,30 +287,13 @@ class Run:
 
     @cached_property
     def dims(self) -> ParallelDims:
-        syncs = len(self.config["sync"]) > 1
-        if syncs and not self.layout.live_weights:
-            raise UserError("DeepSpeed's weights cannot be synchronised: use sync=none, or a native layout.")
-        if syncs and self.quantize and not self.quantize.synchronises:
-            raise UserError("Replicas cannot average int8 weights: use quantize=int8_mixed, or sync=none.")
+        from lmexp.run.checks import check_before_arranging, check_dims
         from lmexp.run.memory import arrange_to_fit
 
-        dims = arrange_to_fit(self)
-        if self.quantize:
-            self.hardware.require_feature("int8")
-            self.quantize.check(self.optimizer if self.trains else None, dims)
+        check_before_arranging(self)
+        check_dims(self, dims := arrange_to_fit(self))
         return dims
 
     def _build_each(self, group: str, **offered: Any) -> dict[str, Any]:
         names = [name for name, node in self.config[group].items() if isinstance(node, dict)]
         return {name: build_part(self.config, f"{group}.{name}", **offered) for name in names}
-
-    def _check_data_fits(self, model: LanguageModel) -> None:
-        from lmexp.models.decoder.config import check_length
-
-        check_length(model.context_length, self.seq_len)
-        if self.dataset.largest_id >= model.vocab_size:
-            raise UserError(
-                f"The data holds token id {self.dataset.largest_id}, beyond the model's vocabulary of "
-                f"{model.vocab_size}: choose the tokenizer that made the data, or set "
-                f"model.vocab_size={max(self.dataset.largest_id + 1, self.tokenizer.vocab_size)} or more."
-            )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from lmexp.config import Config, build
 from lmexp.config.components import locate
+from lmexp.config.keys import flatten
 from lmexp.config.schema import INJECTED, check_group, check_plain_keys
 from lmexp.contracts import NeedsPrecision
 from lmexp.data import tokenizer_node
@@ -35,6 +36,10 @@ def resolve_setup(config: Config, processes: int | None = None) -> Setup:
     config = check_plain_keys(config)
     if config["init_from"] and is_run(config["init_from"]):  # which may train on, so name the checkpoint
         config["init_from"] = str(RunFolder(config["init_from"]).checkpoint().path)
+    if config["init_from"] and is_run(source := Path(config["init_from"]).parent.parent):
+        config = _wrapped_like(RunFolder(source).config, config)
+    if isinstance(teacher := flatten(config).get("objective.teacher"), str) and is_run(teacher):
+        config["objective"]["teacher"] = str(RunFolder(teacher).checkpoint().path)
     hardware = build(check_group("hw", config["hw"]), "hw").resolve()
     if config["tokenizer"] == {"_target_": "auto"}:
         config["tokenizer"] = tokenizer_node(_choose_tokenizer(config))
@@ -55,15 +60,24 @@ def inherit_choices(config: Config) -> Config:
     if not config["run"]["dir"] or not (folder := RunFolder(str(config["run"]["dir"]))).started:
         return config
     frozen = folder.config
+    config = _wrapped_like(frozen, config)
     precision = frozen["precision"] if config["precision"] == "auto" else config["precision"]
     replicas = config["sync"].get("replicas") or frozen["sync"]["replicas"]
     keeps_methods = config["sync"].keys() == frozen["sync"].keys()
     return config | {"precision": precision, "sync": config["sync"] | ({"replicas": replicas} if keeps_methods else {})}
 
 
+def _wrapped_like(stored: Config, config: Config) -> Config:
+    """A wrapped model's weights have transformers' names."""
+    if stored["model"].get("wrapped") and config["model"].get("wrapped", False) is None:
+        return config | {"model": config["model"] | {"wrapped": True}}
+    return config
+
+
 def _choose_tokenizer(config: Config) -> str:
-    """The name or folder of `init_from`'s tokenizer, or else of the model's."""
-    if source := config["init_from"]:
+    """The name or folder of `init_from`'s tokenizer, or else of the model's. A new model takes its teacher's."""
+    is_new = not (config["model"].get("pretrained") or config["fork_from"])
+    if source := config["init_from"] or (is_new and flatten(config).get("objective.teacher")):
         path = Path(source)
         if is_run(path.parent.parent):
             return str(RunFolder(path.parent.parent).tokenizer_path)

@@ -1,9 +1,10 @@
 """Size a run from shapes alone: nothing is allocated, and no process starts."""
 
+import math
 from typing import Any
 
-from lmexp.optim import state_bytes
-from lmexp.parallel.traffic import bytes_per_step, stage_parameters
+from lmexp.parallel.traffic import bytes_per_step, shard_counts, stage_parameters
+from lmexp.run.checks import group_sizes
 from lmexp.run.memory import estimate_memory, fits
 from lmexp.run.parts import Run
 from lmexp.run.start import Start
@@ -14,15 +15,19 @@ def size(run: Run, start: Start | None) -> dict[str, Any]:
     dims, spec, model = run.dims, run.spec, run.model
     parameters = run.parameter_count
     weight_size = spec.precision.weights.itemsize
-    optimizer_bytes = state_bytes(run.optimizer, model, spec.precision.weights)
-    stages = range(len(dims.stages))
+    optimizer_bytes = run.optimizer_bytes
     memory = estimate_memory(run, dims)
-    state = parameters * weight_size + optimizer_bytes
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    saved = sum(map(math.prod, run.saved_shapes.values()))
+    state = saved * weight_size + optimizer_bytes + (spec.ema_decay is not None) * 4 * trained
     return {
         "parameters": parameters,
+        "trainable_parameters": trained,
+        **group_sizes(run),
+        "flops_per_token": run.flops_per_token,
         "tokens_per_step": spec.global_batch_size * run.seq_len,
         "steps": run.steps,
-        "tokens": run.steps * spec.global_batch_size * run.seq_len,
+        "tokens": run.batch_sizes.rows_through(run.steps) * run.rows_per_example * run.seq_len,
         "passes": count_passes(run, start),
         "processes": dims.processes,
         "micro_batch_size": dims.micro_batch_size,
@@ -30,13 +35,19 @@ def size(run: Run, start: Start | None) -> dict[str, Any]:
         "bytes_per_device": sum(memory.values()),
         "fits": fits(run, memory),
         "memory": memory,
-        "checkpoint_bytes": state * dims.replicas + (dims.replicas > 1) * parameters * weight_size,
-        "bytes_sent_per_step": max(_traffic(run, stage) for stage in stages),
+        "checkpoint_bytes": state * dims.replicas + (dims.replicas > 1) * saved * weight_size,
+        "bytes_sent_per_step": bytes_sent(run),
     }
+
+
+def bytes_sent(run: Run) -> int:
+    """In a step, by the rank that sends the most."""
+    return max(_traffic(run, stage) for stage in range(len(run.dims.stages)))
 
 
 def _traffic(run: Run, stage: int) -> int:
     dims = run.dims
-    held = sum(stage_parameters(run.model, dims, stage).values()) // dims.dp_shard
+    shards = shard_counts(run.model, dims, stage)
+    held = round(sum(count / shards(weight) for weight, count in stage_parameters(run.model, dims, stage).items()))
     between = sum(method.bytes_per_step(held, dims.replicas) for method in run.sync_methods.values())
     return round(bytes_per_step(run.spec, dims, stage) + between)

@@ -5,28 +5,34 @@ from __future__ import annotations
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING
 
-from lmexp.config.keys import differences, flatten
-from lmexp.config.stored import checked_config, experiment_changes, with_gained_arguments
+from lmexp.config.stored import experiment_changes
 from lmexp.contracts import Cursor, Metrics, Weights
-from lmexp.data import load_tokenizer
 from lmexp.data.forking import Parent, cursor_of_fork
 from lmexp.errors import UserError
 from lmexp.run.inputs import build_part
 from lmexp.run.parts import Run
+from lmexp.run.sources import (
+    Drawn,
+    Source,
+    base_path_of,
+    check_unchanged,
+    fingerprint,
+    open_checkpoint,
+    open_source,
+    whole_weights,
+)
 from lmexp.store import Checkpoint, RunFolder, find_checkpoint
+from lmexp.store.checkpoint import compares_checksums
 from lmexp.store.metrics import Records
-from lmexp.store.secrets import is_hidden
 from lmexp.training.progress import Progress
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from lmexp.store.tensors import StoredTensors
-
-# Model options that leave a weight's meaning alone.
-HARMLESS = ("dropout", "vocab_size", "default_tokenizer", "freeze_embeddings", "name", "pretrained", "init")
 
 
 @dataclass
@@ -51,22 +57,79 @@ def find_start(run: Run, own: Checkpoint | None, replica: int = 0, parent: Check
 
     if own:
         _check_same_weights(run, own)
-        return _continue_from(own, _state_of(own, replica))
+        for role in run.frozen_weights:
+            check_unchanged(own, role, partial(run.fingerprint_of, role))
+        return _continue_from(run, own, _state_of(own, replica))
     if run.config["fork_from"]:
         return _fork(run, parent or find_checkpoint(run.config["fork_from"]), replica)
-    if run.config["init_from"]:
-        source: Weights | None = _open_weights(run, run.config["init_from"])
-    else:
-        source = run.model.open_pretrained(run.model) if run.model.open_pretrained else None
-    start = Start(starting_weights(run.model, run.config["seed"], source))
-    if source and run.trains:
-        _check_added_tokens_train(run, source)
+    source = open_source(run, run.config["init_from"], run.config["init_weights"]) if run.config["init_from"] else None
+    if run.adapted:
+        return _start_adapter(run, source)
+    weights = whole_weights(run, source or open_source(run, None))
+    build = partial(build_part, run.config, "model", seq_len=run.seq_len)
+    start = Start(starting_weights(run.model, run.config["seed"], weights, build))
+    start.notes = notes_on_dropped_values(run)
+    if weights and run.trains:
+        _check_added_tokens_train(run, weights)
     return start
+
+
+def _start_adapter(run: Run, source: Source | None) -> Start:
+    """An adapter that the run starts from goes on training."""
+    from lmexp.models.weights import check_names, check_shapes
+
+    assert run.adapted
+    base, shapes = run.frozen_weights["base"](), run.adapted.base_shapes
+    stored = source and source.adapter
+    is_elsewhere = base_path_of(run.config) != run.config["init_from"] and compares_checksums()
+    if (
+        source
+        and source.base
+        and not stored
+        and is_elsewhere
+        and fingerprint(source.base) != run.fingerprint_of("base")
+    ):
+        raise UserError("init_from and adapter.base_path hold different weights: set adapter.base_path=null.")
+    check_names(shapes, base.shapes)
+    is_drawn = isinstance(base, Drawn)
+    if run.trains and not is_drawn:
+        _check_added_tokens_train(run, base)
+    check_shapes(shapes, base, set())
+    if stored and (checkpoint := find_checkpoint(run.config["init_from"])):
+        check_unchanged(checkpoint, "base", partial(run.fingerprint_of, "base"))
+    if stored:
+        stored.check_fits(run.adapter, run.adapted)
+    start = Start(_over_base(run, stored.weights.read if stored else partial(run.adapted.drawn, run.config["seed"])))
+    if is_drawn and run.trains:
+        start.notes = [
+            "The adapter's base is random and stays so: start from trained weights, with model=hf or init_from."
+        ]
+    return start
+
+
+def _over_base(run: Run, own: Callable[[str], Tensor]) -> Callable[[str], Tensor]:
+    if not (adapted := run.adapted):
+        return own
+    base = run.frozen_weights["base"]()
+    return lambda name: own(name) if name in adapted.own_shapes else adapted.rounded(name, base.read(name).float())
+
+
+def notes_on_dropped_values(run: Run) -> list[str]:
+    from lmexp.models.constructed import dropped_values
+    from lmexp.models.weights import some
+
+    is_drawn = not (run.config["init_from"] or run.config["fork_from"] or run.model.open_pretrained)
+    if not (is_drawn and (dropped := dropped_values(run.model))):
+        return []
+    return [
+        f"The values that the constructor gave {some(dropped)} are dropped, since initial_weight draws them anew. "
+        f"To start from them, set `keeps_initial_values = True` in the class {type(run.model).__name__}."
+    ]
 
 
 def _check_same_weights(run: Run, checkpoint: Checkpoint) -> None:
     """The config is the same, but edited code may have added, removed or resized a parameter."""
-    saved, built = checkpoint.tensors.under("model/").shapes, run.model.parameter_shapes()
+    saved, built = checkpoint.tensors.under("model/").shapes, run.saved_shapes
     if changed := [name for name in saved | built if saved.get(name) != built.get(name)]:
         raise UserError(
             f"The model no longer has the weights of {checkpoint.path}. Go on with the code that trained it, or "
@@ -83,9 +146,11 @@ def _check_added_tokens_train(run: Run, source: Weights) -> None:
         if name in run.model.vocabulary_names() and not weight.requires_grad:
             known = min(source.shapes[name][0], build_part(run.config, "tokenizer").vocab_size)
             if added := [run.tokenizer.decode([id_]) for id_ in range(known, run.tokenizer.vocab_size)]:
+                fix = "Leave it out of train.freeze and set model.freeze_embeddings=false"
+                fix = "Train without an adapter" if run.adapter else fix
                 raise UserError(
                     f"{name} is frozen, so the model could not learn the added tokens {', '.join(added[:5])}, nor to "
-                    "stop at one. Set model.freeze_embeddings=false, or use a template that adds no token."
+                    f"stop at one. {fix}, or use a template that adds no token."
                 )
 
 
@@ -94,9 +159,9 @@ def _state_of(checkpoint: Checkpoint, replica: int) -> StoredTensors:
     return own if own.stored_names else checkpoint.tensors
 
 
-def _continue_from(checkpoint: Checkpoint, saved: StoredTensors) -> Start:
+def _continue_from(run: Run, checkpoint: Checkpoint, saved: StoredTensors) -> Start:
     progress = Progress(**checkpoint.manifest["progress"])
-    start = Start(saved.under("model/").read, saved, progress, Cursor(**checkpoint.manifest["cursor"]))
+    start = Start(_over_base(run, saved.under("model/").read), saved, progress, Cursor(**checkpoint.manifest["cursor"]))
     start.records = Records(RunFolder(checkpoint.run_path).metrics_path, start.last_logged_step)
     return start
 
@@ -114,69 +179,38 @@ def _fork(run: Run, checkpoint: Checkpoint | None, replica: int) -> Start:
             f"The fork starts after step {checkpoint.step}, and would end at step {run.steps}: set "
             f"train.steps above {checkpoint.step}, or take an earlier --step."
         )
-    weights = _weights_of_run(run, checkpoint)
-    starting_weights(run.model, run.config["seed"], weights)  # for its account of names and shapes that differ
-    if weights.shapes != run.model.parameter_shapes():
-        source = shlex.quote(str(checkpoint.path))
-        raise UserError(f"A fork keeps its parent's shapes: to grow the vocabulary, use init_from={source}.")
-
     changes = experiment_changes(before, run.config)
+    source = shlex.quote(str(checkpoint.path))
+    if any(each.startswith("adapter") and not each.startswith("adapter.dropout") for each in changes):
+        raise UserError(f"A fork keeps its parent's adapter: to add, merge or change one, use init_from={source}.")
+    weights = open_checkpoint(run, checkpoint).base
+    assert weights
+    starting_weights(run.plain_model, run.config["seed"], weights)  # for its account of names and shapes that differ
+    if weights.shapes != run.plain_model.parameter_shapes():
+        raise UserError(f"A fork keeps its parent's shapes: to grow the vocabulary, use init_from={source}.")
+    if run.adapted:
+        check_unchanged(checkpoint, "base", partial(run.fingerprint_of, "base"))
 
     def same(*prefixes: str) -> bool:
         return not any(change.startswith(prefixes) for change in changes)
 
-    if before["sync"].keys() == run.config["sync"].keys() and same("sync.replicas", "sync.sparta."):
+    if before["sync"].keys() == run.config["sync"].keys() and same("sync.replicas", "sync.sparta.", "train.freeze"):
         saved = _state_of(checkpoint, replica)
     else:  # all start from the old replicas' mean
         saved = (_state_of(checkpoint, 0) | checkpoint.tensors).where(lambda name: not name.startswith("sync/"))
     if not same("optimizer._target_", "optimizer.amsgrad", "precision", "quantize"):
         saved = saved.where(lambda name: not name.startswith("optimizer/"))
-    start = _continue_from(checkpoint, saved)
+    if not same("objective._target_"):
+        saved = saved.where(lambda name: not name.startswith("objective/"))
+    start = _continue_from(run, checkpoint, saved)
     start.parent, start.progress.skipped_in_a_row = checkpoint, 0
     read = Parent(start.cursor, before["data"], parent.provenance["fingerprints"]["train"])
     changed_keys = [change.partition(": ")[0] for change in changes]
     start.cursor, start.notes = cursor_of_fork(read, run.dataset.train, run.fingerprints["train"], changed_keys)
     same_rows = start.cursor.rows == read.cursor.rows
-    if not (run.config["train"]["steps"] or (same_rows and same("train.batch_size"))):
+    if not (run.config["train"]["steps"] or (same_rows and same("train.batch_size", "train.batch_ramp"))):
         raise UserError(
             "This fork changes the rows of a step, so epochs and tokens no longer say where it ends: "
             f"give train.steps, counting the parent's {checkpoint.step}."
         )
     return start
-
-
-def _open_weights(run: Run, source: str) -> Weights:
-    from lmexp.models import open_weights
-
-    checkpoint = find_checkpoint(source)
-    if checkpoint:
-        return _weights_of_run(run, checkpoint)
-    return open_weights(
-        source, run.model, meant=[key.partition(".")[0] for key in run.config["run"]["model_overrides"]]
-    )
-
-
-def _weights_of_run(run: Run, checkpoint: Checkpoint) -> Weights:
-    """Shapes do not show a changed head count or a reordered alphabet, so compare the runs too."""
-    folder = RunFolder(checkpoint.run_path)
-    weights, meant = checkpoint.tensors.under("model/"), run.config["run"]["model_overrides"]
-    before, after = (
-        {key: value for key, value in flatten(config["model"]).items() if not key.startswith(HARMLESS)}
-        for config in (with_gained_arguments(checked_config(folder), run.config), run.config)
-    )
-    unchecked = [key for key in before if is_hidden(key, before[key])]
-    growing = run.model.vocabulary_names()
-    shapes = run.model.parameter_shapes()
-    if shapes.keys() == weights.shapes.keys() and all(shapes[n] == weights.shapes[n] for n in shapes.keys() - growing):
-        unchecked += [key for key in before | after if any(f"{key}.".startswith(f"{each}.") for each in meant)]
-    if changes := differences(before, after | {key: before.get(key) for key in unchecked}):
-        raise UserError(
-            f"{folder.path} holds another model than this run's. Override the model to match, or, where a "
-            "change is meant and keeps every shape, give its key on the command line:\n"
-            + "\n".join(f"  model.{change}" for change in changes[:10])
-        )
-    theirs, ours = load_tokenizer(str(folder.tokenizer_path)), run.tokenizer
-    shared_ids = range(min(theirs.vocab_size, ours.vocab_size))
-    if theirs.fingerprint != ours.fingerprint and any(theirs.decode([i]) != ours.decode([i]) for i in shared_ids):
-        raise UserError(f"{folder.path} was trained with another tokenizer: leave tokenizer=auto to take it.")
-    return weights

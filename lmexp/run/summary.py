@@ -15,12 +15,14 @@ if TYPE_CHECKING:
 
 def describe(run: Run, folder: RunFolder, start: Start) -> str:
     config, dataset, step = run.config, run.dataset, start.progress.step
-    batch_size = config["train"]["batch_size"]
-    size = f"{abbreviate(dataset.tokens_per_epoch)} tokens" if dataset.tokens_per_epoch else "a stream"
+    batch_size = ", then ".join(map(str, [*run.spec.ramp_batch_sizes, run.spec.global_batch_size]))
+    size = f"{abbreviate(dataset.tokens_per_epoch)} tokens" if dataset.tokens_per_epoch else "no fixed size"
     passes = f", {describe_passes(count)}" if (count := count_passes(run, start)) else ""
     length = f"{counted(run.steps, 'step')} of {batch_size} x {run.seq_len} tokens{passes}"
     methods = [short_name(config["optimizer"]), config["precision"], *run.sync_methods]
     methods += [short_name(config["quantize"])] if config["quantize"] else []
+    methods += [short_name(config["objective"])] if run.objective else []
+    methods += [short_name(config["adapter"])] if run.adapter else []
     lines = {
         "run": f"{folder.path}" + (f", continuing after step {step}" if step else ""),
         "model": f"{abbreviate(run.parameter_count)} parameters, {counted(len(run.model.block_modules()), 'layer')}, "
@@ -35,7 +37,7 @@ def describe(run: Run, folder: RunFolder, start: Start) -> str:
 def count_passes(run: Run, start: Start | None) -> float | None:
     """By the run's end. A fork may have changed the data or the batch size."""
     rows, step = (start.cursor.rows, start.progress.step) if start else (0, 0)
-    rows += (run.steps - step) * run.config["train"]["batch_size"]
+    rows += run.batch_sizes.rows_through(run.steps) - run.batch_sizes.rows_through(step)
     return rows / run.dataset.rows_per_epoch if run.dataset.rows_per_epoch else None
 
 
@@ -53,6 +55,9 @@ def describe_dims(dims: ParallelDims, device: str) -> str:
         "tensor ranks": dims.tp,
     }
     split = " x ".join(f"{size} {name}" for name, size in axes.items() if size > 1)
+    within = {f"rows in {dims.cp} slices": dims.cp > 1, f"experts on {dims.ep} ranks": dims.ep > 1}
+    within["sequence parallel"] = dims.sequence_parallel
+    split = ", ".join([split, *(text for text, applies in within.items() if applies)])
     processes = f"{dims.processes} processes ({split})" if split else "1 process"
     return f"{processes} on {device}; {dims.micro_batches} x {dims.micro_batch_size} rows per rank and step"
 

@@ -1,25 +1,31 @@
 """On each rank: put a run's parts together, and hand them to the loop."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from lmexp.console import say, warn
-from lmexp.contracts import Metrics, Scorer, Strategy
+from lmexp.contracts import Batch, Cursor, Generator, Metrics, Scorer, Strategy
 from lmexp.data import batches
 from lmexp.evals import scorer
+from lmexp.evals.generation import generator, run_eval
 from lmexp.loggers.profiler import profiling
+from lmexp.monitors import Monitor
+from lmexp.objectives.base import Objective, Policy
 from lmexp.ranks import own_rank
+from lmexp.run.memory import bytes_if_speed_comes_first
+from lmexp.run.notes import notes_on
 from lmexp.run.opening import Attempt
 from lmexp.run.parts import Run
 from lmexp.run.recorder import Recorder
 from lmexp.run.start import Start, find_start
 from lmexp.run.summary import describe
-from lmexp.store.checkpoint import verified_elsewhere
+from lmexp.store.checkpoint import Checkpoint, verified_elsewhere
 from lmexp.store.checkpoint_writer import AsyncCheckpointWriter
 from lmexp.sync import Replicas
 from lmexp.training.checkpointing import CheckpointManager
@@ -34,27 +40,19 @@ def train(attempt: Attempt) -> dict[str, Any]:
     """The contents of `result.json` on rank 0, and the status on the others."""
     run, folder, leader = attempt.run, attempt.folder, own_rank() == 0
     run.check()
-    with verified_elsewhere():
-        start = find_start(run, attempt.checkpoint, own_rank() * run.dims.replicas // run.processes, attempt.parent)
+    start = find_own_start(run, attempt.checkpoint, attempt.parent)
     if leader:
         say(describe(run, folder, start))
-        for text in (*run.dataset.warnings, *start.notes, *run.layout.notes):
+        for text in (*run.dataset.warnings, *start.notes, *notes_on(run)):
             warn(text)
     recorder = Recorder(run, folder, leader)
     loop = _assemble_loop(attempt, start, recorder.log)
-    rows = batches(
-        replace(run.dataset, isolated=run.spec.isolated),
-        start.cursor,
-        batch_size=run.config["train"]["batch_size"],
-        share=loop.strategy.share,
-        seed=run.config["seed"],
-        pin_memory=run.hardware.pins_memory,
-    )
+    rows, steps, prepare = start_steps(run, start, loop.strategy, loop.score)
     status = "failed"
     try:
         recorder.start(start.last_logged_step)
         with profiling(run.hardware, folder.path, **run.config["profile"]) as after_update, closing(rows):
-            status = loop.run(rows, after_update)
+            status = loop.run(steps, prepare, after_update)
     finally:
         recorder.finish(status)
     details = {"signalled": True} if loop.stop.stopping and status == "stopped" else {}
@@ -66,11 +64,18 @@ def evaluate(run: Run) -> Metrics:
     evals = run.evals
     with verified_elsewhere():
         start = find_start(run, None)
-    score = _scorer(run, start_strategy(run, start), StopCoordinator(lagged=False).stop_if_asked)
-    return {name: value for each in evals.values() for name, value in each(score).items()}
+    strategy, stop_if_asked = start_strategy(run, start), StopCoordinator(lagged=False).stop_if_asked
+    score, generate = start_scorer(run, strategy, stop_if_asked), generator(strategy, run.tokenizer, stop_if_asked)
+    return {name: value for each in evals.values() for name, value in run_eval(each, score, generate).items()}
 
 
-def start_strategy(run: Run, start: Start) -> Strategy:
+def find_own_start(run: Run, checkpoint: Checkpoint | None, parent: Checkpoint | None = None) -> Start:
+    """That of this rank's replica."""
+    with verified_elsewhere():
+        return find_start(run, checkpoint, own_rank() * run.dims.replicas // run.processes, parent)
+
+
+def start_strategy(run: Run, start: Start, monitors_at: Callable[[int], list[Monitor]] | None = None) -> Strategy:
     if run.config["train"]["deterministic"]:
         torch.use_deterministic_algorithms(True)
     if run.spec.compile:
@@ -79,13 +84,48 @@ def start_strategy(run: Run, start: Start) -> Strategy:
         importlib.import_module("torch._dynamo").config.suppress_errors = run.config["train"]["compile"] is None
     run.hardware.tune_allocator(run.parameter_count)
     run.hardware.allow_fast_fp32(run.config["precision"] != "fp32")
-    return run.layout.start(replace(run.spec, initial_weight=start.initial_weight), run.dims, start.saved)
+    spec = replace(
+        run.spec,
+        initial_weight=start.initial_weight,
+        monitors_at=monitors_at,
+        teacher=run.teacher.opened() if run.teacher else None,
+    )
+    needed_bytes = bytes_if_speed_comes_first(run)  # while the model is whole
+    strategy = run.layout.start(spec, run.dims, start.saved)
+    if needed_bytes:
+        run.hardware.keep_freed_memory(needed_bytes)
+    return strategy
+
+
+def start_steps(
+    run: Run, start: Start, strategy: Strategy, score: Scorer
+) -> tuple[Any, Iterator[tuple[Batch, Cursor]], Callable[[], None]]:
+    """The reader, to be closed; the steps that the objective makes of its rows; and what to call before the first."""
+    dataset = replace(run.dataset, isolated=run.spec.isolated)
+    rows = batches(
+        dataset,
+        start.cursor,
+        batch_size=run.config["train"]["batch_size"],
+        share=strategy.share,
+        seed=run.config["seed"],
+        pin_memory=run.hardware.pins_memory,
+        step=start.progress.step,
+        batch_ramp=run.batch_sizes.ramp,
+    )
+    objective, saved = run.row_objective, start.saved and start.saved.under("objective/")
+    objective.policy = Policy(strategy, score, dataset, run.config["seed"], own_rank() == 0)
+    return rows, objective.steps(rows, start.progress.step), partial(objective.start, saved)
+
+
+def start_replicas(run: Run, start: Start, strategy: Strategy) -> Replicas:
+    return Replicas(run.sync_methods, strategy.weights(), strategy.peers, start.saved and start.saved.under("sync/"))
 
 
 def _assemble_loop(attempt: Attempt, start: Start, log: Callable[[Metrics], None]) -> Loop:
     run, config = attempt.run, attempt.run.config
     peak_tokens_per_second = _peak_tokens_per_second(run)  # before the strategy cuts the model up
-    strategy = start_strategy(run, start)
+    intervals = _intervals(run)
+    strategy = start_strategy(run, start, run.monitors.due_by(intervals.due))
     metrics = TrainMetrics(
         start.progress,
         strategy,
@@ -94,35 +134,46 @@ def _assemble_loop(attempt: Attempt, start: Start, log: Callable[[Metrics], None
         rows_per_epoch=run.dataset.rows_per_epoch,
         lr=config["optimizer"].get("lr", 1.0),
         peak_tokens_per_second=peak_tokens_per_second,
+        loss_is_cross_entropy=run.objective is None,
     )
-    sync = Replicas(run.sync_methods, strategy.weights(), strategy.peers, start.saved and start.saved.under("sync/"))
+    sync = start_replicas(run, start, strategy)
     writer = AsyncCheckpointWriter(
         attempt.folder.checkpoints_path, config["checkpoint"]["keep"], config["checkpoint"]["keep_every"]
     )
+    validates = isinstance(run.objective, Objective) and "loss" in run.evals
+    validation: dict[str, Any] = {"objective.": partial(_validate, run)} if validates else {}
     stop = StopCoordinator(lagged=run.dims.replicas > 1)
     return Loop(
         progress=start.progress,
         cursor=start.cursor,
-        intervals=_intervals(run),
+        intervals=intervals,
         strategy=strategy,
         sync=sync,
         schedule=run.schedule,
-        evals=run.evals,
-        score=_scorer(run, strategy, stop.stop_if_asked),
-        checkpoints=CheckpointManager(writer, strategy, sync, attempt.checkpoint.step if attempt.checkpoint else None),
+        evals=run.evals | run.monitors.as_evals() | validation,
+        score=start_scorer(run, strategy, stop.stop_if_asked),
+        generate=generator(strategy, run.tokenizer, stop.stop_if_asked),
+        checkpoints=CheckpointManager(
+            writer, strategy, sync, attempt.checkpoint.step if attempt.checkpoint else None, run.frozen_fingerprints
+        ),
         metrics=metrics,
         stop=stop,
         log=log,
     )
 
 
+def _validate(run: Run, score: Scorer, generate: Generator) -> Metrics:
+    rows = run.dataset.validation[: run.config["eval"]["loss"].get("limit")]
+    return run.row_objective.validate(rows, score, generate) if len(rows) else {}
+
+
 def _peak_tokens_per_second(run: Run) -> float | None:
     peak = run.hardware.flops_per_second(run.spec.precision.compute)
-    flops_per_token = run.model.flops_per_token(run.seq_len)
+    flops_per_token = run.flops_per_token
     return peak * run.processes / flops_per_token if peak and flops_per_token else None
 
 
-def _scorer(run: Run, strategy: Strategy, between_batches: Callable[[], None]) -> Scorer:
+def start_scorer(run: Run, strategy: Strategy, between_batches: Callable[[], None]) -> Scorer:
     score = scorer(
         strategy,
         static_length=run.seq_len if run.hardware.static_shapes else None,
@@ -141,7 +192,9 @@ def _intervals(run: Run) -> Intervals:
         last_step=run.steps,
         stop_at=train["stop_at"],
         log_every=train["log_every"],
-        eval_every={name: node["every"] for name, node in run.config["eval"].items()},
+        eval_every={name: node["every"] for name, node in run.config["eval"].items()}
+        | {"objective.": run.config["eval"].get("loss", {}).get("every")}
+        | {f"monitor.{name}": every for name, every in run.monitors.every.items()},
         save_every=checkpoint["every"],
         keep_every=checkpoint["keep_every"],
         save_every_minutes=checkpoint["every_minutes"],

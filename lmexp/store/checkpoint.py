@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
+from lmexp.errors import UserError
 from lmexp.store.files import PARTIAL, check_format, reading
 
 if TYPE_CHECKING:
@@ -32,6 +33,10 @@ def verified_elsewhere() -> Iterator[None]:
         yield
     finally:
         _compares_checksums.reset(token)
+
+
+def compares_checksums() -> bool:
+    return _compares_checksums.get()
 
 
 def checksum(path: Path) -> str:
@@ -78,6 +83,13 @@ class Checkpoint:
         from lmexp.store.tensors import StoredTensors
 
         return StoredTensors.open(self.path)
+
+    def weights(self, version: str = "model") -> "StoredTensors":
+        """`ema` is their moving average. A frozen weight has none, and is its own."""
+        chosen = self.tensors.under(f"{version}/")
+        if not chosen.stored_names:
+            raise UserError(f"{self.run_path} kept no average of its weights: that needs train.ema_decay in training.")
+        return self.tensors.under("model/") | chosen
 
     def verify(self) -> str | None:
         """What is wrong with it, if anything. Reads every byte."""

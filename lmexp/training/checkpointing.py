@@ -26,8 +26,15 @@ class CheckpointManager:
     """Every rank makes the same calls."""
 
     def __init__(
-        self, writer: AsyncCheckpointWriter, strategy: Strategy, sync: Replicas, saved_step: int | None
+        self,
+        writer: AsyncCheckpointWriter,
+        strategy: Strategy,
+        sync: Replicas,
+        saved_step: int | None,
+        frozen_weights: dict[str, str],
     ) -> None:
+        """`frozen_weights` has the fingerprints of those that a checkpoint depends on and does not hold."""
+        self.fixed_details = {"frozen_weights": frozen_weights} if frozen_weights else {}
         self.writer, self.strategy, self.sync, self.saved_step = writer, strategy, sync, saved_step
         self.wait, self.check = writer.wait, writer.check
         self.last_record: Metrics = {}
@@ -54,19 +61,22 @@ class CheckpointManager:
             "val_loss": self.last_record.get("val/loss") if self.last_record.get("step") == progress.step else None,
             "sound": not any(rank.skipped_in_a_row for rank in ranks),
         }
-        self.writer.save(progress.step, state, details)
+        self.writer.save(progress.step, state, details | self.fixed_details)
         self.saved_step = progress.step
         return True
 
     def _snapshot(self) -> dict[str, Any]:
-        """With several replicas, each has a prefix of its own, and `model/` is their mean."""
+        """With several replicas, each has a prefix of its own, and `model/` and `ema/` are their means."""
         own = self.strategy.state() | {f"sync/{name}": value for name, value in self.sync.state().items()}
         if self.strategy.peers is None:
             return snapshot(own, self.writer.group)
         own = snapshot({f"replica_{self.strategy.replica}/{name}": own[name] for name in own}, self.writer.group)
-        with self.sync.averaged():
-            mean = {name: value for name, value in self.strategy.state().items() if name.startswith("model/")}
-            return snapshot(mean, self.writer.group) | own
+        for prefix, weights in self.strategy.versions.items():
+            with weights(), self.sync.averaged():
+                state = self.strategy.state().items()
+                mean = {name.removeprefix("model/"): value for name, value in state if name.startswith("model/")}
+                own |= snapshot({(prefix or "model/") + name: mean[name] for name in mean}, self.writer.group)
+        return own
 
 
 def _is_finite(value: Any) -> bool:

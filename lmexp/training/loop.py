@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-
-import numpy as np
+from typing import Any
 
 from lmexp.console import warn
-from lmexp.contracts import Batch, Cursor, Eval, Metrics, Row, Scorer, StepResult, Strategy
+from lmexp.contracts import Batch, Cursor, Eval, Generator, Metrics, Scorer, StepResult, Strategy
 from lmexp.errors import RunError, UserError, explain
+from lmexp.evals.generation import run_eval
 from lmexp.ranks import own_rank
 from lmexp.sync import Replicas
 from lmexp.training.checkpointing import CheckpointManager
@@ -28,7 +28,7 @@ class Intervals:
     last_step: int
     stop_at: int | None
     log_every: int
-    eval_every: Mapping[str, int | None]
+    eval_every: Mapping[str, int | None]  # of each eval and each monitor
     save_every: int | None
     keep_every: int | None
     save_every_minutes: float | None
@@ -55,6 +55,7 @@ class Loop:
     schedule: Callable[[int], float]
     evals: Mapping[str, Eval]
     score: Scorer
+    generate: Generator
     checkpoints: CheckpointManager
     metrics: TrainMetrics
     stop: StopCoordinator
@@ -66,7 +67,9 @@ class Loop:
     def has_replicas(self) -> bool:
         return self.strategy.peers is not None
 
-    def run(self, batches: Iterator[tuple[Batch, Cursor]], after_update: Callable[[], None]) -> str:
+    def run(
+        self, batches: Iterator[tuple[Batch, Cursor]], prepare: Callable[[], None], after_update: Callable[[], None]
+    ) -> str:
         """Train on from `progress`, updating it, and return the run's status. An error between steps saves first."""
         progress, last_step = self.progress, self.intervals.last_step
         stop_step = min(last_step, self.intervals.stop_at or last_step)
@@ -75,6 +78,8 @@ class Loop:
         self.saved_at = time.monotonic()
         try:
             with suppress(Interrupted):
+                with self.metrics.paused():
+                    prepare()
                 self.report()  # a signal may have cut the last attempt's evaluation short
                 self.save()  # a fork's first checkpoint, after which it no longer needs its parent
                 while progress.step < stop_step:
@@ -107,6 +112,7 @@ class Loop:
         step = self.progress.step + 1
         result = self.strategy.train_step(batch, step, lr_factor)
         self.sync.after_step(step)
+        result = self.strategy.finish_step(result)
         self.metrics.count(result, len(batch.input_ids), self.sync.bytes_sent)
         return result
 
@@ -118,7 +124,8 @@ class Loop:
             save=time.monotonic() - self.saved_at > 60 * (intervals.save_every_minutes or math.inf),
             final=step == intervals.last_step,
         )
-        if vote.diverged or intervals.due(step, intervals.log_every, *intervals.eval_every.values()):
+        logged_every = intervals.log_every, *intervals.eval_every.values()
+        if vote.diverged or intervals.due(step, *logged_every) or self.metrics.is_notable(result):
             progress.unlogged = self.metrics.record(result, lr_factor, self.cursor)
         if vote.diverged:
             self.log(progress.unlogged)
@@ -137,10 +144,10 @@ class Loop:
             return
         due = [each for name, each in self.evals.items() if intervals.due(progress.step, intervals.eval_every[name])]
         if due:
-            with self.failures.noted(), self.metrics.paused(), self.sync.averaged():
-                record |= self.metrics.drift(self.sync.squared_drift())
-                for each in due:
-                    record |= each(self.score_together)
+            with self.failures.noted(), self.metrics.paused():
+                for prefix, weights in self.strategy.versions.items():
+                    with weights():
+                        record |= {prefix + name: value for name, value in self.evaluate(due).items()}
             self.failures.stop_if_any(all_will_come=False)
         with self.failures.noted():
             self.log(record)
@@ -151,10 +158,21 @@ class Loop:
         if not math.isfinite(record.get("val/loss", 0)):
             raise Diverged
 
-    def score_together(self, rows: Sequence[Row]) -> np.ndarray:
-        """Scoring is a collective, which a rank whose eval has failed would never join."""
-        self.failures.stop_if_any()
-        return self.score(rows)
+    def evaluate(self, evals: Sequence[Eval]) -> Metrics:
+        with self.sync.averaged():
+            scores = self.metrics.drift(self.sync.squared_drift())
+            for each in evals:
+                scores |= run_eval(each, self.together(self.score), self.together(self.generate))
+        return scores
+
+    def together(self, collective: Callable) -> Callable:
+        """Scoring and generating are collectives, which a rank whose eval has failed would never join."""
+
+        def call(*arguments: Any, **options: Any) -> Any:
+            self.failures.stop_if_any()
+            return collective(*arguments, **options)
+
+        return call
 
     def save(self) -> None:
         """Start this step's checkpoint, unless it has one. Weights that are not finite end the run."""

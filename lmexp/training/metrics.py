@@ -11,6 +11,7 @@ import torch.distributed as dist
 from lmexp.contracts import Cursor, Metrics, StepResult, Strategy
 from lmexp.evals.loss import perplexity_of
 from lmexp.hardware import Hardware
+from lmexp.monitors.statistics import merge
 from lmexp.ranks import from_all_ranks
 from lmexp.shards import shard_count
 from lmexp.training.progress import Progress
@@ -29,7 +30,9 @@ class TrainMetrics:
         rows_per_epoch: int | None,
         lr: float,
         peak_tokens_per_second: float | None,
+        loss_is_cross_entropy: bool = True,
     ) -> None:
+        self.loss_is_cross_entropy = loss_is_cross_entropy
         self.progress, self.strategy, self.hardware, self.replicas = progress, strategy, hardware, replicas
         self.rows_per_epoch, self.lr, self.peak_tokens_per_second = rows_per_epoch, lr, peak_tokens_per_second
         self.own_tokens = self.own_targets = self.own_skipped_steps = 0  # this replica's, since the last `gather`
@@ -38,16 +41,20 @@ class TrainMetrics:
 
     def count(self, result: StepResult, own_rows: int, sync_bytes: int) -> None:
         progress = self.progress
-        skipped = not math.isfinite(result.grad_norm) and not result.backed_off
+        failed = not (math.isfinite(result.grad_norm) or result.backed_off or result.skipped)
         progress.step += 1
         progress.rows += own_rows * self.strategy.share.stride
         progress.bytes_sent += self.strategy.bytes_per_step + sync_bytes - self.sync_bytes
-        if not result.backed_off:
-            progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
+        if not (result.backed_off or result.skipped):
+            progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if failed else 0
         self.sync_bytes = sync_bytes
         self.own_tokens += result.tokens
         self.own_targets += result.targets
-        self.own_skipped_steps += skipped
+        self.own_skipped_steps += failed or result.skipped
+
+    def is_notable(self, result: StepResult) -> bool:
+        """Whether the step gets a record, due or not. Replicas could not agree on that without waiting."""
+        return result.skipped and self.strategy.peers is None
 
     def gather(self, *values: float) -> list[float]:
         """Bring `progress` up to date with all replicas, and sum `values` over them on the same trip."""
@@ -63,6 +70,9 @@ class TrainMetrics:
         progress = self.progress
         loss_sum, targets, norm_sum = self.gather(result.loss_sum, result.targets, result.grad_norm)
         loss = loss_sum / max(targets, 1)
+        values = merged_values(result, targets)
+        # The loss of another objective is no cross-entropy, though it may log one.
+        cross_entropy = loss if self.loss_is_cross_entropy else values.get("train/cross_entropy")
         now = time.perf_counter()
         tokens_per_second = (progress.tokens - self.timed_from_tokens) / (now - self.timed_since)
         self.timed_since, self.timed_from_tokens = now, progress.tokens
@@ -73,7 +83,7 @@ class TrainMetrics:
             "tokens": progress.tokens,
             "targets": progress.targets,
             "train/loss": loss,
-            "train/perplexity": perplexity_of(loss),
+            "train/perplexity": None if cross_entropy is None else perplexity_of(cross_entropy),
             "train/grad_norm": norm_sum / self.replicas,
             "train/lr": self.lr * lr_factor,
             "train/skipped_steps": progress.skipped_steps,
@@ -82,7 +92,7 @@ class TrainMetrics:
             "perf/peak_memory_bytes": self.hardware.peak_memory_bytes(),
             "sync/bytes": progress.bytes_sent,
         }
-        return {key: value for key, value in record.items() if value is not None}
+        return {key: value for key, value in record.items() if value is not None} | values
 
     def drift(self, squared: dict[str, float]) -> Metrics:
         """The root mean square of the replicas' distances from their mean, given each local shard's."""
@@ -106,3 +116,13 @@ class TrainMetrics:
         totals = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(totals, group=self.strategy.peers)
         return totals.tolist()
+
+
+def merged_values(result: StepResult, targets: float) -> Metrics:
+    """A collective: what the objective, the parts and the monitors have found on all ranks."""
+    if result.statistics is None:
+        return {}
+    parts = from_all_ranks(result.statistics)
+    texts = {name: each for part in reversed(parts) for name, each in part.items() if isinstance(each, str)}
+    merged = sorted(merge({name: part[name] for name in part.keys() - texts.keys()} for part in parts).items())
+    return {name: each.value / (max(targets, 1) if each.kind == "per target" else 1) for name, each in merged} | texts

@@ -12,6 +12,6 @@ class Progress:
     tokens: int = 0
     targets: int = 0
     bytes_sent: int = 0  # by rank 0
-    skipped_steps: int = 0  # for a gradient that was not finite
-    skipped_in_a_row: int = 0
+    skipped_steps: int = 0  # on purpose, or for a gradient that was not finite
+    skipped_in_a_row: int = 0  # for the latter
     unlogged: Metrics = field(default_factory=dict)  # this step's record, while it waits for its evals

@@ -1,11 +1,13 @@
 """The Python functions do what the commands do, and leave the process as they found it."""
 
 import os
+import platform
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -159,3 +161,11 @@ def test_a_script_without_a_main_guard_starts_ranks_that_have_its_class(lmexp, s
     assert printed.count("once") == 1
     assert_close("ddp", "single", 1e-5)
     assert "warning" not in lmexp("export", "single", "out").output  # the weights need neither class
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
+def test_large_blocks_go_back_to_the_system_after_a_run(small, tmp_path):
+    api.train(*small, "train.steps=1", f"run.dir={tmp_path / 'run'}")
+    before = psutil.Process().memory_info().data
+    torch.empty(2**32, dtype=torch.uint8)
+    assert psutil.Process().memory_info().data - before < 2**28

@@ -33,7 +33,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("re", "reproduce resume"),
+        ("re", "replay reproduce resume"),
         ("opt", "optimizer. optimizer="),
         ("plan re", ""),
         ("optimizer=mu", "optimizer=muon optimizer=muon_short"),

@@ -84,3 +84,24 @@ def test_a_plan_checks_like_a_run(lmexp, small):
     assert "does not divide" in lmexp("plan", *small, "hw.devices=3", status=2).stderr
     for missing in (["init_from=/nowhere"], ["eval=hellaswag", "eval.hellaswag.path=/nowhere"]):
         assert "/nowhere" in lmexp("plan", *small, *missing, status=2).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "devices", "parameters"), [("llama3_8b", 8, 8.03e9), ("qwen3_30b_a3b", 32, 30.53e9)])
+def test_fit_lists_layouts_that_plan_agrees_with(lmexp, model, devices, parameters):
+    job = [f"model={model}", "hw=cuda", f"hw.devices={devices}", "hw.memory_gb=80", "data.seq_len=4096"]
+    job += ["optimizer=adamw", "train.batch_size=128"]
+    layouts = lmexp("plan", "--fit", *job, "--json").json["layouts"]
+    assert [each["time"] for each in layouts] == sorted(each["time"] for each in layouts)
+    assert all(16 * parameters / devices < each["bytes_per_device"] < 80e9 for each in layouts)
+    assert any("parallel.ep" in " ".join(each["overrides"]) for each in layouts) == ("a3b" in model)
+    for each in (layouts[0], layouts[-1]):
+        report = lmexp("plan", *job, *each["overrides"], "--json").json
+        assert (report["fits"], report["bytes_per_device"]) == (True, each["bytes_per_device"])
+
+
+@pytest.mark.slow
+def test_fit_says_what_it_lacks(lmexp):
+    assert "hw.memory_gb=80" in lmexp("plan", "--fit", "hw=cpu", status=2).output
+    small_devices = ["model=llama3_8b", "hw=cuda", "hw.devices=2", "hw.memory_gb=24"]
+    assert "Use more devices" in lmexp("plan", "--fit", *small_devices, status=2).output

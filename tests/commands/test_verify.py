@@ -56,7 +56,17 @@ def test_a_layout_that_does_not_apply_is_skipped_with_its_reason(lmexp):
 def test_a_large_recipe_is_shrunk_and_passes_everywhere(lmexp, small):
     data = [each for each in small if each.startswith(("data=", "data.path"))]
     report = lmexp("verify", "model=gpt2_774m", "tokenizer=bytes", "optimizer=adamw", *data, "--json").json
-    assert {case["status"] for case in report["cases"].values()} == {"ok"}
+    assert {name: case["status"] for name, case in report["cases"].items() if case["status"] != "ok"} == {
+        "ep": "skipped"
+    }
+
+
+@pytest.mark.parametrize("model", ["qwen3_30b_a3b", "gemma3_1b"])
+def test_a_current_family_is_shrunk_with_its_experts_and_windows(lmexp, model):
+    cases = ["ep", "cp"] if "a3b" in model else ["sequence_parallel"]
+    sizes = [f"model={model}", "tokenizer=bytes", "model.vocab_size=null"]
+    report = lmexp("verify", *sizes, *(f"--only={case}" for case in cases), "--json").json
+    assert [case["status"] for case in report["cases"].values()] == ["ok"] * len(cases)
 
 
 def test_skipping_every_case_is_no_success(lmexp, small):

@@ -96,7 +96,7 @@ WORDS = st.lists(
 @seeded
 @given(st.lists(st.tuples(WORDS, WORDS), min_size=1, max_size=3))
 def test_exactly_the_replies_are_learnt_whatever_they_spell(exchanges):
-    tokenizer = Chat(path="", template="chatml")._with_template(Bytes(), [])
+    tokenizer = Chat(path="", template="chatml").with_template(Bytes(), "chatml", [], [])
     start, end = 257, 258
     expected = []
     for question, reply in exchanges:

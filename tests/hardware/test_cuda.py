@@ -10,7 +10,7 @@ import torch
 
 from lmexp.contracts import IGNORED
 from lmexp.hardware import Cuda
-from lmexp.models.kernels import loss
+from lmexp.models.kernels import cross_entropy, loss
 from lmexp.models.kernels.attention import AttentionContext, attend, attention_mask
 from tests.experiments import SGD, assert_close, assert_identical
 from tests.harness import Command, read_metrics
@@ -90,7 +90,7 @@ def test_flex_attention_agrees_with_a_dense_mask_across_tiles():
 def test_the_chunked_loss_and_its_gradients_equal_plain_torch(dtype, monkeypatch):
     monkeypatch.setattr(loss, "CHUNK_LOGITS_ON_ACCELERATORS", 2**16)
     head, hidden = loss.LMHead(64, 1001).cuda(), torch.randn(4, 50, 64, device="cuda", requires_grad=True)
-    head.cross_entropy_ = torch.compile(loss.fusable_cross_entropy_)
+    head.cross_entropy_ = torch.compile(cross_entropy.fusable_cross_entropy_)
     targets = torch.randint(1001, (4, 50), device="cuda").masked_fill(hidden[..., 0] > 1, IGNORED)
     with torch.autocast("cuda", dtype):
         ours = head(hidden, targets)

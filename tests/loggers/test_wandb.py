@@ -5,6 +5,7 @@ import sys
 
 import psutil
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lmexp.loggers import Wandb
 from tests.commands.test_eval import TEXT, TINY
@@ -123,3 +124,19 @@ def test_after_a_crash_a_new_run_holds_the_repeated_steps_own_values(lmexp, smal
     crashed, successor = ([line["train/loss"] for line in each["history"]] for each in wandb_server.runs.values())
     assert successor == read_metrics(lmexp.folder / "run", "train/loss")
     assert crashed[:4] == successor[:4] and crashed[4] != successor[4]
+
+
+@pytest.mark.slow
+def test_monitors_reach_both_trackers_and_only_samples_the_terminal(lmexp, small, wandb_server):
+    monitors = ["monitor=[gradients,samples]", "monitor.gradients.every=2", "monitor.samples.prompts=['<b>']"]
+    done = lmexp(*small, *monitors, "logger=[wandb,tensorboard]", "train.steps=3", "train.log_every=9", "run.dir=run")
+    key, records = "grad_norm/head.norm.weight", read_metrics(lmexp.folder / "run")
+    assert [record["step"] for record in records] == [2, 3] and records[1]["samples/0"].startswith("<b>")
+    assert "samples/0 at step 3: | <b>" in done.output and "grad_norm" not in done.output
+    (sent,) = wandb_server.runs.values()
+    assert [(line[key], line.get("samples/0")) for line in sent["history"]] == [
+        (r[key], r.get("samples/0")) for r in records
+    ]
+    events = EventAccumulator(str(lmexp.folder / "run" / "tensorboard" / "steps")).Reload()
+    assert [point.value for point in events.Scalars(key)] == pytest.approx([record[key] for record in records])
+    assert events.Tensors("samples/0/text_summary")[0].tensor_proto.string_val[0].startswith(b"    <b>")

@@ -1,7 +1,7 @@
 import torch
 
 from lmexp.contracts import IGNORED
-from lmexp.models import Decoder, hugging_face, materialise, meta_parameters, starting_weights
+from lmexp.models import Decoder, generate_texts, hugging_face, materialise, meta_parameters, starting_weights
 
 VOCABULARY = 260
 GPT2 = {"positions": "learned", "norm": "layer", "activation": "gelu", "bias": True, "tie_embeddings": True}
@@ -95,3 +95,25 @@ class Tensors:
 
     def read(self, name):
         return self.tensors[name]
+
+
+class Numbers:
+    """Writes each id out."""
+
+    def __init__(self, vocab_size=260, stop_ids=(), separator_id=0):
+        self.vocab_size, self.stop_ids, self.separator_id, self.start_id = (vocab_size, stop_ids, separator_id, None)
+
+    def decode(self, ids):
+        return "".join(f" {token}" for token in ids)
+
+
+def assert_generates_as_without_a_cache(model, logits_of, lengths=(9, 1, 4), count=5):
+    """Rows of uneven length, of which the first stops early."""
+    prompts = [row[:length].tolist() for row, length in zip(token_ids(len(lengths)), lengths, strict=True)]
+    replies = [[] for _ in prompts]
+    for prompt, reply in zip(prompts, replies, strict=True):
+        for _ in range(count):
+            reply.append(int(logits_of(torch.tensor([prompt + reply]))[0, -1].argmax()))
+    stop = replies[0][1]
+    expected = [Numbers().decode(reply[: [*reply, stop].index(stop)]) for reply in replies]
+    assert generate_texts(model, Numbers(stop_ids=(stop,)), prompts, max_tokens=count, temperature=0) == expected

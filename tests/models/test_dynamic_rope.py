@@ -9,7 +9,13 @@ import torch
 from lmexp.data import Bytes
 from lmexp.errors import UserError
 from tests.harness import read_metrics
-from tests.models.helpers import assert_documents_are_isolated, load_hf, token_ids, transformers_model
+from tests.models.helpers import (
+    assert_documents_are_isolated,
+    assert_generates_as_without_a_cache,
+    load_hf,
+    token_ids,
+    transformers_model,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -41,10 +47,9 @@ def test_neither_neighbours_nor_earlier_batches_change_a_document(kind, tmp_path
 
 
 def test_generation_goes_past_the_original_length(tmp_path):
-    alone, ours, cache = saved("phi3", tmp_path), load_hf(tmp_path), {}
-    for length in range(6, 11):
-        ids = token_ids()[:, :length]
-        torch.testing.assert_close(ours.next_logits(ids, cache), alone(ids)[:, -1], atol=1e-4, rtol=1e-4)
+    alone, ours = saved("phi3", tmp_path), load_hf(tmp_path)
+    assert_generates_as_without_a_cache(ours, alone, lengths=(9, 2, 6))
+    assert_generates_as_without_a_cache(ours, alone, lengths=(3, 1), count=4)
 
 
 def test_remote_code_is_kept_to_the_original_length(tmp_path, monkeypatch):

@@ -1,19 +1,18 @@
 import pytest
 import torch
 
+from lmexp.contracts import Sampling
 from lmexp.errors import RunError, UserError
-from lmexp.models import generate_text
-from tests.models.helpers import SHAPES, decoder, load_hf, transformers_model
-
-
-class Numbers:
-    """Writes each id out."""
-
-    def __init__(self, vocab_size=260, stop_ids=(), separator_id=0):
-        self.vocab_size, self.stop_ids, self.separator_id, self.start_id = (vocab_size, stop_ids, separator_id, None)
-
-    def decode(self, ids):
-        return "".join(f" {token}" for token in ids)
+from lmexp.models import generate_text, generate_texts
+from lmexp.models.sampling import choose_tokens
+from tests.models.helpers import (
+    SHAPES,
+    Numbers,
+    assert_generates_as_without_a_cache,
+    decoder,
+    load_hf,
+    transformers_model,
+)
 
 
 def sample(model, tokenizer=None, prompt=(5, 6, 7), **options):
@@ -31,9 +30,7 @@ def greedy(logits_of, count):
 def test_the_cache_changes_nothing(options):
     model = decoder(**options)
     assert sample(model, max_tokens=14, temperature=0) == greedy(model, 14)
-    ids, cache = torch.arange(3, 12)[None], {}
-    cached = torch.cat([model.next_logits(ids[:, :length], cache) for length in range(3, 10)])
-    torch.testing.assert_close(cached, model(ids)[0, 2:], atol=1e-4, rtol=1e-4)
+    assert_generates_as_without_a_cache(model, model)
 
 
 @pytest.mark.slow
@@ -41,12 +38,13 @@ def test_the_cache_changes_nothing(options):
 def test_a_wrapped_model_generates_what_transformers_does(tmp_path, kind, options):
     theirs = transformers_model(kind, tmp_path, **options)
     assert sample(load_hf(tmp_path), max_tokens=10, temperature=0) == greedy(lambda ids: theirs(ids).logits, 10)
+    assert_generates_as_without_a_cache(load_hf(tmp_path), lambda ids: theirs(ids).logits)
 
 
 def test_text_may_outgrow_the_context():
     model, prompt = decoder(**SHAPES["gpt2"]), list(range(40))
-    text = sample(model, prompt=prompt, max_tokens=50)
-    assert len(text) == 50 and text == sample(model, prompt=prompt[-16:], max_tokens=50)
+    text = sample(model, prompt=prompt, max_tokens=50, temperature=0)
+    assert len(text) == 50 and text == sample(model, prompt=prompt[-16:], max_tokens=50, temperature=0)
 
 
 def test_sampling_follows_its_seed_and_leaves_the_run_as_it_was():
@@ -80,3 +78,49 @@ def test_diverged_weights_are_named():
     model.head.norm.weight.data[0] = torch.nan
     with pytest.raises(RunError, match="not finite"):
         sample(model)
+
+
+@pytest.mark.parametrize("shape", ["grouped", "gpt2"])
+def test_a_sampled_reply_does_not_depend_on_its_batch(shape):
+    model, tokenizer = decoder(**SHAPES[shape]), Numbers(stop_ids=tuple(range(9)))
+    prompts, options = [list(range(10, 10 + length)) for length in (3, 14, 1, 30, 7)], {"max_tokens": 90, "top_p": 0.9}
+    together = generate_texts(model, tokenizer, [*prompts, prompts[0]], **options)
+    assert together[:-1] == [generate_text(model, tokenizer, prompt, **options) for prompt in prompts]
+    assert together[0] != together[-1] and len({len(text.split()) for text in together}) > 2
+
+
+def test_the_cache_grows_with_a_long_reply():
+    model = decoder(kv_heads=2, seq_len=200)
+    assert sample(model, max_tokens=140, temperature=0) == greedy(model, 140)
+
+
+def test_a_stop_string_may_span_tokens_and_is_not_sought_in_the_prompt():
+    model = decoder()
+    text = generate_text(model, Numbers(), [5, 6, 7], max_tokens=12)
+    stop = text[text.index(" ", 9) - 1 :][:4]
+    assert generate_text(model, Numbers(), [5, 6, 7], max_tokens=12, stop=["x", stop]) == text[: text.index(stop)]
+    assert generate_text(model, Numbers(), [5, 6, 7], max_tokens=12, stop=f"6 7{text[:2]}") == text
+
+
+@pytest.mark.parametrize(
+    "options", [{"top_k": None}, {"top_k": 5}, {"top_k": None, "top_p": 0.6}, {"top_k": 9, "top_p": 0.8}]
+)
+def test_tokens_are_drawn_with_the_chances_that_transformers_gives_them(options):
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    logits, draws = torch.randn(1, 30, generator=torch.Generator().manual_seed(0)), 4000
+    tokens = choose_tokens(logits.expand(draws, -1), [each / draws for each in range(draws)], Sampling(**options))
+    scores = TopPLogitsWarper(options.get("top_p", 1.0))(
+        None, TopKLogitsWarper(options["top_k"] or 30)(None, logits / 0.8)
+    )
+    shares = torch.tensor(tokens).bincount(minlength=30) / draws
+    torch.testing.assert_close(shares, scores.softmax(1)[0], atol=1.01 / draws, rtol=0)
+
+
+@pytest.mark.parametrize("options", [*SHAPES.values(), {"sliding_window": 3}], ids=[*SHAPES, "windows"])
+def test_a_prefix_that_all_prompts_share_is_computed_once(options):
+    model, prompts, shapes = decoder(**options), [[5, 6, 7, 8, 1], [5, 6, 7, 8, 2, 3, 4], [5, 6, 7, 8, 9, 9]], []
+    alone = [generate_text(model, Numbers(), prompt, max_tokens=6, temperature=0) for prompt in prompts]
+    model.embedding.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    assert generate_texts(model, Numbers(), prompts, max_tokens=6, temperature=0) == alone
+    assert shapes[:2] == ([(3, 7), (3, 1)] if any(model.windows) else [(1, 4), (3, 3)])

@@ -14,6 +14,7 @@ from tests.models.helpers import (
     VOCABULARY,
     Tensors,
     assert_documents_are_isolated,
+    assert_generates_as_without_a_cache,
     load_hf,
     meta_decoder,
     meta_hf,
@@ -40,12 +41,14 @@ AS_DECODER = [
 AS_HF_CAUSAL_LM = [
     ("llama", {"hidden_act": "gelu"}),
     ("llama", {"attention_bias": True}),
-    ("llama", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 100.0, "factor": 2.0}}),
-    ("mistral", {"sliding_window": 4}),
+    ("llama", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 100.0, "factor": 2.0, "truncate": False}}),
+    ("gemma3_text", {"final_logit_softcapping": 2.0, "head_dim": 8}),
     ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     ("gemma2", {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.1, "head_dim": 8}),
     ("granite", {"logits_scaling": 4.0}),
-    ("mixtral", {"num_local_experts": 3}),
+    ("mixtral", {"num_local_experts": 3, "router_jitter_noise": 0.01}),
+    ("olmoe", {"num_experts": 3, "num_experts_per_tok": 2, "clip_qkv": 0.5}),
+    ("qwen3_moe", {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "mlp_only_layers": [0]}),
     ("gpt_neox", {}),
     ("opt", {"ffn_dim": 48}),
     ("bloom", {}),
@@ -86,9 +89,7 @@ def test_each_family_trusted_with_packed_rows_isolates_them(kind):
     ours = HFCausalLM(type(theirs.config).from_dict(theirs.config.to_dict())).eval()  # with the default kernel
     ours.transformer.load_state_dict(theirs.state_dict())
     assert_documents_are_isolated(ours, ours)
-    ids, cache = token_ids(), {}
-    ours.next_logits(ids[:, :-1], cache)
-    torch.testing.assert_close(ours.next_logits(ids, cache), ours(ids)[:, -1], atol=1e-4, rtol=1e-4)
+    assert_generates_as_without_a_cache(ours, ours)
 
 
 @pytest.mark.full
@@ -184,7 +185,7 @@ def test_a_missing_expert_is_refused(tmp_path):
     save_file(tensors, tmp_path / "new")
     (tmp_path / "new").replace(tmp_path / "model.safetensors")
     with pytest.raises(UserError, match="missing or misshapen"):
-        starting_weights(meta_hf(tmp_path), 0)
+        starting_weights(meta_hf(tmp_path, wrapped=True), 0)
 
 
 def test_a_checkpoint_starts_a_matching_decoder(tmp_path, llama):

@@ -1,10 +1,13 @@
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from lmexp.models.decoder.positions import angles, rope_tables
-from lmexp.models.kernels.attention import dense_mask
-from lmexp.models.kernels.fused import ApplyRoPE, MatmulAttention, RMSNorm, squared_relu
+from lmexp.models.kernels.attention import dense_mask, first_keys
+from lmexp.models.kernels.fused import ApplyRoPE, RMSNorm, squared_relu
+from lmexp.models.kernels.strips import StripAttention
 
 
 def assert_same_with_gradients(ours, theirs, inputs, tolerance):
@@ -35,9 +38,21 @@ def test_rotation_equals_a_complex_product():
     assert_same_with_gradients(ApplyRoPE.apply(heads, *rope_tables(angle, torch.float32)), theirs, heads, 1e-5)
 
 
-@pytest.mark.parametrize("positions", [[[0, 1, 2, 3, 4]], [[0, 1, 0, 1, 2], [0, 1, 2, 3, 0]]])
-def test_attention_by_products_equals_torchs(positions):
-    inputs = [torch.randn(2, 5, 3, 8).transpose(1, 2).requires_grad_() for _ in "qkv"]
-    mask = dense_mask(torch.tensor(positions), torch.float32)
-    theirs = scaled_dot_product_attention(*inputs, mask)
-    assert_same_with_gradients(MatmulAttention.apply(*inputs, mask), theirs, inputs, 1e-5)
+@pytest.mark.parametrize("kv_heads", [4, 2])
+@pytest.mark.parametrize(
+    ("documents", "window"),
+    [([[5]], None), ([[300]], None), ([[600]], 150), ([[2, 3], [4, 1]], None), ([[270, 200, 130], [400, 200]], None)],
+)
+def test_attention_by_strips_equals_torchs(documents, window, kv_heads):
+    torch.manual_seed(0)
+    positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in documents])
+    inputs = [
+        torch.randn(2, positions.size(1), heads, 8).transpose(1, 2).requires_grad_()
+        for heads in (4, kv_heads, kv_heads)
+    ]
+    mask = dense_mask(positions, torch.float32, window)
+    for_torch = partial(scaled_dot_product_attention, *inputs, mask, enable_gqa=True)
+    ours = StripAttention.apply(*inputs, mask, first_keys(positions, window).tolist())
+    assert_same_with_gradients(ours, for_torch(), inputs, 1e-5)
+    if len(documents) == 1 and not window:
+        assert_same_with_gradients(StripAttention.apply(*inputs, None, []), for_torch(), inputs, 1e-5)

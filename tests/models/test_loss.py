@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lmexp.contracts import IGNORED
-from lmexp.models.kernels import loss
+from lmexp.models.kernels import cross_entropy, loss
 from tests.models.helpers import VOCABULARY, decoder, token_ids, uneven_targets
 
 IDS = token_ids(rows=3)
@@ -17,7 +17,8 @@ TARGETS = uneven_targets(IDS)
 @pytest.fixture(autouse=True)
 def several_chunks_and_tiles(monkeypatch):
     monkeypatch.setattr(loss, "CHUNK_LOGITS_ON_CPU", 8 * VOCABULARY)
-    monkeypatch.setattr(loss, "TILE_LOGITS_ON_CPU", 3 * VOCABULARY)
+    for module in (loss, cross_entropy):
+        monkeypatch.setattr(module, "TILE_LOGITS_ON_CPU", 3 * VOCABULARY)
 
 
 def plain_loss(model, targets=TARGETS):
@@ -48,7 +49,7 @@ def test_loss_and_gradients_equal_plain_torch(head, targets):
     torch.testing.assert_close(model(IDS, None, targets, per_row=True), rows)
 
 
-@pytest.mark.parametrize("kernel", [loss.cross_entropy_, loss.fusable_cross_entropy_])
+@pytest.mark.parametrize("kernel", [cross_entropy.cross_entropy_, cross_entropy.fusable_cross_entropy_])
 def test_masking_as_accelerators_do_equals_plain_torch(kernel):
     logits = torch.randn(48, VOCABULARY, requires_grad=True)
     expected = functional.cross_entropy(logits, TARGETS.flatten(), reduction="none")
@@ -64,6 +65,14 @@ def test_mixed_precision_takes_the_loss_in_fp32(dtype, tolerance):
         ours, theirs = model(IDS, None, TARGETS), plain_loss(model)
     torch.testing.assert_close(ours, theirs)
     assert distance(gradients(model, ours), gradients(model, theirs)) < tolerance
+
+
+def test_tokens_under_a_frozen_head_can_be_weighed_afterwards():
+    weight, hidden, weights = torch.randn(VOCABULARY, 8), torch.randn(3, 16, 8, requires_grad=True), torch.randn(3, 16)
+    ours = loss.losses_under_frozen_head(hidden, weight, TARGETS, cross_entropy.tiled_cross_entropy_)
+    theirs = functional.cross_entropy((hidden @ weight.T).mT, TARGETS, reduction="none")
+    found, expected = ((each, *torch.autograd.grad(each, hidden, weights)) for each in (ours, theirs))
+    torch.testing.assert_close(found, expected)
 
 
 def test_a_lower_loss_scale_brings_fp16_gradients_into_range():
@@ -87,7 +96,7 @@ def test_chunks_of_the_weight_gradient_are_summed_in_fp32():
 
 def test_an_unlikely_target_has_a_finite_loss():
     logits = torch.tensor([[0.0, -300.0]])
-    assert loss.tiled_cross_entropy_(logits, torch.tensor([1]), 1.0).item() == 300
+    assert cross_entropy.tiled_cross_entropy_(logits, torch.tensor([1]), 1.0).item() == 300
     assert logits.tolist() == [[1, -1]]
 
 

@@ -51,6 +51,7 @@ class Watch(TorchDispatchMode):
         super().__init__()
         self.waits, self.collectives, self.in_backward = [], Counter(), Counter()
         self.host_collectives, self.groups, self.host_products = 0, set(), 0
+        self.bytes_sent = Counter()  # by the members of the group
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if FakeTensor in types:  # DTensor works out a shape
@@ -100,8 +101,16 @@ class Watch(TorchDispatchMode):
         key = kind, tuple(dist.get_process_group_ranks(group))
         if group.size() > 1:
             self.collectives[key] += 1
+            self.bytes_sent[key[1]] += _sent_in_a_ring(kind, group.size(), args)
             self.in_backward[key] += torch._C._current_graph_task_id() != -1
             self.groups.add((group.group_name, kind in ("send", "recv")))
+
+
+def _sent_in_a_ring(kind, ranks, args):
+    """An operator's tensors are its input, perhaps after its output."""
+    size = [each.nbytes for each in tree_leaves(args) if isinstance(each, torch.Tensor)][-1]
+    others = (ranks - 1) / ranks
+    return size * {"all_reduce": 2 * others, "all_gather": ranks - 1, "send": 1, "recv": 0}.get(kind, others)
 
 
 def _on_host(args):
@@ -115,8 +124,8 @@ def apart(function, *arguments):
 
 
 @contextmanager
-def fake_job(rank, ranks, sharded=False):
-    """Yields the members of each group that is made."""
+def fake_job(rank, ranks, sharded=False, routed=1):
+    """Yields the members of each group that is made. A rank sends `routed` tokens to each rank's experts."""
     made = []
 
     def new_group(ranks, real=dist.new_group, **options):
@@ -129,7 +138,8 @@ def fake_job(rank, ranks, sharded=False):
         regions[group.rank()] = own
 
     def tolist(tensor, real=torch.Tensor.tolist):
-        return real(tensor.cpu())
+        are_routes = tensor.is_meta and tensor.ndim == 2 and not tensor.is_floating_point()
+        return real(tensor.cpu() * routed if are_routes else tensor.cpu())
 
     def tensor(*args, device=None, real=torch.tensor, **options):
         return real(*args, **options).to(device)
@@ -146,7 +156,7 @@ def fake_job(rank, ranks, sharded=False):
             patch.object(FSDPParamGroup, "_validate_no_meta_params", lambda self: None),
             patch.object(torch.cpu.Stream, "record_event", lambda self: torch.cpu.Event()),
             patch.object(torch.Tensor, "pin_memory", lambda self, device=None: self),
-            patch("lmexp.optim.groups._get_fused_kernels_supported_devices", lambda: ["cpu", "meta"]),
+            patch("lmexp.optim.standard._get_fused_kernels_supported_devices", lambda: ["cpu", "meta"]),
             patch("torch.optim.optimizer._get_fused_kernels_supported_devices", lambda: ["cpu", "meta"]),
             patch.object(dist, "new_group", new_group),
             patch.object(dist.distributed_c10d, "new_group", new_group),

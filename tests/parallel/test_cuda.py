@@ -11,12 +11,16 @@ import torch.distributed as dist
 from lmexp.hardware import Cuda
 from lmexp.optim import AdamW
 from lmexp.parallel import DeepSpeed, Mesh
+from lmexp.quantize.fp8 import Fp8, runs_natively
 from lmexp.shards import local
 from lmexp.sync.partition import Partition
 from tests.experiments import SGD, assert_close, assert_identical
+from tests.harness import read_metrics
+from tests.models.helpers import decoder
 from tests.parallel.deepspeed.training import assert_same_state, lr_factor, train_plainly
 from tests.parallel.meta_device import apart
 from tests.parallel.test_own_parts import STEPS, OwnGroups, Routing
+from tests.parallel.test_scale import MODELS
 
 ONE_GPU = ["hw=cuda", "hw.devices=1", "train.compile=false"]
 
@@ -101,3 +105,48 @@ def test_two_gpus_in_another_order_than_their_ranks(lmexp, small, settings):
     lmexp(*experiment, "run.dir=cpu")
     lmexp(*experiment, "hw=cuda", "hw.device_ids=[1,0]", "run.dir=cuda")
     assert_close(lmexp.folder / "cuda", lmexp.folder / "cpu", 1e-2 if "muon" in settings else 1e-4)
+
+
+def experiment_for(small, model):
+    """Heads of 16, which flex attention needs, and rows of several of its tiles."""
+    sizes = ["model.width=64", "model.mlp_width=64", "data.seq_len=384", "train.batch_size=2", "data.val_fraction=0.4"]
+    return [*small, *SGD, *MODELS[model].split(), *sizes, "train.steps=4"]
+
+
+@pytest.mark.parametrize("model", ["row", "bias", "gemma", "olmo"])
+def test_experts_and_windows_train_as_on_the_cpu(lmexp, small, model):
+    experiment = experiment_for(small, model)
+    lmexp(*experiment, "run.dir=cpu")
+    lmexp(*experiment, *ONE_GPU, "run.dir=cuda")
+    assert_close(lmexp.folder / "cuda", lmexp.folder / "cpu", 1e-3)
+    lmexp(*experiment, *ONE_GPU, "precision=bf16_mixed", "train.compile=true", "run.dir=compiled")
+    losses = (read_metrics(lmexp.folder / run, "train/loss") for run in ("compiled", "cpu"))
+    assert next(losses) == pytest.approx(next(losses), rel=1e-2)
+
+
+def test_native_fp8_equals_its_emulation():
+    model = decoder(width=64, mlp_width=128)
+    Fp8().apply(model)
+    layer, results = model.get_submodule("blocks.0.mlp.up"), []
+    inputs, upstream = torch.randn(50, 64).bfloat16(), torch.randn(50, 128).bfloat16()
+    if not runs_natively(inputs.cuda()):
+        pytest.skip("row-wise FP8 came with Hopper")
+    for device in ("cpu", "cuda"):
+        operands = [each.detach().to(device).requires_grad_() for each in (inputs, layer.weight)]
+        outputs = layer.mode.project(*operands, True)
+        results.append(
+            [each.cpu().float() for each in (outputs, *torch.autograd.grad(outputs, operands, upstream.to(device)))]
+        )
+    assert all(native.dist(emulated) < 0.01 * emulated.norm() for emulated, native in zip(*results, strict=True))
+
+
+@needs_two
+@pytest.mark.parametrize(
+    "layout",
+    ["parallel=ep", "parallel=fsdp parallel.ep=2", "parallel=cp", "parallel=tp parallel.sequence_parallel=true"],
+)
+def test_two_gpus_divide_experts_and_rows(lmexp, small, layout):
+    experiment = experiment_for(small, "row")
+    lmexp(*experiment, "run.dir=cpu")
+    lmexp(*experiment, *layout.split(), "hw=cuda", "hw.devices=2", "train.compile=false", "run.dir=cuda")
+    assert_close(lmexp.folder / "cuda", lmexp.folder / "cpu", 1e-3)

@@ -7,6 +7,8 @@ from functools import partial
 import pytest
 import torch
 
+from lmexp.models import MLP, MoE
+from lmexp.objectives import CrossEntropy
 from lmexp.optim import AdamW, Muon
 from lmexp.parallel import Mesh
 from lmexp.sync import DiLoCo, Replicas, Sparta
@@ -26,6 +28,8 @@ class Job:
     replicas: int = 1
     packed: bool = True
     shape: dict = field(default_factory=dict)
+    training: dict = field(default_factory=dict)
+    precision: str = "fp32"
     blocks_per_stage = 2
 
     @property
@@ -46,7 +50,15 @@ class Job:
         own = {axis: index for axis, index in self.place(self.rank).items() if axis not in axes}
         return tuple(rank for rank in range(self.ranks) if own.items() <= self.place(rank).items())
 
+    def among_data_ranks(self, size, neighbours):
+        """The `size` neighbours that this rank is grouped with, or else those at its place in the other groups."""
+        line = self.line("replicate", "shard")
+        index = line.index(self.rank)
+        return line[index - index % size :][:size] if neighbours else line[index % size :: size]
 
+
+WIDTHS = {"width": 128, "heads": 4, "mlp_width": 128, "vocab_size": 256}  # which 64 ranks shard without padding
+EXPERTS = {"shape": {"mlp": partial(MoE, experts=8, balance="bias")}, "precision": "bf16"}
 TIED = {"tie_embeddings": True, "qk_norm": True}
 JOBS = {
     "single": Job(1, 0, Mesh(), Muon),
@@ -63,19 +75,26 @@ JOBS = {
     "last_stage_tp_hsdp": Job(64, 45, Mesh(zero_stage=3, replicate=2, stages=2, tp=2), Muon, shape=TIED),
     "sync_ddp": Job(8, 6, Mesh(), Muon, replicas=4),
     "sync_tp_fsdp": Job(64, 37, Mesh(zero_stage=3, tp=2), replicas=4),
+    "sequence_parallel_fsdp": Job(64, 7, Mesh(zero_stage=3, tp=4, sequence_parallel=True), shape=TIED),
+    "cp_ddp": Job(64, 13, Mesh(cp=4), Muon, shape={"sliding_window": 4, "full_attention_layers": 2}),
+    "cp_tp_fsdp": Job(64, 22, Mesh(zero_stage=3, tp=2, cp=2)),
+    "ep_ddp": Job(64, 50, Mesh(ep=8), **EXPERTS),
+    "ep_fsdp": Job(64, 27, Mesh(zero_stage=3, ep=8), Muon, **EXPERTS),
+    "ep_first_stage": Job(64, 5, Mesh(stages=2, ep=4), **EXPERTS),
 }
 
 
 def take_steps(job, tamper=None):
-    """The groups made, and what was seen at the start and in each of two steps."""
-    rows = job.micro_batches * job.ranks // job.layout.model_ranks
-    shape = {"heads": 4, "mlp_width": 64, "layers": job.blocks_per_stage * job.layout.stages} | job.shape
-    experiment = Experiment(partial(job.optimizer), rows=rows, micro_batch_size=1, shape=shape)
-    spec = replace(experiment.spec(), hardware=Meta(), replicas=job.replicas, isolated=job.packed)
+    """The groups made, the reported bytes of a step, and what was seen at the start and in each of two steps."""
+    rows = job.micro_batches * job.ranks * job.layout.ep // job.layout.model_ranks
+    shape = WIDTHS | {"layers": job.blocks_per_stage * job.layout.stages} | job.shape
+    experiment = Experiment(partial(job.optimizer), job.precision, rows=rows, micro_batch_size=1, shape=shape)
+    spec = replace(experiment.spec(), hardware=Meta(), replicas=job.replicas, isolated=job.packed, **job.training)
     methods = {"diloco": DiLoCo(every=1), "sparta": Sparta(total_steps=2, seed=0, p=0.5, delay=1)}
+    routed = 2 * spec.seq_len // job.layout.ep  # a token has two experts
     if tamper:
         spec.model.block_modules()[0].register_forward_hook(tamper)
-    with fake_job(job.rank, job.ranks, sharded=len(job.line("shard", "tensor")) > 1) as made:
+    with fake_job(job.rank, job.ranks, sharded=len(job.line("shard", "tensor")) > 1, routed=routed) as made:
         with Watch() as start:
             strategy = job.layout.start(spec, job.layout.arrange(spec, job.ranks), None)
             sync = Replicas(methods if job.replicas > 1 else {}, strategy.weights(), strategy.peers)
@@ -83,9 +102,10 @@ def take_steps(job, tamper=None):
         for step, watch in enumerate(steps, 1):
             batch = experiment.batch(step, slice(strategy.share.first, None, strategy.share.stride))
             with watch:
-                strategy.train_step(batch if job.packed else replace(batch, positions=None), step, 1.0)
+                result = strategy.train_step(batch if job.packed else replace(batch, positions=None), step, 1.0)
                 sync.after_step(step)
-    return made, start, *steps
+                strategy.finish_step(result)
+    return made, strategy.bytes_per_step, start, *steps
 
 
 def expected_collectives(job):
@@ -94,11 +114,30 @@ def expected_collectives(job):
     stage, units, counts = job.place(job.rank)["pipeline"], blocks + 1, Counter()  # FSDP's units: blocks and the rest
 
     def add(kind, axes, count):
-        if len(line := job.line(*axes.split())) > 1:
+        if len(line := job.line(*axes.split())) > 1 and count:
             counts[kind, line] += count
 
     add("all_reduce", "pipeline replicate shard tensor", 1)  # the loss and the norm
-    add("all_reduce", "tensor", 4 * blocks * passes + job.shape.get("qk_norm", False))
+    add("all_reduce", "tensor", job.shape.get("qk_norm", False) or layout.sequence_parallel)  # whole weights' gradients
+    # The embedding's output; and the loss's maxima, its sums, and the gradient of the head's input.
+    # Another objective gathers the logits instead of the first two, and again in the backward pass.
+    is_last, gathers = stage == layout.stages - 1, "objective" in job.training
+    add("all_reduce", "tensor", passes * ((stage == 0) + (1 if gathers else 3) * is_last))
+    add("all_gather", "tensor", 2 * passes * is_last * gathers)
+    if layout.sequence_parallel:
+        add("all_gather", "tensor", (4 * blocks + 2) * passes)
+        add("reduce_scatter", "tensor", 4 * blocks * passes)
+    else:
+        add("all_reduce", "tensor", 4 * blocks * passes)
+    if layout.cp > 1:  # into attention and out of it, in both passes
+        counts["all_to_all", job.among_data_ranks(layout.cp, neighbours=True)] += 4 * blocks * passes
+    if layout.ep > 1:  # likewise, after the counts
+        counts["all_to_all", job.among_data_ranks(layout.ep, neighbours=True)] += 5 * blocks * passes
+        others = job.among_data_ranks(layout.ep, neighbours=False)
+        sharded = {"all_gather": 2 * blocks * passes, "reduce_scatter": blocks * passes}
+        counts += {
+            (kind, others): count for kind, count in (sharded if layout.zero_stage else {"all_reduce": 1}).items()
+        }
     add("all_reduce", "replica", 2)  # DiLoCo and SPARTA
     neighbours = (stage > 0) + (stage < layout.stages - 1)
     add("send", "pipeline", neighbours * passes)
@@ -118,17 +157,40 @@ def expected_collectives(job):
 @pytest.mark.parametrize("name", JOBS)
 def test_a_step_waits_and_sends_only_as_its_layout_must(name):
     job = JOBS[name]
-    made, start, first, second = apart(take_steps, job)
+    made, reported_bytes, start, first, second = apart(take_steps, job)
 
-    assert second.waits == ["copy to cpu"] * (1 + job.layout.offload)  # the loss and norm; offloaded updates
+    # For the loss and norm; for offloaded updates; for the experts' loads, and for the sizes of each exchange.
+    routes = job.layout.ep > 1
+    waits = 1 + job.layout.offload + routes * (1 + job.blocks_per_stage * job.micro_batches)
+    assert second.waits == ["copy to cpu"] * waits
     assert second.collectives == expected_collectives(job)
-    assert second.host_collectives == (len(job.line("replicate", "shard")) > 1)  # the count of targets
+    assert (
+        second.host_collectives == (len(job.line("replicate", "shard")) > 1) + routes
+    )  # the counts of targets and loads
     assert second.host_products == 0
+    inside_replica = sum(sent for members, sent in second.bytes_sent.items() if members != job.line("replica"))
+    if routes and job.layout.zero_stage:  # FSDP pads each router's 8 rows to one for each rank, which is not reported
+        reported_bytes += 3 * job.blocks_per_stage * job.micro_batches * (job.ranks - 8) * WIDTHS["width"] * 2
+    assert reported_bytes == pytest.approx(inside_replica, rel=0.02)
     if not job.layout.zero_stage and len(copies := job.line("replicate")) > 1:
         assert second.in_backward["all_reduce", copies] == 1, "the gradients' sum must overlap the backward pass"
 
     assert len({*made, tuple(range(job.ranks))}) == len(made) + 1, "equal groups were made twice"
     assert first.groups | second.groups <= start.groups, "a communicator would be made in mid-step"
+
+
+class Penalised(MLP):
+    def forward(self, hidden):
+        return super().forward(hidden), {"penalty": hidden.square().mean(-1)}
+
+
+@pytest.mark.parametrize("name", ["fsdp", "first_stage_ddp", "last_stage_tp_hsdp"])
+def test_own_ideas_send_no_more_than_split_logits_and_wait_once_more_for_their_values(name):
+    training = {"objective": CrossEntropy(z_loss=0.1), "ema_decay": 0.9, "skip_spikes": 6}
+    job = replace(JOBS[name], shape=JOBS[name].shape | {"mlp": Penalised}, training=training)
+    second = apart(take_steps, job)[-1]
+    assert second.waits == ["copy to cpu"] * 2
+    assert second.collectives == expected_collectives(job)
 
 
 def add_a_host_tensor(block, inputs, hidden):

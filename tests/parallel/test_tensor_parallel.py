@@ -21,17 +21,17 @@ def all_reduces_of_hidden_states(experiment):
     assert not torch._dynamo.utils.counters["graph_break"]
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 2, "one graph for all blocks, and the loss's"
     shapes = [event.input_shapes[0] for event in profile.events() if event.name == "gloo:all_reduce"]
-    return sum(len(shape) > 1 for shape in shapes), strategy.bytes_per_step
+    return sum(shape[-1:] == [32] and len(shape) > 1 for shape in shapes), strategy.bytes_per_step
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.full)])
-def test_a_block_makes_four_all_reduces(compiled):
+def test_a_block_makes_four_all_reduces_and_each_end_one(compiled):
     experiment = Experiment(micro_batch_size=8, shape={"layers": 2}, compile=compiled)
     hidden_bytes = 8 * LENGTH * 32 * 4  # of which each of two ranks sends half, twice
-    assert on_ranks(2, all_reduces_of_hidden_states, experiment)[0] == (2 * 4, 2 * 4 * hidden_bytes)
+    assert on_ranks(2, all_reduces_of_hidden_states, experiment)[0] == (2 * 4 + 2, (2 * 4 + 2) * hidden_bytes)
     recomputed = replace(experiment, activation_checkpointing=True)
     repeated = 2 if compiled else 1  # without a graph, recomputation stops before the MLP's sum
-    assert on_ranks(2, all_reduces_of_hidden_states, recomputed)[0][0] == 2 * (4 + repeated)
+    assert on_ranks(2, all_reduces_of_hidden_states, recomputed)[0][0] == 2 * (4 + repeated) + 2
 
 
 class TwoInputs(nn.Module):

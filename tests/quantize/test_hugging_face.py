@@ -47,4 +47,6 @@ def test_fresh_weights_are_those_of_the_float_model(tmp_path, mode):
 def test_stacked_experts_are_refused(tmp_path):
     transformers_model("mixtral", tmp_path, num_local_experts=2)
     with pytest.raises(UserError, match="only plain linear layers"):
+        Int8Mixed().apply(meta_hf(tmp_path, wrapped=True))
+    with pytest.raises(UserError, match="only to FP8"):
         Int8Mixed().apply(meta_hf(tmp_path))

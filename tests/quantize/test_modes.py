@@ -32,7 +32,7 @@ def decoder(mode=None, **options):
 def filled(model, mode=None):
     if mode:
         mode.apply(model)
-    materialise_shards(dict(model.named_parameters()), CPU, starting_weights(model, seed=0), None)
+    materialise_shards(model, dict(model.named_parameters()), CPU, starting_weights(model, seed=0), None)
     return model
 
 

@@ -2,7 +2,9 @@
 
 import pytest
 
-from lmexp.run.memory import USABLE_SHARE
+from lmexp.config import compose
+from lmexp.run import Run
+from lmexp.run.memory import USABLE_SHARE, bytes_if_speed_comes_first
 from tests.experiments import SGD, assert_close
 from tests.launch import faults
 
@@ -57,3 +59,14 @@ def test_muon_trains_under_fsdp_on_one_rank(lmexp, small):
     lmexp(*small, "train.steps=2", "run.dir=plain")
     lmexp(*small, "train.steps=2", "parallel=fsdp", "parallel.offload=true", "hw.devices=1", "run.dir=offloaded")
     assert_close(lmexp.folder / "offloaded", lmexp.folder / "plain", 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("override", "keeps"),
+    [("seed=0", True), ("hw.memory_gb=64", False), ("parallel=fsdp", False), ("train.micro_batch_size=1", False)],
+)
+def test_a_large_model_keeps_freed_memory_unless_memory_seems_short(small, override, keeps):
+    large = ["model.width=1024", "model.heads=16", "model.layers=10", "train.batch_size=16", "data.seq_len=64"]
+    run = Run(compose([*small, *large, "model.mlp_width=2816", "hw=cpu", override]))
+    needed = bytes_if_speed_comes_first(run)
+    assert needed > 8 * run.parameter_count if keeps else needed is None

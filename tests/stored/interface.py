@@ -50,7 +50,7 @@ def exports():
     """Each public name, and its arguments."""
     packages = [each.name for each in pkgutil.walk_packages(lmexp.__path__, "lmexp.") if each.ispkg]
     found = {}
-    for module in map(importlib.import_module, sorted([*packages, "lmexp.contracts", "lmexp.errors"])):
+    for module in map(importlib.import_module, sorted([*packages, "lmexp.errors"])):
         own = [name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         for name in sorted(getattr(module, "__all__", own)):
             found[f"{module.__name__}.{name}"] = arguments_of(getattr(module, name))

@@ -11,6 +11,8 @@ from tests.harness import Command, read_metrics
 from tests.stored.recipes import OWN_FUNCTION, PAUSE, RECIPES, SWEEP, command, digest_of_export, environment
 
 VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]*"))
+# Version 1 counted a second gather of FSDP's embedding and head in each step, which is not made.
+OVERCOUNTED_BYTES = (2 * 257 * 8 + 8) * 4 // 2
 each_run = pytest.mark.parametrize("name", RECIPES)
 
 
@@ -34,6 +36,8 @@ def moved_data(name):
 def assert_same_curve(lmexp, run, name):
     """Within the rounding of another processor, and in the metrics that there were then."""
     for ours, theirs in zip(read_metrics(lmexp.folder / run), expected(lmexp, name)["metrics"], strict=True):
+        if name == "sharded_stream":
+            theirs["sync/bytes"] -= OVERCOUNTED_BYTES * max(theirs["step"] - PAUSE, 0)
         assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=2e-5)
 
 
@@ -59,6 +63,15 @@ def test_its_fork_has_the_same_curve(lmexp, name):
 def test_it_exports_the_same_tensors(lmexp, name):
     lmexp("export", name, "out")
     assert digest_of_export(lmexp.folder / "out") == expected(lmexp, name)["export"]
+
+
+def test_a_wrapped_run_still_starts_another_and_a_new_one_is_the_decoder(lmexp):
+    warned = lmexp(*command("wrapped_experts"), "init_from=wrapped_experts", "run.dir=next").output
+    assert "no load-balancing loss" in warned
+    lmexp(*command("wrapped_experts"), "model.balance=none", "run.dir=new")
+    losses = [record["train/loss"] for record in expected(lmexp, "wrapped_experts")["metrics"]]
+    assert read_metrics(lmexp.folder / "new", "train/loss") == pytest.approx(losses, rel=2e-5)
+    assert read_metrics(lmexp.folder / "new", "expert_load_max/blocks.0")
 
 
 def test_its_config_alone_reproduces_it(lmexp):

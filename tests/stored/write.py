@@ -15,7 +15,18 @@ from pathlib import Path
 
 import torch
 from interface import interface
-from recipes import HUB_MODEL, MASKED_CHAT, OWN_FUNCTION, PAUSE, RECIPES, SWEEP, command, digest_of_export, environment
+from recipes import (
+    HUB_MIXTURE,
+    HUB_MODEL,
+    MASKED_CHAT,
+    OWN_FUNCTION,
+    PAUSE,
+    RECIPES,
+    SWEEP,
+    command,
+    digest_of_export,
+    environment,
+)
 from transformers import AutoConfig, AutoModelForCausalLM
 
 PLACES = ["harbour", "river", "marsh", "bay", "island"]
@@ -39,9 +50,17 @@ def write_inputs(folder):
     (folder / "own" / "model").mkdir(parents=True)
     (folder / "own" / "model" / "mine.yaml").write_text("_target_: parts.model\nwidth: 8\n")
     (folder / "own" / "parts.py").write_text(OWN_CODE)
-    sizes = {"hidden_size": 8, "word_embed_proj_dim": 8, "ffn_dim": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = AutoConfig.for_model("opt", vocab_size=257, max_position_embeddings=16, dropout=0.0, **sizes)
-    repository, commit = folder / "hub" / f"models--{HUB_MODEL.replace('/', '--')}", "1" * 40
+    sizes = {"vocab_size": 257, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes["max_position_embeddings"] = 16
+    write_hub_model(
+        folder, HUB_MODEL, AutoConfig.for_model("opt", word_embed_proj_dim=8, ffn_dim=8, dropout=0.0, **sizes)
+    )
+    experts = {"num_local_experts": 3, "intermediate_size": 8, "num_key_value_heads": 1}
+    write_hub_model(folder, HUB_MIXTURE, AutoConfig.for_model("mixtral", **experts, **sizes))
+
+
+def write_hub_model(folder, name, config):
+    repository, commit = folder / "hub" / f"models--{name.replace('/', '--')}", "1" * 40
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(repository / "snapshots" / commit)
     (repository / "refs").mkdir()

@@ -10,10 +10,14 @@ template: |
   lmexp data                          show the data, and a step's rows
   lmexp verify                        show that every layout trains the same model
   lmexp eval MODEL                    score a run or a Hugging Face model
-  lmexp generate MODEL --prompt TEXT  sample text
+  lmexp generate MODEL --prompt TEXT  sample text; or --prompts FILE
   lmexp export RUN OUT                write safetensors, config and tokenizer
   lmexp runs [DIR]                    list runs
   lmexp compare DIR...                compare runs
+  lmexp diff RUN RUN                  show what differs, and where the curves part
+  lmexp replay RUN --step N           repeat a step, and show what happened
+  lmexp ladder [overrides]            train variants at several sizes, and say which wins at scale
+  lmexp scaling DIR_OR_CSV            fit scaling laws
   lmexp --version                     print the version
   eval "$$(lmexp -sc install=bash)"    complete with Tab; or install=zsh
 

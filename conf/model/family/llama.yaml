@@ -14,14 +14,24 @@ positions: rotary # rotary, learned or sinusoidal
 context_length: null # no limit; for learned positions, data.seq_len
 rotary_base: 10000.0
 rotary_scaling: null # such as {type: linear, factor: 2}
-norm: rms # rms or layer
+sliding_window: null # the keys that a query sees, its own included
+full_attention_layers: null # those without the window: a list of indices, or n for every nth
+sliding_rotary_base: null # for the layers with the window, which rotary_scaling then leaves out
+attention_scale: null # the factor on the scores; 1 / sqrt(head_width)
+norm: rms # rms, layer or a component, as attention, mlp and block may be too
 norm_eps: 1.0e-5
 post_norm: false # normalise after each residual sum, and not before each branch and the head
-qk_norm: false
-activation: swiglu # swiglu, gelu (the tanh form), gelu_exact, relu or squared_relu
+branch_norms: before # before each branch, after it (on its output), or both
+qk_norm: false # true for each head alone, or all_heads
+zero_centered_gains: false # RMSNorm's weight is its gain less one
+activation: swiglu # swiglu, geglu, gelu (the tanh form), gelu_exact, relu or squared_relu
 bias: false # true, false or qkv
 tie_embeddings: false
+scale_embeddings: false # by sqrt(width)
 dropout: 0.0 # of the embeddings and of each branch's output
 attention_dropout: 0.0
 init_std: 0.02
 zero_init_outputs: false # start each branch's last projection at zero
+base_width: null # the width at which the rates were tuned; they then hold at this one too
+base_layers: null # the same for the depth
+base_final_gain: null # where the last norm's gain starts at base_width; 4

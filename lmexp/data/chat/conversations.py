@@ -75,6 +75,19 @@ def read_row(record: Record, reply_column: str | None = None, ignored: Collectio
     return ChatRow(conversation, all(flags.values()), unused)
 
 
+def read_prompt(record: Record, column: str) -> str | list[Message]:
+    """Text, or messages that await a reply."""
+    prompt = record.require(column)
+    if isinstance(prompt, list) and prompt:
+        prompt = [_message(record, turn, ()) for turn in prompt]
+        if prompt[-1]["role"] == "assistant":
+            raise record.error(f"{column} ends with the assistant's message: remove it, so that the model can reply.")
+    elif not isinstance(prompt, str):
+        raise record.error(f"{column} must be text or a list of messages, not {prompt!r:.40}.")
+    record.check_text(json.dumps(prompt, ensure_ascii=False, default=str))
+    return prompt
+
+
 def split_reasoning(content: str) -> tuple[str, str]:
     """The reasoning that a reply's text starts with, and the answer. The opening tag is often left to the prompt."""
     reasoning, closed, answer = content.partition("</think>")

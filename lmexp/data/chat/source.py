@@ -1,14 +1,11 @@
 """`data=chat`: conversations, of which only the assistant's part is learnt."""
 
-import itertools
 import json
-import re
-import string
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,17 +13,15 @@ from lmexp.contracts import Dataset, Tokenizer
 from lmexp.data.cache import cached, files_digest
 from lmexp.data.chat.conversations import ChatRow, read_row
 from lmexp.data.chat.masking import ChatEncoder, TokenizedChat
-from lmexp.data.io.readers import file_records, read_text
+from lmexp.data.chat.templated import TemplatedSource, records_of
 from lmexp.data.io.record import Record
 from lmexp.data.limits import SeqLen
 from lmexp.data.packing import StoredSequences, sequence_dataset, write_sequences
-from lmexp.data.sources.base import FileSource, no_data
-from lmexp.data.tokenizers.alphabet import fitted
+from lmexp.data.sources.base import no_data
 from lmexp.data.tokenizers.encoding import in_parallel
 from lmexp.data.tokenizers.vocabulary import Vocabulary
 from lmexp.errors import UserError
 
-SHIPPED_TEMPLATES = {path.stem: path for path in Path(__file__).with_name("templates").glob("*.jinja")}
 ROWS_VERSION = 2  # raised when the same files come to give other rows, so that no older cache serves them
 WARNINGS = {
     "dropped_too_long": "Conversations dropped for being over data.seq_len={seq_len}: {count:,}.",
@@ -40,11 +35,9 @@ WARNINGS = {
 
 
 @dataclass(kw_only=True)
-class Chat(FileSource):
+class Chat(TemplatedSource):
     """Rows in the `messages`, ShareGPT, Alpaca or prompt-and-completion format."""
 
-    template: str = "auto"
-    special_tokens: list[str] | None = None
     seq_len: SeqLen | None = 1024
     pack: bool = True
     isolate_documents: bool = True
@@ -56,11 +49,11 @@ class Chat(FileSource):
         if self.pack and not self.isolate_documents:
             raise UserError("Packed conversations must not see each other: set data.isolate_documents=true.")
         files = self.find_splits()
-        if not isinstance(tokenizer, Vocabulary):
-            raise UserError("data=chat needs tokenizer=bytes, tokenizer=chars or a Hugging Face tokenizer.")
-        if self.template == "auto" and not tokenizer.chat_template:
-            files.warnings.append("The tokenizer has no chat template, so it is given ChatML.")
-        tokenizer = self._with_template(tokenizer, files.train + files.validation)
+        every = files.train + files.validation
+        texts = (
+            json.dumps(self._read(each).conversation, ensure_ascii=False, default=str) for each in records_of(every)
+        )
+        tokenizer = self.with_template(tokenizer, self._cache_key(every), texts, files.warnings)
         stores = [self._tokenized(part, tokenizer) for part in (files.train, files.validation) if part]
         lengths = np.concatenate([store.lengths for store in stores])
         seq_len, counts = self.seq_len or int(lengths.max()), Counter[str]()
@@ -105,34 +98,6 @@ class Chat(FileSource):
         )
         return np.flatnonzero(kept)
 
-    def _with_template(self, tokenizer: Vocabulary, files: Sequence[str]) -> Vocabulary:
-        """Changes nothing in a tokenizer that it has returned before, as on resume."""
-        source, special_tokens = tokenizer.chat_template, list(self.special_tokens or ())
-        if self.template != "auto" or not source:
-            source = self._template_source()
-            special_tokens += _special_tokens_in(source)
-        texts = (json.dumps(self._read(each).conversation, ensure_ascii=False, default=str) for each in _records(files))
-        texts_to_fit = itertools.chain([source, string.printable], texts)
-        tokenizer = cast(Vocabulary, fitted(tokenizer, (self._cache_key(files), source), texts_to_fit))
-        pad = {"pad_token": "<|pad|>"} if self.template == "instructlab" else {}
-        return tokenizer.extended(source, [*special_tokens, *pad.values()], self.special_tokens or (), **pad)
-
-    def _template_source(self) -> str:
-        name = "chatml" if self.template == "auto" else self.template
-        if name in SHIPPED_TEMPLATES:
-            return read_text(SHIPPED_TEMPLATES[name])
-        if "{{" in name:
-            return name
-        if not Path(name).expanduser().is_file():
-            raise UserError(
-                f"data.template must be auto, {', '.join(sorted(SHIPPED_TEMPLATES))} or a Jinja file that exists."
-            )
-        source = read_text(name)
-        if "{{" not in source:
-            raise UserError(f"data.template: {name} is not a Jinja template.")
-        self.resolved_config = {"template": source}  # so that the run folder alone can resume
-        return source
-
     def _read(self, record: Record) -> ChatRow:
         return read_row(record, self.reply_column, [name.strip().lower() for name in self.ignore_fields or ()])
 
@@ -152,7 +117,7 @@ class Chat(FileSource):
 
             def sequences() -> Iterator[tuple[np.ndarray, np.ndarray]]:
                 kept = False
-                for _, (chat, unused_columns) in in_parallel(encode, _records(files)):
+                for _, (chat, unused_columns) in in_parallel(encode, records_of(files)):
                     counts["dropped_by_label"] += chat is None
                     if chat:
                         kept = True
@@ -167,15 +132,3 @@ class Chat(FileSource):
 
         rendering = tokenizer.chat_template, tokenizer.named_tokens, tokenizer.tokens_in_text
         return StoredSequences(cached((self._cache_key(files), tokenizer.fingerprint, rendering), build))
-
-
-def _special_tokens_in(template: str) -> list[str]:
-    """Those that look like `<|this|>`. Templates also spell a role's token as `'<|' + role + '|>'`."""
-    spelled = re.findall(r"<\|[\w.:/-]+\|>", template)
-    if re.search(r"<\|[^|]*\brole\b[^|]*\|>", template):
-        spelled += ["<|system|>", "<|user|>", "<|assistant|>"]
-    return spelled
-
-
-def _records(files: Sequence[str]) -> Iterator[Record]:
-    return itertools.chain.from_iterable(map(file_records, files))

@@ -1,17 +1,19 @@
-"""`data=mix`: rows from several sources, in fixed proportions."""
+"""`data=mix`: rows from several sources, in given proportions."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
-from pydantic import PositiveFloat
+from pydantic import NonNegativeFloat, PositiveInt
+from typing_extensions import TypedDict
 
 from lmexp.contracts import Dataset, DataSource, Row, Tokenizer, resolved_config_of
 from lmexp.data.cache import digest
 from lmexp.data.chat.source import Chat
 from lmexp.data.limits import SeqLen
 from lmexp.data.rows import Rows
+from lmexp.data.schedules import check_stages
 from lmexp.data.sources.mixed_rows import MixedRows, Proportions
 from lmexp.data.tokenizers.alphabet import needs_alphabet
 from lmexp.data.tokenizers.vocabulary import Vocabulary
@@ -20,12 +22,18 @@ from lmexp.errors import UserError
 SHARED_KEYS = ("seq_len", "isolate_documents", "streaming")
 
 
+class Phase(TypedDict):
+    until: PositiveInt
+    weights: dict[str, NonNegativeFloat]  # a source that is left out gives no rows
+
+
 @dataclass(kw_only=True)
 class Mix:
     """`weights` are shares of the rows, by the names in `sources`; without them the shares are equal."""
 
     sources: dict[str, Any]
-    weights: dict[str, PositiveFloat] | None = None
+    weights: dict[str, NonNegativeFloat] | None = None
+    phases: list[Phase] | None = None  # other weights, for the first steps
     seq_len: SeqLen = 128
     isolate_documents: bool | None = None
     streaming: bool | None = None
@@ -39,6 +47,8 @@ class Mix:
         sources = {name: self._with_shared_keys(name, warnings) for name in weights}
         datasets = self._load_all(sources, tokenizer)
         self.resolved_config = {"sources": {name: resolved_config_of(source) for name, source in sources.items()}}
+        if other := [name for name, dataset in datasets.items() if dataset.kind != "text"]:
+            raise UserError(f"A mix cannot hold data.sources.{other[0]}: give pairs or prompts as a list in data.path.")
         if other := [name for name, dataset in datasets.items() if dataset.seq_len != self.seq_len]:
             raise UserError(f"data.sources.{other[0]} must have rows of data.seq_len={self.seq_len}.")
         warnings += [
@@ -53,6 +63,7 @@ class Mix:
                 proportions,
                 {name: dataset.fingerprints["train"] for name, dataset in datasets.items()},
                 self._error_of,
+                self.phases or (),
             ),
             validation=JoinedRows([dataset.validation for dataset in datasets.values()]),
             tokenizer=next(iter(datasets.values())).tokenizer,
@@ -78,7 +89,20 @@ class Mix:
         weights = self.weights or dict.fromkeys(self.sources, 1.0)
         if weights.keys() != self.sources.keys():
             raise UserError(f"data.weights must name each source once: {', '.join(self.sources)}.")
+        self._check_phases(weights)
         return weights
+
+    def _check_phases(self, final: dict[str, float]) -> None:
+        check_stages(self.phases or (), "data.phases")
+        every = [*(phase["weights"] for phase in self.phases or ()), final]
+        if unknown := [name for weights in every for name in weights if name not in self.sources]:
+            raise UserError(f"data.phases weighs {unknown[0]}, and the sources are {', '.join(self.sources)}.")
+        if unused := [name for name in self.sources if not any(weights.get(name) for weights in every)]:
+            raise UserError(f"data.weights.{unused[0]} must be greater than 0, unless one of data.phases reads it.")
+        if not all(any(weights.values()) for weights in every):
+            raise UserError("data.weights and each of data.phases must give some source a weight greater than 0.")
+        if nested := [name for name, source in self.sources.items() if isinstance(source, Mix) and source.phases]:
+            raise UserError(f"data.sources.{nested[0]} has phases, and only the outermost mix knows the step.")
 
     def _with_shared_keys(self, name: str, warnings: list[str]) -> Any:
         source = self.sources[name]

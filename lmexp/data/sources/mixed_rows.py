@@ -4,16 +4,17 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
 from lmexp.contracts import Cursor, Row, RowStream, Share, derive_seed
 from lmexp.data.order import row_at, shuffled
+from lmexp.data.schedules import Stages, value_at
 from lmexp.errors import UserError
 
 OWN_STATE = "."
-"""In a cursor, beside the streams' states: each source's `fingerprints`, and its `offsets` after a fork."""
+"""In a cursor, beside the streams' states: each source's `fingerprints`, and its `offsets` from what `weights` give."""
 
 
 class Proportions:
@@ -40,9 +41,16 @@ class Proportions:
         """How many of the first `count` rows each source gives."""
         rows, rest = {}, self.total
         for name, weight in self.weights.items():
-            rows[name] = count * weight // rest
+            rows[name] = count * weight // max(rest, 1)  # the last sources may have no weight
             count, rest = count - rows[name], rest - weight
         return rows
+
+
+def rows_taken(cursor: Cursor, weights: Mapping[str, float]) -> dict[str, int]:
+    """From each source so far. `weights` are for a cursor that does not name its own."""
+    own = cursor.shards.get(OWN_STATE, {})
+    due = Proportions(own.get("weights", weights)).given(cursor.rows)
+    return {name: rows + own.get("offsets", {}).get(name, 0) for name, rows in due.items()}
 
 
 @dataclass(frozen=True)
@@ -51,14 +59,25 @@ class MixedRows:
     proportions: Proportions
     fingerprints: dict[str, str]
     explain: Callable[[str, UserError], UserError] = field(repr=False)  # an error of the named source
+    phases: Stages = ()
+
+    @property
+    def phase_ends(self) -> list[int]:
+        return [phase["until"] for phase in self.phases]
+
+    def at_step(self, step: int) -> "MixedRows":
+        weights = value_at(self.phases, step, "weights", self.proportions.weights)
+        return replace(self, proportions=Proportions(dict.fromkeys(self.sources, 0) | weights), phases=())
 
     def read(self, cursor: Cursor, batch_size: int, share: Share, seed: int) -> Iterator[tuple[list[Row], Cursor]]:
-        offsets = Counter(cursor.shards.get(OWN_STATE, {}).get("offsets"))
-        states = cursor.shards | {OWN_STATE: {"fingerprints": self.fingerprints, "offsets": dict(offsets)}}
+        taken, due = rows_taken(cursor, self.proportions.weights), self.proportions.given(cursor.rows)
+        offsets = Counter({name: taken[name] - due[name] for name in due if taken[name] != due[name]})
+        own = {"fingerprints": self.fingerprints, "offsets": dict(offsets), "weights": self.proportions.weights}
+        states = cursor.shards | {OWN_STATE: own}
         seeds = {name: derive_seed(seed, name) for name in self.sources}
         streams = {
-            name: self.sources[name].read(Cursor(rows + offsets[name], states.get(name, {})), 1, Share(), seeds[name])
-            for name, rows in self.proportions.given(cursor.rows).items()
+            name: self.sources[name].read(Cursor(rows, states.get(name, {})), 1, Share(), seeds[name])
+            for name, rows in taken.items()
             if isinstance(self.sources[name], RowStream)
         }
         for start in itertools.count(cursor.rows, batch_size):

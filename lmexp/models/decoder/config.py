@@ -1,12 +1,15 @@
 """The options of the built-in decoder: what a `model` node lists."""
 
 import math
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from lmexp.contracts import Offers
 from lmexp.errors import UserError
+from lmexp.models.auxiliary import ReportedValues
 from lmexp.models.base import INIT_STD
 
 Probability = Annotated[float, Field(ge=0, lt=1)]
@@ -19,10 +22,15 @@ Width = Annotated[int, Field(gt=0, le=2**17)]
 InnerWidth = Annotated[int, Field(gt=0, le=2**20)]
 Count = Annotated[int, Field(gt=0, le=2**25)]
 
+Part = Annotated[Callable[..., Any] | None, Offers(("config", "layer_index"))]
+Norm = Annotated[Literal["rms", "layer"] | Callable[..., Any], Offers(("config", "width"))]
+
 ROPE_SCALINGS = {
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
+    "yarn": {"factor", "original_max_position_embeddings"},
 }
+OPTIONAL_IN_YARN = {"beta_fast", "beta_slow", "attention_factor"}
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -40,18 +48,31 @@ class DecoderConfig:
     context_length: Count | None = None
     rotary_base: PositiveFloat = 10000.0
     rotary_scaling: dict[str, str | PositiveFloat] | None = None
-    norm: Literal["rms", "layer"] = "rms"
+    sliding_window: Count | None = None
+    full_attention_layers: PositiveInt | list[NonNegativeInt] | None = None
+    sliding_rotary_base: PositiveFloat | None = None
+    attention_scale: PositiveFloat | None = None
+    norm: Norm = "rms"
     norm_eps: PositiveFloat = 1e-5
     post_norm: bool = False
-    qk_norm: bool = False
-    activation: Literal["swiglu", "gelu", "gelu_exact", "relu", "squared_relu"] = "swiglu"
+    branch_norms: Literal["before", "after", "both"] = "before"
+    qk_norm: bool | Literal["all_heads"] = False
+    zero_centered_gains: bool = False
+    activation: Literal["swiglu", "geglu", "gelu", "gelu_exact", "relu", "squared_relu"] = "swiglu"
     bias: bool | Literal["qkv"] = False
     tie_embeddings: bool = False
+    scale_embeddings: bool = False
     dropout: Probability = 0.0
     attention_dropout: Probability = 0.0
     init_std: PositiveFloat = INIT_STD
     zero_init_outputs: bool = False
+    base_width: Width | None = None
+    base_layers: Layers | None = None
+    base_final_gain: PositiveFloat | None = None
     seq_len: PositiveInt | None = None
+    attention: Part = None
+    mlp: Part = None
+    block: Part = None
 
     def __post_init__(self) -> None:
         self.kv_heads = self.kv_heads or self.heads
@@ -60,10 +81,30 @@ class DecoderConfig:
             self.context_length = self.context_length or self.seq_len
         self._check_heads()
         self._check_positions()
+        self._check_windows()
+        if self.post_norm and self.branch_norms != "before":
+            raise UserError("model.post_norm and model.branch_norms each place the norms: set only one of them.")
+        if self.zero_centered_gains and self.norm == "layer":
+            raise UserError("model.zero_centered_gains is for RMSNorm: set model.norm=rms.")
+
+    @property
+    def has_parts(self) -> bool:
+        return any(map(callable, (self.attention, self.mlp, self.block, self.norm)))
 
     @property
     def gated(self) -> bool:
-        return self.activation == "swiglu"
+        return self.activation in ("swiglu", "geglu")
+
+    @property
+    def windows(self) -> list[int | None]:
+        """How many keys a query sees in each layer, its own included. None is all."""
+        full = self.full_attention_layers or []
+        full = list(range(full - 1, self.layers, full)) if isinstance(full, int) else full
+        return [None if index in full else self.sliding_window for index in range(self.layers)]
+
+    @property
+    def score_scale(self) -> float:
+        return self.attention_scale or self.head_size**-0.5
 
     @property
     def inner_width(self) -> int:
@@ -82,6 +123,21 @@ class DecoderConfig:
     def key_width(self) -> int:
         return (self.kv_heads or self.heads) * self.head_size
 
+    def of_layer(self, layer_index: int | None = None) -> "LayerConfig":
+        """A plain value, which a part may keep. The decoder itself would become that part's submodule."""
+        layer = LayerConfig(**{each.name: getattr(self, each.name) for each in fields(DecoderConfig)})
+        vars(layer).update({each.name: getattr(self, each.name) for each in fields(self)})
+        layer.layer_index = layer.layer_index if layer_index is None else layer_index
+        return layer
+
+    def check_divides(self, ranks: int, *keys: str) -> None:
+        for key in keys:
+            if getattr(self, key) % ranks:
+                raise UserError(
+                    f"parallel.tp={ranks} does not divide model.{key}={getattr(self, key)}: "
+                    "change one of them, or use parallel=fsdp."
+                )
+
     def _check_heads(self) -> None:
         if self.head_width is None and self.width % self.heads:
             raise UserError(
@@ -92,6 +148,13 @@ class DecoderConfig:
                 f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}: "
                 f"use one of {divisors(self.heads)}."
             )
+
+    def _check_windows(self) -> None:
+        for key in ("full_attention_layers", "sliding_rotary_base"):
+            if getattr(self, key) and not self.sliding_window:
+                raise UserError(f"model.{key} needs a model.sliding_window: set that, or model.{key}=null.")
+        if isinstance(full := self.full_attention_layers, list) and max(full, default=0) >= self.layers:
+            raise UserError(f"model.full_attention_layers={full} names a layer beyond the last, {self.layers - 1}.")
 
     def _check_positions(self) -> None:
         if self.positions == "rotary" and self.head_size % 2:
@@ -107,6 +170,14 @@ class DecoderConfig:
             raise UserError(f"model.rotary_scaling={self.rotary_scaling} is not understood: give {forms}.")
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
+class LayerConfig(DecoderConfig):
+    """The `config` that a part is given. It knows the layer, so that a subclass need not pass `layer_index` on."""
+
+    layer_index: int = 0
+    reported: ReportedValues = field(default_factory=ReportedValues)
+
+
 def check_length(context_length: int | None, seq_len: int | None) -> None:
     if context_length and seq_len and seq_len > context_length:
         raise UserError(
@@ -117,7 +188,8 @@ def check_length(context_length: int | None, seq_len: int | None) -> None:
 
 def is_known_scaling(scaling: dict) -> bool:
     numbers = {key for key, value in scaling.items() if isinstance(value, int | float)}
-    return numbers == scaling.keys() - {"type"} == ROPE_SCALINGS.get(scaling.get("type", ""))
+    needed = numbers - OPTIONAL_IN_YARN if scaling.get("type") == "yarn" else numbers
+    return numbers == scaling.keys() - {"type"} and needed == ROPE_SCALINGS.get(scaling.get("type", ""))
 
 
 def divisors(number: int) -> list[int]:

@@ -1,5 +1,6 @@
 """Any other causal model of transformers, run by its own code."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from lmexp.models.base import LanguageModel
 from lmexp.models.hub.dynamic_rope import scale_by_document, unscaled_length
 from lmexp.models.hub.library import load_modeling_code
 from lmexp.models.kernels.loss import chunked_loss
+from lmexp.models.kv_cache import KVCache, current_cache
+from lmexp.models.meta import forget_set_values
 
 # The model types that a test shows to keep packed documents apart by position. Others get a row per document.
 ISOLATES_BY_POSITION = {
@@ -38,6 +41,7 @@ class HFCausalLM(LanguageModel):
         self.unscaled_length = unscaled_length(text)
         self.needs_positions = bool(self.unscaled_length) and scale_by_document(self.transformer)
         self.constants = self._freeze_stored_buffers()
+        forget_set_values(self)
 
     def _freeze_stored_buffers(self) -> dict[str, Tensor]:
         """Checkpoints hold only parameters, so a buffer that was learned becomes a frozen one."""
@@ -55,6 +59,8 @@ class HFCausalLM(LanguageModel):
     def forward(
         self, inputs: Tensor, positions: Tensor | None = None, targets: Tensor | None = None, per_row: bool = False
     ) -> Tensor:
+        if cache := current_cache.get():
+            return self._last_logits(inputs, positions, cache)
         if self.unscaled_length and not self.needs_positions and inputs.size(1) > self.unscaled_length:
             raise UserError(
                 f"Beyond {self.unscaled_length} tokens this model's code scales RoPE by the batch's length, so padding "
@@ -72,12 +78,13 @@ class HFCausalLM(LanguageModel):
             return logits
         return chunked_loss(nn.Identity(), self.vocab_size, logits, targets, per_row)
 
+    @property
+    def applies_objective(self) -> bool:
+        return type(self).forward is HFCausalLM.forward
+
     def _logits_by_document(self, inputs: Tensor, positions: Tensor) -> Tensor:
         """Each document in a padded row of its own, which isolates it in any causal model."""
-        starts = positions == 0
-        starts[:, 0] = True
-        document = starts.flatten().cumsum(dim=0) - 1
-        offset = torch.arange(len(document), device=inputs.device) - starts.flatten().nonzero()[document, 0]
+        document, offset = _places_by_document(positions)
         rows = inputs.new_zeros(int(document[-1]) + 1, int(offset.max()) + 1)
         rows[document, offset] = inputs.flatten()
         lengths = {}
@@ -86,15 +93,21 @@ class HFCausalLM(LanguageModel):
         logits = self.transformer(input_ids=rows, use_cache=False, **lengths).logits
         return logits[document, offset].unflatten(0, inputs.shape)
 
-    def next_logits(self, input_ids: Tensor, cache: dict) -> Tensor:
-        if not self.packs:  # the others' caches take too many forms
-            return super().next_logits(input_ids, cache)
-        if input_ids.size(1) - 1 == self.unscaled_length:  # the cached keys were rotated at the other frequencies
-            cache.clear()
-        new_ids = input_ids[:, -1:] if cache else input_ids
-        output = self.transformer(input_ids=new_ids, use_cache=True, logits_to_keep=1, **cache)
-        cache["cache"] = output.cache
-        return output.logits[:, -1]
+    def in_input_order(self, hidden: Tensor, positions: Tensor | None) -> Tensor:
+        if positions is None or self.packs:
+            return hidden
+        return hidden[_places_by_document(positions.to(hidden.device))].unflatten(0, positions.shape)
+
+    @property
+    def kv_cache_length(self) -> float:
+        """The others' caches take too many forms. Beyond the unscaled length, RoPE would rotate the keys anew."""
+        return (self.unscaled_length or math.inf) if self.packs and self.applies_objective else 0
+
+    def _last_logits(self, inputs: Tensor, positions: Tensor | None, cache: KVCache) -> Tensor:
+        known = {"attention_mask": cache.real.long(), "position_ids": positions, "cache": cache.of_transformers}
+        output = self.transformer(input_ids=inputs, use_cache=True, logits_to_keep=1, **known)
+        cache.of_transformers = output.cache
+        return output.logits
 
     def block_modules(self) -> list[nn.Module]:
         lists = [module for module in self.modules() if isinstance(module, nn.ModuleList)]
@@ -123,11 +136,17 @@ class HFCausalLM(LanguageModel):
         weights = {weight for layer in layers if layer is not None for weight in layer.parameters()}
         return {name for name, weight in self.named_parameters(remove_duplicate=False) if weight in weights}
 
+    @property
+    def experts(self) -> int:
+        """Of each mixture; 1 in a dense model."""
+        text = self.transformer.config.get_text_config()
+        counts = (getattr(text, key, None) for key in ("num_local_experts", "num_experts", "n_routed_experts"))
+        return next((count for count in counts if isinstance(count, int) and count), 1)
+
     def flops_per_token(self, seq_len: int) -> float:
         text = self.transformer.config.get_text_config()
         blocks = self.block_modules()
-        experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None) or 1
-        active = (getattr(text, "num_experts_per_tok", None) or experts) / experts
+        active = (getattr(text, "num_experts_per_tok", None) or self.experts) / self.experts
         weights = sum(
             weight.numel() * (active if "experts." in name else 1)
             for block in blocks
@@ -136,6 +155,14 @@ class HFCausalLM(LanguageModel):
         width = self.transformer.get_input_embeddings().weight.size(1)
         attention = len(blocks) * width * seq_len * hasattr(text, "num_attention_heads")
         return 6.0 * (weights + width * self.vocab_size) + 12.0 * attention
+
+
+def _places_by_document(positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's document, and its place in that."""
+    starts = positions == 0
+    starts[:, 0] = True
+    document = starts.flatten().cumsum(dim=0) - 1
+    return document, torch.arange(len(document), device=positions.device) - starts.flatten().nonzero()[document, 0]
 
 
 def _check_causal(config: Any) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lmexp.console import warn
@@ -13,7 +14,8 @@ from lmexp.errors import UserError
 from lmexp.models.base import LanguageModel
 from lmexp.models.decoder import Decoder
 from lmexp.models.decoder.config import DecoderConfig
-from lmexp.models.hub import configs
+from lmexp.models.decoder.experts import moe_options
+from lmexp.models.hub import configs, own_format
 from lmexp.models.hub.causal_lm import HFCausalLM
 from lmexp.models.hub.conversions import convert_stored
 from lmexp.models.hub.names import RECOMPUTED, Format, TensorLocation, full_key, locate
@@ -24,8 +26,12 @@ from lmexp.models.weights import check_names, check_shapes
 # The decoder's options that change what the same tensors compute.
 DECODER_BEHAVIOUR = (
     *("width", "layers", "heads", "kv_heads", "mlp_width", "positions", "rotary_base", "rotary_scaling"),
-    *("norm", "post_norm", "qk_norm", "activation", "bias", "tie_embeddings"),
+    *("norm", "post_norm", "qk_norm", "activation", "bias", "tie_embeddings", "branch_norms", "scale_embeddings"),
+    *("zero_centered_gains", "sliding_rotary_base"),
 )
+# These can say the same in several ways, so what follows from them is compared.
+SPELLED_FREELY = {"windows": ("sliding_window", "full_attention_layers"), "score_scale": ("attention_scale",)}
+MOE_BEHAVIOUR = ("experts", "top_k", "renormalize")
 # Keys of a transformers config that leave the computation as it is.
 HARMLESS_KEYS = {"_name_or_path", "architectures", "auto_map", "dtype", "initializer_range", "use_cache"}
 
@@ -42,8 +48,8 @@ def open_weights(name: str, model: LanguageModel, revision: str | None = None, m
         stored = {f"{path.name}:{key}": value for path in layers for key, value in open_tensors(path).items()}
         return _arrange(stored, model, "layers", name)
     raw = repository.config()
-    if raw.get("model_type") == configs.OWN_TYPE:
-        if options := configs.own_options(raw, name):
+    if raw.get("model_type") == own_format.OWN_TYPE:
+        if options := own_format.own_options(raw, name):
             _check_decoder(options, model, name, meant)
         return _arrange(repository.tensors(), model, "own", name)
     if isinstance(model, HFCausalLM):
@@ -55,7 +61,7 @@ def open_weights(name: str, model: LanguageModel, revision: str | None = None, m
     config = configs.parse_config(raw, repository)
     configs.set_dropout(config, 0.0)
     _check_decoder(configs.decoder_options(config), model, name, meant)
-    form: Format = "gpt2" if config.model_type == "gpt2" else "llama"
+    form = config.model_type
     stored = {full_key(key, form): value for key, value in repository.tensors().items()}
     return _arrange(stored, model, form, name, config.vocab_size)
 
@@ -65,8 +71,19 @@ def _check_decoder(options: dict[str, Any] | None, model: LanguageModel, name: s
         raise UserError(f"{name} is another architecture than this model: use {_choosing(name)}.")
     theirs = DecoderConfig(**options)
     differing = [key for key in DECODER_BEHAVIOUR if getattr(theirs, key) != getattr(model, key)]
+    for derived, keys in SPELLED_FREELY.items():
+        if getattr(theirs, derived) != getattr(model, derived):
+            differing += [key for key in keys if getattr(theirs, key) != getattr(model, key)]
+    wanted = {f"model.{key}": getattr(theirs, key) for key in differing}
+    their_moe, our_moe = moe_options(theirs) or {}, moe_options(model) or {}
+    if bool(their_moe) != bool(our_moe) and not model.has_own_parts:
+        wanted["model/mlp"] = "moe" if their_moe else "builtin"
+        differing.append("model/mlp")
+    if routing := [key for key in MOE_BEHAVIOUR if their_moe and their_moe[key] != our_moe.get(key)]:
+        wanted |= {f"model.mlp.{key}": their_moe[key] for key in routing}
+        differing.append("mlp")
     if set(differing) - set(meant):
-        overrides = " ".join(f"model.{key}={_as_override(getattr(theirs, key))}" for key in differing)
+        overrides = " ".join(f"{key}={_as_override(value)}" for key, value in wanted.items())
         raise UserError(
             f"{name} is not this model: it was trained with {overrides}. Match these, or use {_choosing(name)}."
         )
@@ -81,6 +98,8 @@ def _choosing(name: str) -> str:
 def _as_override(value: Any) -> str:
     if isinstance(value, dict):
         return "'{" + ",".join(f"{key}:{entry}" for key, entry in value.items()) + "}'"
+    if isinstance(value, list):
+        return f"'[{','.join(map(str, value))}]'"
     return "null" if value is None else str(value).lower()
 
 
@@ -97,14 +116,14 @@ def _arrange(
 ) -> Weights:
     """Check the tensors under the names that the files use, so that an error names them as the user would."""
     canonical = model.canonical_names()
-    locations = {name: locate(name, form, len(model.block_modules())) for name in canonical}
-    keys = {where.key for where in locations.values()}
+    locations = {name: locate(name, form, model) for name in canonical}
+    keys = {key for where in locations.values() for key in where.keys}
     stored = {key: value for key, value in stored.items() if key in keys or not RECOMPUTED.search(key)}
     for name, first in canonical.items():
         if name != first:
             _merge_tied(stored, locations[first].key, locations[name].key, source)
     shapes = model.parameter_shapes()
-    expected = {locations[name].key: locations[name].stored_shape(shape) for name, shape in shapes.items()}
+    expected = {key: locations[name].stored_shape(shapes[name]) for name in shapes for key in locations[name].keys}
     growing = model.vocabulary_names() & shapes.keys()
     check_names(expected, stored, source)
     check_shapes(expected, StoredWeights(stored), {locations[name].key for name in growing}, source)
@@ -121,7 +140,8 @@ def _arrange(
 
 
 def _extract(stored: dict[str, StoredTensor], where: TensorLocation) -> Tensor:
-    return where.extract(stored[where.key].read())
+    parts = [where.extract(stored[key].read()) for key in where.keys]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def _merge_tied(stored: dict[str, StoredTensor], first: str, second: str, source: str) -> None:

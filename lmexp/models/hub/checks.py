@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from lmexp.console import warn
+from lmexp.console import no_logged_warnings, warn
 from lmexp.contracts import Tokenizer, Weights
 from lmexp.errors import UserError
 from lmexp.models.base import LanguageModel
@@ -111,7 +111,8 @@ def _tokenizer_fault(tokenizer: Tokenizer, folder: Path) -> str | None:
     from transformers import AutoTokenizer
 
     try:
-        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        with no_logged_warnings():  # of a model type that only lmexp knows
+            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # from any of several parsers
         return f"it fails with {error!r:.200}."
     start = [] if tokenizer.start_id is None else [tokenizer.start_id]

@@ -1,41 +1,20 @@
 """Translate between a `config.json` and the built-in decoder's options, only where they mean the same."""
 
-import dataclasses
 import json
+import math
 import re
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
 from lmexp.errors import UserError
 from lmexp.models.decoder.config import MOST_LAYERS, DecoderConfig, is_known_scaling
+from lmexp.models.decoder.experts import MoE, moe_options
+from lmexp.models.hub.families import FAMILIES, LLAMA_KEYS, LLAMA_OPTIONS, Family
 from lmexp.models.hub.library import load_modeling_code
 from lmexp.models.hub.repository import Repository
 
-OWN_TYPE = "lmexp"  # the `model_type` of an export that transformers has no class for
-OWN_FORMAT_VERSION = 1
-
-LLAMA_CLASSES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
-# Our option, and their key.
-LLAMA_KEYS = {
-    "vocab_size": "vocab_size",
-    "width": "hidden_size",
-    "layers": "num_hidden_layers",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "mlp_width": "intermediate_size",
-    "norm_eps": "rms_norm_eps",
-    "tie_embeddings": "tie_word_embeddings",
-    "attention_dropout": "attention_dropout",
-    "init_std": "initializer_range",
-}
 GPT2_KEYS = {
     "vocab_size": "vocab_size",
     "width": "n_embd",
@@ -95,29 +74,44 @@ def decoder_options(config: Any) -> dict[str, Any] | None:
         return None
     if config.model_type == "gpt2":
         return _gpt2_options(config)
-    return _llama_options(config) if config.model_type in LLAMA_CLASSES else None
+    return _family_options(config, FAMILIES[config.model_type]) if config.model_type in FAMILIES else None
 
 
-def _llama_options(config: Any) -> dict[str, Any] | None:
-    scaling = {key: value for key, value in config.rope_parameters.items() if key != "rope_theta"}
-    scaling["type"] = scaling.pop("rope_type", "default")
-    scaled = scaling != {"type": "default"}
-    bias = getattr(config, "attention_bias", False)
+def _family_options(config: Any, family: Family) -> dict[str, Any] | None:
+    rope = config.rope_parameters["full_attention"] if family.sliding_base_key else config.rope_parameters
+    sliding_rope = config.rope_parameters["sliding_attention"] if family.sliding_base_key else {}
+    scaling, biases = _scaling_in(rope), {getattr(config, key) for key in family.bias_keys}
     if (
-        config.hidden_act != "silu"
-        or getattr(config, "sliding_window", None) is not None
-        or bias != getattr(config, "mlp_bias", False)
-        or (bias and config.model_type != "llama")
-        or (scaled and not is_known_scaling(scaling))
+        any((getattr(config, key, None) or None) != (value or None) for key, value in family.requires.items())
+        or len(biases) > 1
+        or (scaling and not is_known_scaling(scaling))
+        or _scaling_in(sliding_rope)
+        or (family.windows == "none" and getattr(config, "sliding_window", None))
     ):
         return None
-    return {ours: getattr(config, theirs) for ours, theirs in LLAMA_KEYS.items()} | {
-        "head_width": getattr(config, "head_dim", None),
-        "rotary_base": config.rope_parameters["rope_theta"],
-        "rotary_scaling": scaling if scaled else None,
-        "qk_norm": config.model_type == "qwen3",
-        "bias": "qkv" if config.model_type == "qwen2" else bias,
-    }
+    options = LLAMA_OPTIONS | family.options | {"rotary_base": rope["rope_theta"], "rotary_scaling": scaling}
+    options |= {ours: getattr(config, theirs) for ours, theirs in (LLAMA_KEYS | family.keys).items()}
+    options |= {"head_width": getattr(config, "head_dim", None)} | ({"bias": True} if any(biases) else {})
+    kinds = config.layer_types if family.windows == "by layer" else ["sliding_attention"]
+    if getattr(config, "sliding_window", None) and "sliding_attention" in kinds:
+        options |= {
+            "sliding_window": config.sliding_window,
+            "full_attention_layers": [index for index, kind in enumerate(kinds) if kind == "full_attention"] or None,
+            "sliding_rotary_base": sliding_rope.get("rope_theta"),
+        }
+    if family.score_key:
+        options["attention_scale"] = getattr(config, family.score_key) ** -0.5
+    if family.moe_keys:
+        moe = {ours: getattr(config, theirs) for ours, theirs in family.moe_keys.items()}
+        # Their loss counts each of a token's experts in full.
+        options["mlp"] = partial(MoE, **moe, balance_weight=config.router_aux_loss_coef * moe["top_k"])
+    return options
+
+
+def _scaling_in(rope: dict[str, Any]) -> dict[str, Any] | None:
+    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    scaling["type"] = scaling.pop("rope_type", "default")
+    return None if scaling == {"type": "default"} else scaling
 
 
 def _gpt2_options(config: Any) -> dict[str, Any] | None:
@@ -140,10 +134,11 @@ def transformers_config(decoder: DecoderConfig) -> dict[str, Any] | None:
     """A `config.json` under which transformers computes this decoder, if it has a class for it."""
     if decoder.post_norm or decoder.width % decoder.heads:
         return None
-    if (decoder.positions, decoder.norm, decoder.gated) == ("rotary", "rms", True):
-        return _llama_config(decoder)
-    plain_heads = decoder.width == decoder.query_width == decoder.key_width and not decoder.qk_norm
-    if (decoder.positions, decoder.norm, decoder.gated) == ("learned", "layer", False) and plain_heads:
+    if (decoder.positions, decoder.norm) == ("rotary", "rms"):
+        return next((_family_config(decoder, kind) for kind, each in FAMILIES.items() if _fits(decoder, each)), None)
+    is_plain = decoder.width == decoder.query_width == decoder.key_width and decoder.branch_norms == "before"
+    added = decoder.qk_norm, decoder.mlp, decoder.sliding_window, decoder.attention_scale, decoder.scale_embeddings
+    if (decoder.positions, decoder.norm, decoder.gated) == ("learned", "layer", False) and is_plain and not any(added):
         return {theirs: getattr(decoder, ours) for ours, theirs in GPT2_KEYS.items()} | {
             "model_type": "gpt2",
             "architectures": ["GPT2LMHeadModel"],
@@ -153,20 +148,40 @@ def transformers_config(decoder: DecoderConfig) -> dict[str, Any] | None:
     return None
 
 
-def _llama_config(decoder: DecoderConfig) -> dict[str, Any] | None:
-    if decoder.qk_norm and decoder.bias:
-        return None
-    kind = "qwen3" if decoder.qk_norm else "qwen2" if decoder.bias == "qkv" else "llama"
-    # Rotary settings go under their older keys, which every version of transformers reads.
-    config = {theirs: getattr(decoder, ours) for ours, theirs in LLAMA_KEYS.items()} | {
-        "model_type": kind,
-        "architectures": [LLAMA_CLASSES[kind]],
-        "hidden_act": "silu",
-        "head_dim": decoder.head_size,
-        "attention_bias": decoder.bias is True,
-        "mlp_bias": decoder.bias is True,
-        "rope_theta": decoder.rotary_base,
-    }
+def _fits(decoder: DecoderConfig, family: Family) -> bool:
+    options, moe = LLAMA_OPTIONS | family.options, moe_options(decoder)
+    options |= {"bias": True} if family.bias_keys and decoder.bias is True else {}
+    windows: dict[str, Any] = {"none": [None], "every layer": decoder.windows[:1], "by layer": decoder.windows}
+    divisor = max(1, round(decoder.score_scale**-2)) if family.score_key else decoder.head_size
+    scales_windows = decoder.rotary_scaling and any(decoder.windows) and not decoder.sliding_rotary_base
+    return (
+        all(getattr(decoder, key) == value for key, value in options.items())
+        and set(decoder.windows) <= set(windows[family.windows])
+        and math.isclose(decoder.score_scale, divisor**-0.5)
+        and not (scales_windows if family.sliding_base_key else decoder.sliding_rotary_base)
+        and bool(moe) == bool(family.moe_keys)
+        and (not moe or (moe["balance"] != "bias" and (moe["renormalize"] or "renormalize" in family.moe_keys)))
+    )
+
+
+def _family_config(decoder: DecoderConfig, kind: str) -> dict[str, Any]:
+    """Rotary settings go under their older keys, which every version of transformers reads."""
+    family, window = FAMILIES[kind], max(decoder.windows, key=bool)
+    config = {theirs: getattr(decoder, ours) for ours, theirs in (LLAMA_KEYS | family.keys).items()}
+    config |= {"model_type": kind, "architectures": [family.architecture], "head_dim": decoder.head_size}
+    config |= {"rope_theta": decoder.rotary_base, "pad_token_id": None} | family.requires
+    config |= dict.fromkeys(family.bias_keys, decoder.bias is True)
+    if window or family.windows == "every layer":
+        config |= {"sliding_window": window} | ({family.window_switch: bool(window)} if family.window_switch else {})
+    if family.windows == "by layer":
+        config["layer_types"] = ["sliding_attention" if each else "full_attention" for each in decoder.windows]
+    if family.score_key:
+        config[family.score_key] = round(decoder.score_scale**-2)
+    if family.sliding_base_key:
+        config[family.sliding_base_key] = decoder.sliding_rotary_base or decoder.rotary_base
+    if moe := moe_options(decoder):
+        config |= {theirs: moe[ours] for ours, theirs in family.moe_keys.items()}
+        config["router_aux_loss_coef"] = moe["balance_weight"] / moe["top_k"]
     if length := decoder.context_length or decoder.seq_len:
         config["max_position_embeddings"] = length
     if decoder.rotary_scaling:
@@ -174,28 +189,3 @@ def _llama_config(decoder: DecoderConfig) -> dict[str, Any] | None:
             "rope_type" if key == "type" else key: value for key, value in decoder.rotary_scaling.items()
         }
     return config
-
-
-def _options_of(decoder: DecoderConfig) -> dict[str, Any]:
-    return {field.name: getattr(decoder, field.name) for field in dataclasses.fields(DecoderConfig)}
-
-
-def own_config(decoder: DecoderConfig | None) -> dict[str, Any]:
-    """For a decoder that transformers cannot run or, without `decoder`, for a user's own model."""
-    options = decoder and _options_of(decoder)
-    return {"model_type": OWN_TYPE, "format_version": OWN_FORMAT_VERSION, "decoder": options}
-
-
-def own_options(raw: dict[str, Any], name: str) -> dict[str, Any] | None:
-    if raw.get("format_version") != OWN_FORMAT_VERSION:
-        raise UserError(
-            f"{name} has export format {raw.get('format_version')}, and this lmexp reads "
-            f"format {OWN_FORMAT_VERSION}: upgrade lmexp."
-        )
-    if raw.get("decoder") is None:
-        return None
-    try:
-        return _options_of(TypeAdapter(DecoderConfig).validate_python(raw["decoder"]))
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise UserError(f"The config.json of {name} has a bad {fault['loc']}: {fault['msg']}.") from None

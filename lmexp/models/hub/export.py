@@ -18,7 +18,7 @@ from lmexp.contracts import Tokenizer, Weights
 from lmexp.errors import RunError, UserError
 from lmexp.models.base import LanguageModel, meta_parameters
 from lmexp.models.decoder import Decoder
-from lmexp.models.hub import configs
+from lmexp.models.hub import configs, own_format
 from lmexp.models.hub.causal_lm import HFCausalLM
 from lmexp.models.hub.checkpoints import open_weights
 from lmexp.models.hub.checks import check_tokenizer, same_logits, sample_ids, streamed_logits
@@ -30,6 +30,7 @@ from lmexp.models.hub.companions import (
     tokenizer_settings,
 )
 from lmexp.models.hub.conversions import stored_form
+from lmexp.models.hub.families import FAMILIES
 from lmexp.models.hub.model import hugging_face
 from lmexp.models.hub.names import Format, locate
 from lmexp.models.hub.repository import Repository, read_json
@@ -57,17 +58,11 @@ def export_model(
 
     A class is claimed only if it gives `model`'s logits from the files, since a user's code may have changed `model`.
     """
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} already holds something: export to a new or empty folder.")
     shapes = model.parameter_shapes()
     check_names(shapes, weights.shapes)
     check_shapes(shapes, weights, set())
     dtype = dtype or weights.read(min(shapes, key=lambda name: len(shapes[name]))).dtype
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot create {folder}: {error.strerror}.") from None
-    with removed_on_failure(folder):
+    with new_folder(folder):
         for name, content in (companions or {}).items():
             (folder / name).write_bytes(content)
         tokenizer.save(folder)
@@ -80,9 +75,21 @@ def export_model(
         exported = _write_stock(model, weights, folder, dtype, shared)
         if not exported:
             _write_shards(_as_named(weights), folder, dtype)
-            _write_json(folder / "config.json", configs.own_config(None) | shared)
+            _write_json(folder / "config.json", own_format.own_config(None) | shared)
         check_tokenizer(tokenizer, folder)
     return exported or Exported(None, False)
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[None]:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} already holds something: export to a new or empty folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot create {folder}: {error.strerror}.") from None
+    with removed_on_failure(folder):
+        yield
 
 
 @contextmanager
@@ -121,7 +128,7 @@ def _gives_same_logits(
     folder: Path, config: dict[str, Any], remote: bool, model: LanguageModel, weights: Weights, dtype: torch.dtype
 ) -> bool:
     with meta_parameters():
-        if config["model_type"] == configs.OWN_TYPE:
+        if config["model_type"] == own_format.OWN_TYPE:
             loaded = hugging_face(str(folder))
         else:
             loaded = HFCausalLM(configs.parse_config(config, Repository(str(folder)), remote), remote)
@@ -141,19 +148,19 @@ def _describe(model: LanguageModel, weights: Weights) -> tuple[dict[str, Any], T
         config = json.loads(model.transformer.config.to_json_string())
         config["architectures"] = [type(model.transformer).__name__]
         return config, stored_form(weights, model.transformer)
-    if type(model) is not Decoder:  # a subclass may compute anything
+    if type(model) is not Decoder or model.has_own_parts:  # which may compute anything
         return None
     with meta_parameters():
         if dataclasses.replace(model).parameter_shapes() != model.parameter_shapes():
             return None
     if not (known := configs.transformers_config(model)):
-        return configs.own_config(model), _as_named(weights)
+        return own_format.own_config(model), _as_named(weights)
     if original := model.resolved_config.get("config"):  # keep its family and everything that other tools read in it
         kind = original["model_type"]
-        classes = [configs.LLAMA_CLASSES[kind]] if kind in configs.LLAMA_CLASSES else known["architectures"]
+        classes = [FAMILIES[kind].architecture] if kind in FAMILIES else known["architectures"]
         known = original | {"vocab_size": model.vocab_size, "architectures": classes}
         known.pop("auto_map", None)  # that code never ran, and is not copied
-    return known, _renamed(model, weights, "gpt2" if known["model_type"] == "gpt2" else "llama")
+    return known, _renamed(model, weights, known["model_type"])
 
 
 def _as_named(weights: Weights) -> Tensors:
@@ -166,12 +173,11 @@ def _renamed(model: Decoder, weights: Weights, form: Format) -> Iterator[tuple[s
             model = dataclasses.replace(model, bias=True)
     parts = defaultdict(list)
     for name, parameter in model.named_parameters():
-        where = locate(name, form, model.layers)
-        parts[where.key, where.transposed].append((name, parameter.shape))
-    for (key, transposed), named in parts.items():
+        parts[locate(name, form, model)._replace(third=None)].append((name, parameter.shape))
+    for where, named in parts.items():
         pieces = [weights.read(name) if name in weights.shapes else torch.zeros(size) for name, size in named]
         fused = torch.cat(pieces)
-        yield key, fused.t() if transposed else fused
+        yield from zip(where.keys, (fused.t() if where.transposed else fused).chunk(where.experts), strict=True)
 
 
 def _shards(tensors: Tensors, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:

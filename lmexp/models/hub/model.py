@@ -4,15 +4,15 @@ import json
 import re
 import shlex
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 
 from lmexp.errors import UserError
 from lmexp.models.base import LanguageModel
 from lmexp.models.decoder import Decoder
 from lmexp.models.decoder.config import Probability
-from lmexp.models.hub import configs
+from lmexp.models.hub import configs, own_format
 from lmexp.models.hub.causal_lm import HFCausalLM
 from lmexp.models.hub.checkpoints import open_weights
 from lmexp.models.hub.repository import Repository
@@ -30,6 +30,9 @@ def hugging_face(
     vocab_size: PositiveInt | None = None,
     revision: str | None = None,
     config: dict[str, Any] | None = None,
+    wrapped: bool | None = None,
+    balance: Literal["row", "previous_step", "none"] | None = None,
+    balance_weight: NonNegativeFloat | None = None,
 ) -> LanguageModel:
     """`vocab_size` is a lower bound. Given `config`, only the pretrained weights need `name` to exist."""
     repository = Repository(name, revision)
@@ -38,11 +41,18 @@ def hugging_face(
         config = repository.config()
         if active := ACTIVE_IN_YAML.search(json.dumps(config)):
             raise UserError(f"The config.json of {name} contains {active[0]}, which could run code: remove it.")
-    if config.get("model_type") == configs.OWN_TYPE:
-        model: LanguageModel = _from_export(config, name, vocab_size or 0, dropout)
+    balancing = {"balance": balance, "balance_weight": balance_weight}
+    balancing = {key: value for key, value in balancing.items() if value is not None}
+    if config.get("model_type") == own_format.OWN_TYPE:
+        model: LanguageModel = _decoder(_options_of_export(config, name, vocab_size or 0, dropout), balancing)
     else:
         parsed = configs.parse_config(config, repository, trust_remote_code)
-        model = _from_transformers(parsed, vocab_size or 0, dropout, trust_remote_code)
+        model = _from_transformers(parsed, vocab_size or 0, dropout, trust_remote_code, bool(wrapped), balancing)
+    if balancing and not (isinstance(model, Decoder) and model.mlp):
+        raise UserError(
+            f"model.{min(balancing)} is for a mixture of experts that runs as the built-in decoder, and {name} does "
+            "not: set it to null."
+        )
     if freeze_embeddings:
         tokens = model.transformer.get_input_embeddings() if isinstance(model, HFCausalLM) else None
         (tokens or model.get_submodule("embedding.tokens")).requires_grad_(False)
@@ -54,12 +64,19 @@ def hugging_face(
         "revision": repository.revision,
         "vocab_size": model.vocab_size,
         "config": config,
+        "wrapped": bool(wrapped),
     }
     return model
 
 
-def _from_export(config: dict[str, Any], name: str, vocab_size: int, dropout: float | None) -> Decoder:
-    options = configs.own_options(config, name)
+def _decoder(options: dict[str, Any], balancing: dict[str, Any]) -> Decoder:
+    if "mlp" in options:
+        options = options | {"mlp": partial(options["mlp"], **balancing)}
+    return Decoder(**options)
+
+
+def _options_of_export(config: dict[str, Any], name: str, vocab_size: int, dropout: float | None) -> dict[str, Any]:
+    options = own_format.own_options(config, name)
     if options is None:
         raise UserError(
             f"{name} holds only weights: choose the model and quantize settings "
@@ -68,11 +85,16 @@ def _from_export(config: dict[str, Any], name: str, vocab_size: int, dropout: fl
     options["vocab_size"] = max(options["vocab_size"], vocab_size)
     if dropout is not None:
         options |= {"dropout": dropout, "attention_dropout": dropout}
-    return Decoder(**options)
+    return options
 
 
 def _from_transformers(
-    config: Any, vocab_size: int, dropout: float | None, trust_remote_code: bool
+    config: Any,
+    vocab_size: int,
+    dropout: float | None,
+    trust_remote_code: bool,
+    wrapped: bool,
+    balancing: dict[str, Any],
 ) -> Decoder | HFCausalLM:
     text = config.get_text_config()
     if hasattr(text, "vocab_size"):
@@ -80,9 +102,9 @@ def _from_transformers(
     if dropout is not None:
         configs.set_dropout(text, dropout)
     remote = trust_remote_code and hasattr(config, "auto_map")
-    options = None if remote else configs.decoder_options(config)
+    options = None if remote or wrapped else configs.decoder_options(config)
     if options is None:
         return HFCausalLM(config, trust_remote_code)
-    model = Decoder(**options)
+    model = _decoder(options, balancing)
     model.trained_length = config.max_position_embeddings
     return model

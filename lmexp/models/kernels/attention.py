@@ -1,5 +1,6 @@
 """Causal attention within documents, by the fastest kernel for the device and config."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -8,23 +9,48 @@ from torch.nn import functional
 
 from lmexp.models.base import compute_dtype
 from lmexp.models.kernels.flex import block_mask, flex_attend
-from lmexp.models.kernels.fused import MatmulAttention
+from lmexp.models.kernels.fused import ApplyRoPE
+from lmexp.models.kernels.strips import LONGEST_STORED, QUERY_CHUNK, StripAttention
+from lmexp.models.kv_cache import KVCache
 
 Kernel = Literal["matmul", "sdpa", "flex"]
-
-LONGEST_FOR_MATMUL = 512  # beyond this, storing the attention weights costs more than it saves
-QUERY_CHUNK = 128  # queries
 
 
 class AttentionContext(NamedTuple):
     """What the attention of every block shares in one pass."""
 
     kernel: Kernel
-    mask: Any  # in the kernel's own form; None for plain causal SDPA
+    mask: Any  # in the kernel's own form; None where it is only causal
     rope: tuple[Tensor, Tensor] | None
-    first_keys: Tensor | None = None  # of each chunk, where attention goes by chunks
-    kv_cache: dict | None = None  # while generating: each layer's keys and values so far
+    first_keys: Tensor | None = None  # of each strip, where attention goes by strips
+    kv_cache: KVCache | None = None  # while generating
     fuses_gqa: bool = True
+    positions: Tensor | None = None  # `[rows or 1, length]`; 0 begins a document
+    observe: Callable[[Tensor, Tensor], None] | None = None  # is shown the queries and keys
+    window: int | None = None  # the most keys that a query sees
+    sliding: Any = None  # the context of the layers that have a window, where others have none
+    # Where a rank holds a slice of each row: it is given the kernel, q, k and v, and calls the kernel on whole rows.
+    across_slices: Callable[..., Tensor] | None = None
+
+    @property
+    def visible(self) -> Tensor:
+        """`[rows or 1, 1, queries, keys]`: whether the key is in the query's document and window, and not after it."""
+        assert self.positions is not None
+        return visible_keys(self.positions, self.window)
+
+    def rotate(self, heads: Tensor) -> Tensor:
+        """Apply RoPE, if the model has it, to `[rows, heads, length, head size]`."""
+        return heads if self.rope is None else ApplyRoPE.apply(heads, *self.rope)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> Tensor:
+        """Causal attention within documents, over `[rows, heads, length, head size]`."""
+        if self.observe is not None:
+            self.observe(q, k)
+        dtype = compute_dtype(v)
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+        if self.across_slices is not None:
+            return self.across_slices(lambda q, k, v: attend(q, k, v, self, dropout), q, k, v)
+        return attend(q, k, v, self, dropout)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, context: AttentionContext, dropout: float) -> Tensor:
@@ -32,28 +58,18 @@ def attend(q: Tensor, k: Tensor, v: Tensor, context: AttentionContext, dropout: 
     group = q.size(1) // k.size(1)
     if context.kernel == "flex":
         return flex_attend(q, k, v, context.mask)
+    if context.kernel == "matmul" and not dropout:
+        fixed = context.first_keys is None or torch.compiler.is_compiling()  # as a graph's shapes are
+        return StripAttention.apply(q, k, v, context.mask, [] if fixed else context.first_keys.tolist())  # type: ignore[union-attr]
+    if context.kv_cache is not None and q.size(2) == 1:  # a group's heads pass for queries, so that no key is copied
+        mixed = functional.scaled_dot_product_attention(q.reshape(*k.shape[:2], group, -1), k, v, context.mask)
+        return mixed.reshape(q.shape)
     # The fused kernels that take a mask do not take groups, and the one that takes anything stores every score.
     if group > 1 and (context.mask is not None or not context.fuses_gqa):
         k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
-    if context.first_keys is not None and not torch.compiler.is_compiling():  # a graph's shapes are fixed
-        return attend_in_chunks(q, k, v, context.mask, context.first_keys, dropout)
-    if context.kernel == "matmul":
-        return MatmulAttention.apply(q, k, v, context.mask)
-    causal = context.mask is None and q.size(2) > 1  # a lone query is the newest token, which sees every key
     return functional.scaled_dot_product_attention(
-        q, k, v, context.mask, dropout, is_causal=causal, enable_gqa=q.size(1) != k.size(1)
+        q, k, v, context.mask, dropout, is_causal=context.mask is None, enable_gqa=q.size(1) != k.size(1)
     )
-
-
-def attend_in_chunks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, firsts: Tensor, dropout: float) -> Tensor:
-    """A chunk of queries at a time, over only the keys that some of them see."""
-    k, v, mixed = k.contiguous(), v.contiguous(), []  # so that the chunks save views, and no copies
-    for index, (queries, first) in enumerate(zip(q.split(QUERY_CHUNK, dim=2), firsts.tolist(), strict=True)):
-        end = (index + 1) * QUERY_CHUNK
-        part = mask[:, :, end - QUERY_CHUNK : end, first:end]
-        context = AttentionContext(cpu_kernel(part.size(3), q.dtype, dropout), part, None)
-        mixed.append(attend(queries, k[:, :, first:end], v[:, :, first:end], context, dropout))
-    return torch.cat(mixed, dim=2)
 
 
 def fuses_gqa(hidden: Tensor) -> bool:
@@ -63,29 +79,36 @@ def fuses_gqa(hidden: Tensor) -> bool:
     return True
 
 
-def cpu_kernel(keys: int, dtype: torch.dtype, dropout: float) -> Kernel:
-    """SDPA's 16-bit backward is several times slower there than two matrix products."""
-    return "matmul" if dtype.itemsize == 2 and keys <= LONGEST_FOR_MATMUL and not dropout else "sdpa"
+def cpu_kernel(length: int, dtype: torch.dtype, dropout: float, masked: bool) -> Kernel:
+    """SDPA's 16-bit kernels take twice as long there as plain products, and it skips nothing that a mask hides."""
+    return "matmul" if not dropout and (dtype.itemsize == 2 or (masked and length > LONGEST_STORED)) else "sdpa"
 
 
-def first_keys(positions: Tensor | None) -> Tensor | None:
-    """For long packed rows on a CPU: where each chunk's documents begin, in whole chunks so that shapes recur."""
-    if positions is None or not positions.is_cpu or positions.size(1) <= LONGEST_FOR_MATMUL:
+def first_keys(positions: Tensor | None, window: int | None = None) -> Tensor | None:
+    """For masked rows on a CPU: the first key that each strip sees, in whole strips so that shapes recur."""
+    if positions is None or not positions.is_cpu:
         return None
-    beginnings = (torch.arange(positions.size(1)) * (positions == 0)).cummax(dim=1).values
+    places = torch.arange(positions.size(1))
+    beginnings = (places * (positions == 0)).cummax(dim=1).values
+    beginnings = beginnings.maximum(places - window + 1) if window else beginnings
     return beginnings[:, ::QUERY_CHUNK].amin(dim=0) // QUERY_CHUNK * QUERY_CHUNK
 
 
-def attention_mask(kernel: Kernel, hidden: Tensor, positions: Tensor | None) -> Any:
-    if kernel == "sdpa" and positions is None:
+def attention_mask(kernel: Kernel, hidden: Tensor, positions: Tensor | None, window: int | None = None) -> Any:
+    if kernel != "flex" and positions is None and window is None:
         return None
     if positions is None:
         positions = torch.arange(hidden.size(1), device=hidden.device)[None]
-    return block_mask(positions) if kernel == "flex" else dense_mask(positions, compute_dtype(hidden))
+    return block_mask(positions, window) if kernel == "flex" else dense_mask(positions, compute_dtype(hidden), window)
 
 
-def dense_mask(positions: Tensor, dtype: torch.dtype) -> Tensor:
+def dense_mask(positions: Tensor, dtype: torch.dtype, window: int | None = None) -> Tensor:
     """`[rows, 1, length, length]`, to add to the scores."""
+    visible = visible_keys(positions, window)
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def visible_keys(positions: Tensor, window: int | None = None) -> Tensor:
     documents = (positions == 0).cumsum(dim=1)
     visible = (documents[:, None, :, None] == documents[:, None, None, :]).tril()
-    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+    return visible.triu(1 - window) if window else visible

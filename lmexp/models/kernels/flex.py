@@ -58,7 +58,7 @@ def _compiled(function: Callable) -> Callable:
     return torch._dynamo.config.patch(recompile_limit=64, suppress_errors=False)(compiled)
 
 
-def block_mask(positions: Tensor) -> Any:
+def block_mask(positions: Tensor, window: int | None = None) -> Any:
     """Flex attention's list of tiles, found from each tile's first and last document alone."""
     from torch.nn.attention.flex_attention import BlockMask
 
@@ -67,12 +67,15 @@ def block_mask(positions: Tensor) -> Any:
     first, last = documents[:, None, ::FLEX_BLOCK], documents[:, None, FLEX_BLOCK - 1 :: FLEX_BLOCK]
     touched = (first[..., :, None] <= last[..., None, :]).tril()
     full = (last[..., :, None] == first[..., None, :]).tril(-1)
+    if window:  # tiles that lie d apart have tokens from 128 d - 127 to 128 d + 127 apart
+        touched, full = touched.triu(-((window + FLEX_BLOCK - 2) // FLEX_BLOCK)), full.triu(1 - window // FLEX_BLOCK)
 
     def listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
         return tiles.sum(dim=-1).int(), tiles.int().argsort(dim=-1, descending=True, stable=True).int()
 
     def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (query >= key) & (documents[row, query] == documents[row, key])
+        seen = (query >= key) & (documents[row, query] == documents[row, key])
+        return seen & (query - key < window) if window else seen
 
     return BlockMask.from_kv_blocks(
         *listed(touched & ~full), *listed(full), BLOCK_SIZE=FLEX_BLOCK, mask_mod=visible, seq_lengths=(length, length)

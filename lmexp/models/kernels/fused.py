@@ -15,6 +15,19 @@ class RMSNorm(nn.RMSNorm):
         return super().forward(inputs)
 
 
+class ZeroCenteredRMSNorm(nn.RMSNorm):
+    """Its weight is the gain less one, as in Gemma."""
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        gain = 1 + self.weight.float()
+        if inputs.is_cpu and not torch.compiler.is_compiling():
+            return RMSNormOnCpu.apply(inputs, gain, self.eps)
+        return torch.rms_norm(inputs.float(), self.normalized_shape, gain, self.eps).to(inputs.dtype)
+
+
 class RMSNormOnCpu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -72,24 +85,3 @@ class ApplyRoPE(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
         return (upstream * cos).addcmul_(upstream.roll(upstream.size(-1) // 2, -1), sin, value=-1), None, None
-
-
-class MatmulAttention(torch.autograd.Function):
-    """Over `[rows, heads, length, head size]`, with a mask to add to the scores. It stores the weights."""
-
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-        shape, ctx.scale = q.shape, q.size(-1) ** -0.5
-        q, k, v, mask = (each.flatten(0, 1) for each in (q, k, v, mask.expand(*shape[:2], -1, -1)))
-        weights = torch.baddbmm(mask, q, k.mT, alpha=ctx.scale).softmax(dim=-1)
-        ctx.save_for_backward(q, k, v, weights)
-        return (weights @ v).view(shape)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, weights = ctx.saved_tensors
-        rows_and_heads, upstream = upstream.shape[:2], upstream.flatten(0, 1)
-        for_scores = torch._softmax_backward_data(upstream @ v.mT, weights, -1, weights.dtype)
-        for_q = torch.baddbmm(q, for_scores, k, beta=0, alpha=ctx.scale)  # a product that scales as it goes
-        for_k = torch.baddbmm(k, for_scores.mT, q, beta=0, alpha=ctx.scale)
-        return *(each.unflatten(0, rows_and_heads) for each in (for_q, for_k, weights.mT @ upstream)), None

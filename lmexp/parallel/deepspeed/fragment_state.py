@@ -43,6 +43,12 @@ class FragmentState(NamedOptimizerState):
         }
         super().load(saved)
 
+    def as_saved(self, name: str, part: Tensor) -> Tensor:
+        return self.partitions.by_rows(name, part)
+
+    def read_part(self, saved: SavedState, name: str, like: Tensor) -> Tensor:
+        return self.partitions.fragments[name].cut_from(saved.read(name)) if like.numel() else like
+
     def _read(self, saved: SavedState, parameter: Tensor) -> dict[str, Any]:
         fragment = self.partitions.fragments[self.names[parameter]]
 

@@ -107,6 +107,8 @@ class _DeepSpeedLayout(Layout):
             micro_batches=count,
             zero_stage=zero_stage,
             offload=bool(self._offloaded(zero_stage)),
+            keeps_frozen_whole=True,
+            regathers_ends=True,
             micro_batches_in_flight=min(count, len(stages)),
             param_dtype=spec.precision.weights,
         )

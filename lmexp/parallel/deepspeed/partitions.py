@@ -28,7 +28,7 @@ class Partitions:
     """DeepSpeed's own getters gather whole tensors on every rank, and its setters need a step first."""
 
     def __init__(self, zero: Any, parameters: Mapping[str, Any], zero_stage: int) -> None:
-        self.parameters, self.group = parameters, zero.dp_process_group
+        self.zero, self.parameters, self.group = zero, parameters, zero.dp_process_group
         self.mesh = DeviceMesh.from_group(self.group, "cpu")
         self.splits_weights = zero_stage == 3
         self.shapes = {name: each.ds_shape if self.splits_weights else each.shape for name, each in parameters.items()}
@@ -50,12 +50,27 @@ class Partitions:
         trained = [name for name, parameter in self.parameters.items() if parameter.requires_grad]
         return {name: nn.Parameter(nan.expand(self.shapes[name])) for name in trained}
 
-    def weights(self) -> dict[str, Tensor]:
+    def weights(self, names: list[str]) -> dict[str, Tensor]:
         """Under ZeRO 3. A collective."""
         return {
-            name: self.by_rows(name, each.ds_tensor[: len(self.fragments[name].elements)])
-            for name, each in self.parameters.items()
+            name: self.by_rows(name, self.parameters[name].ds_tensor[: len(self.fragments[name].elements)])
+            for name in names
         }
+
+    def publish(self) -> None:
+        """Copy the partitions into the model's weights, as ZeRO does after its step. A collective."""
+        if self.splits_weights:
+            self.zero._partition_all_parameters()  # or the small ones would stay gathered
+        for name, parameter in self.parameters.items():
+            if not parameter.requires_grad:
+                continue
+            fragment = self.fragments[name]
+            if self.splits_weights:
+                parameter.ds_tensor.detach()[: len(fragment.elements)] = fragment.of(self.flat)
+            else:
+                whole = parameter.detach().zero_().view(-1)
+                whole[fragment.elements.start :][: len(fragment.elements)] = fragment.of(self.flat)
+                dist.all_reduce(whole, group=self.group)
 
     def _fragment(self, zero: Any, parameter: Any) -> Fragment:
         if self.splits_weights:

@@ -33,12 +33,12 @@ class PipelineStrategy(EngineStrategy):
     """
 
     def _build(self, saved: SavedState | None) -> nn.Module:
-        materialise_shards(self.parameters, self.device, self.spec.initial_weight, saved)
+        materialise_shards(self.model, self.parameters, self.device, self.spec.initial_weight, saved)
         self.ends, stage = self.groups.pipeline_ends(), self.groups.stage
         tied = [self.parameters[name] for name in self.tied if self.ends]
         self.trained_tied = [weight for weight in tied if weight.requires_grad]
         if stage == 0:
-            self.bytes_per_step += sum(weight.nbytes for weight in self.trained_tied)
+            self.other_bytes_per_step += sum(weight.nbytes for weight in self.trained_tied)
         else:
             self.parameters = {name: weight for name, weight in self.parameters.items() if name not in self.tied}
 
@@ -58,8 +58,15 @@ class PipelineStrategy(EngineStrategy):
 
     def _run_step(self, batch: Batch) -> None:
         micro_batches = batch.split(self.micro_batch_size)
-        self.stage.waiting = deque(micro_batches)
+        self.stage.waiting, self.engine.micro_batches = deque(micro_batches), len(micro_batches)
         self.engine.train_batch((each.input_ids, None) for each in micro_batches)
+        self._send_tied()
+
+    def _publish(self) -> None:
+        super()._publish()
+        self._send_tied()
+
+    def _send_tied(self) -> None:
         for weight in self.trained_tied:
             dist.broadcast(weight.detach(), group=self.ends, group_src=0)
             weight.grad = None

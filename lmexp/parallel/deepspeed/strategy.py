@@ -30,7 +30,7 @@ class EngineStrategy(BaseStrategy):
         # Autocast's cache would end each forward pass holding a copy of all that ZeRO 3 had released.
         super().__init__(spec, dims, autocast_cache=False)
         self.config, self.parameters = config, self._stage_parameters()
-        self.averaged_over = dims.dp_size * dims.micro_batches
+        self.averaged_over, self.loss_divisor = dims.dp_size, dims.micro_batches
         move_buffers(self.model, self.device)
         tune_blocks(self.model, spec)
         # DeepSpeed would make its own copy of each group, and first use some of them in mid-step.
@@ -63,12 +63,17 @@ class EngineStrategy(BaseStrategy):
         with on_device(self.spec.hardware):
             return super().train_step(batch, step, lr_factor)
 
-    def score(self, batch: Batch) -> Tensor:
+    def _evaluate(self, input_ids: Tensor, positions: Tensor | None, targets: Tensor | None) -> Tensor | None:
         with on_device(self.spec.hardware):
-            return super().score(batch)
+            return super()._evaluate(input_ids, positions, targets)
 
-    def _weights_to_save(self) -> Mapping[str, Tensor]:
-        return self.partitions.weights() if self.dims.zero_stage == 3 else self.parameters
+    def _publish(self) -> None:
+        if self.dims.zero_stage:
+            with on_device(self.spec.hardware):
+                self.partitions.publish()
+
+    def _weights_to_save(self, names: list[str]) -> Mapping[str, Tensor]:
+        return self.partitions.weights(names) if self.dims.zero_stage == 3 else super()._weights_to_save(names)
 
     def _update_fragments(self) -> None:
         for name, view in self.optimized.items():

@@ -23,7 +23,7 @@ class ZeroStrategy(EngineStrategy):
         if dims.zero_stage == 0 and self.dp_group:  # the engine would start only after the backward pass
             self.engine.enable_backward_allreduce = False
             self.reducer = GradientReducer(self.parameters.values(), self.dp_group, self.engine.communication_data_type)
-            self.averaged_over = dims.micro_batches  # ours sums over the ranks
+            self.averaged_over = 1  # ours sums over the ranks
         if dims.zero_stage == 3:
             units = {self.model, *self.model.block_modules()}
             _unhook(set(self.model.modules()) - units, self.zero.parameter_offload)
@@ -32,15 +32,18 @@ class ZeroStrategy(EngineStrategy):
 
     def _build(self, saved: SavedState | None) -> nn.Module:
         if self.dims.zero_stage == 3:
-            materialise_shards(self.parameters, self.device, self.spec.initial_weight, saved, self._partition)
+            materialise_shards(
+                self.model, self.parameters, self.device, self.spec.initial_weight, saved, self._partition
+            )
             self._gather_by_block()
         else:
-            materialise_shards(self.parameters, self.device, self.spec.initial_weight, saved)
+            materialise_shards(self.model, self.parameters, self.device, self.spec.initial_weight, saved)
         return self.model
 
     def _run_step(self, batch: Batch) -> None:
         micro_batches = batch.split(self.micro_batch_size)
         for each in micro_batches:
+            self.engine.set_gradient_accumulation_boundary(each is micro_batches[-1])
             loss = self.engine(each.input_ids, each.positions, each.targets)
             if self.reducer and each is micro_batches[-1]:
                 self.reducer.overlap_next_backward()
@@ -48,7 +51,7 @@ class ZeroStrategy(EngineStrategy):
                 self.reducer.finish()
             else:
                 self.engine.backward(loss)
-            self.engine.step()  # it counts the calls, and updates in the last
+            self.engine.step()  # it updates only at the boundary
 
     def _partition(self, parameter: Tensor) -> None:
         """Keep only this rank's part, before the next parameter is read."""

@@ -21,9 +21,13 @@ class GradientReducer:
     """
 
     def __init__(
-        self, parameters: Iterable[Tensor], group: dist.ProcessGroup, dtype: torch.dtype | None = None
+        self,
+        parameters: Iterable[Tensor],
+        group: dist.ProcessGroup,
+        dtype: torch.dtype | None = None,
+        averages: bool = False,
     ) -> None:
-        self.group, self.dtype = group, dtype
+        self.group, self.dtype, self.averages = group, dtype, averages
         self.buckets: list[list[Tensor]] = []
         room = -1
         for parameter in reversed([each for each in parameters if each.requires_grad]):
@@ -45,6 +49,8 @@ class GradientReducer:
             self._send_next()
         for bucket, (flat, work) in zip(self.buckets, self.sent, strict=True):
             work.wait()
+            if self.averages:
+                flat /= self.group.size()
             gradients = [local(parameter.grad) for parameter in bucket]
             parts = flat.split([gradient.numel() for gradient in gradients])
             torch._foreach_copy_(gradients, [p.view_as(g) for p, g in zip(parts, gradients, strict=True)])

@@ -50,18 +50,18 @@ class UsedParameters:
 class GatheredGradients:
     """Gives each weight that FSDP gathers a gradient, since it reduce-scatters only those that have one."""
 
-    def __init__(self, model: LanguageModel, canonical: Mapping[str, str], used: UsedParameters) -> None:
+    def __init__(
+        self, model: LanguageModel, units: Sequence[nn.Module], canonical: Mapping[str, str], used: UsedParameters
+    ) -> None:
         self.used = used
         self.gathered: dict[str, Tensor] = {}  # FSDP keeps these objects, and frees only their storage
         self.in_this_pass: list[Tensor] = []
-        units = {weight: block for block in model.block_modules() for weight in block.parameters()}
+        innermost = {weight: unit for unit in units for weight in unit.parameters()}
         places: dict[nn.Module, list[tuple[str, nn.Module, str]]] = {}
         for name, weight in model.named_parameters():
             if weight.requires_grad:
                 path, _, leaf = name.rpartition(".")
-                places.setdefault(units.get(weight, model), []).append(
-                    (canonical[name], model.get_submodule(path), leaf)
-                )
+                places.setdefault(innermost[weight], []).append((canonical[name], model.get_submodule(path), leaf))
         for unit, own in places.items():
             unit.register_forward_pre_hook(partial(self._collect, own))
         model.register_forward_hook(self._attach, prepend=True)

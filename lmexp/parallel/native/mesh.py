@@ -1,5 +1,6 @@
 """The native layout: torch's own tools on one mesh. `single` to `pipeline` are presets of it."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,9 +9,9 @@ from pydantic import PositiveInt
 
 from lmexp.contracts import SavedState, Strategy
 from lmexp.errors import UserError
-from lmexp.models import StagedModel
 from lmexp.parallel.dims import ParallelDims, split_batch, split_blocks
 from lmexp.parallel.layout import Layout
+from lmexp.parallel.native import refusals
 from lmexp.parallel.native.strategy import NativeStrategy
 from lmexp.parallel.spec import TrainSpec
 
@@ -28,6 +29,9 @@ class Mesh(Layout):
     offload: bool = False
     param_dtype: Literal["fp32", "bf16", "fp16"] | None = None
     reduce_dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    sequence_parallel: bool = False
+    cp: PositiveInt = 1
+    ep: PositiveInt = 1
 
     def __post_init__(self) -> None:
         self.needs_process_group = self.zero_stage > 0
@@ -35,21 +39,25 @@ class Mesh(Layout):
         for key, is_set in fsdp_keys.items():
             if is_set and self.zero_stage == 0:
                 raise UserError(f"parallel.{key} applies to sharded weights: use it with parallel=fsdp.")
+        if self.sequence_parallel and self.tp == 1:
+            raise UserError("parallel.sequence_parallel divides tokens among tensor-parallel ranks: set parallel.tp=2.")
 
     @property
     def fewest_processes(self) -> int:
-        return self.model_ranks * self.replicate * (2 if self.data_parallel == "always" else 1)
+        inner = max(math.lcm(self.cp, self.ep), 2 if self.data_parallel == "always" else 1)
+        return self.pp * self.tp * self.replicate * inner
 
     def arrange(self, spec: TrainSpec, processes: int) -> ParallelDims:
         stages = split_blocks(spec.model, self.stages)
         self._check_model(spec)
-        dp_size = self._dp_size(processes, spec.replicas, self.replicate)
+        dp_size = self._dp_size(processes, spec.replicas, replicate=self.replicate, ep=self.ep)
+        self._dp_size(processes, spec.replicas, cp=self.cp)
         if self.data_parallel == "never" and (needed := spec.replicas * self.fewest_processes) < processes:
             raise UserError(
                 f"parallel=single runs on {needed} process(es), not {processes}: "
                 f"set hw.devices={needed}, or use parallel=ddp."
             )
-        size, count = split_batch(spec, dp_size, len(stages))
+        size, count = split_batch(spec, dp_size // self.cp, len(stages))
         if count < len(stages) and self.schedule == "1f1b":
             raise UserError(
                 f"The 1f1b schedule needs a micro-batch for each of its {len(stages)} stages, and a rank has "
@@ -66,21 +74,29 @@ class Mesh(Layout):
             micro_batches=count,
             zero_stage=self.zero_stage,
             offload=self.offload,
+            packs_base=self.tp == 1,
             micro_batches_in_flight=count if self.schedule == "gpipe" and len(stages) > 1 else len(stages),
             param_dtype=DTYPES[self.param_dtype],
             reduce_dtype=DTYPES[self.reduce_dtype],
+            sequence_parallel=self.sequence_parallel,
+            cp=self.cp,
+            ep=self.ep,
         )
 
     def start(self, spec: TrainSpec, dims: ParallelDims, saved: SavedState | None) -> Strategy:
         return NativeStrategy(spec, dims, self.schedule, saved)
 
     def _check_model(self, spec: TrainSpec) -> None:
-        if self.zero_stage or self.tp > 1:
+        if self.zero_stage or self.tp * self.cp * self.ep > 1:
             spec.hardware.require_feature("dtensor")
         if self.tp > 1:
-            if not isinstance(spec.model, StagedModel):
-                raise UserError("This model's layers cannot be split: use parallel=ddp, fsdp or deepspeed.")
-            spec.model.tensor_parallel_plan(self.tp)
+            self.notes = refusals.check_tensor_parallel(spec.model, self.tp)
+        if self.sequence_parallel:
+            refusals.check_sequence_parallel(spec, self.cp, self.tp)
+        if self.cp > 1:
+            refusals.check_context_parallel(spec, self.cp, self.tp)
+        if self.ep > 1:
+            refusals.check_expert_parallel(spec.model, self.ep)
         if DTYPES[self.param_dtype] not in (None, *spec.precision):
             raise UserError(
                 f"parallel.param_dtype={self.param_dtype} would change the run's arithmetic, which a layout "

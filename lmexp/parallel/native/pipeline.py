@@ -29,18 +29,23 @@ class Pipeline(PipelineStage):
         _connect_stages(group, groups.device)
         # Shapes are given up front: to infer them, torch would run a pass that uses up the first step's dropout draws.
         ids = torch.empty(dims.micro_batch_size, seq_len, dtype=torch.int64, device="meta")
-        hidden = torch.empty(*ids.shape, model.width, dtype=hidden_dtype, device="meta", requires_grad=True)
+        hidden = torch.empty(
+            len(ids), seq_len // dims.cp, model.width, dtype=hidden_dtype, device="meta", requires_grad=True
+        )
         loss = torch.empty((), device="meta", requires_grad=True)
         ends = [ids, *[hidden] * (len(dims.stages) - 1), loss]
         inputs, outputs = ends[groups.stage : groups.stage + 2]
         super().__init__(
             model, groups.stage, len(dims.stages), groups.device, input_args=inputs, output_args=outputs, group=group
         )
-        self.last_micro_batch, self.before_last_backward = dims.micro_batches - 1, before_last_backward
-        # The last stage's output is the scaled loss already.
-        self.schedule = SCHEDULES[schedule](self, dims.micro_batches, loss_fn=lambda loss, _: loss, scale_grads=False)
+        self.before_last_backward, self.micro_batch_size = before_last_backward, dims.micro_batch_size
+        self.schedule_class, self.micro_batches = SCHEDULES[schedule], 0
 
     def run(self, batch: Batch) -> None:
+        if (count := len(batch.input_ids) // self.micro_batch_size) != self.micro_batches:
+            self.micro_batches = count
+            # The last stage's output is the scaled loss already.
+            self.schedule = self.schedule_class(self, count, loss_fn=lambda loss, _: loss, scale_grads=False)
         inputs = [batch.input_ids] if self.is_first else []
         positions: dict[str, Any] = {} if batch.positions is None else {"positions": batch.positions}
         try:
@@ -51,7 +56,7 @@ class Pipeline(PipelineStage):
             raise
 
     def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        if bwd_chunk_id == self.last_micro_batch:
+        if bwd_chunk_id == self.micro_batches - 1:
             self.before_last_backward()
         return super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
 

@@ -1,12 +1,14 @@
 """The strategy behind every native layout."""
 
+from functools import partial
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lmexp.contracts import Batch, SavedState
-from lmexp.models import StagedModel
+from lmexp.models import Decoder, StagedModel
+from lmexp.models.decoder.experts import expert_weights
 from lmexp.parallel.block_order import BlockOrder
 from lmexp.parallel.blocks import tune_blocks
 from lmexp.parallel.dims import ParallelDims
@@ -16,38 +18,46 @@ from lmexp.parallel.materialise import materialise_shards, move_buffers
 from lmexp.parallel.optimizer_state import NamedOptimizerState
 from lmexp.parallel.spec import TrainSpec
 from lmexp.parallel.strategy import BaseStrategy
-from lmexp.shards import shard_count
+from lmexp.parallel.traffic import split_vocabulary_layers
+from lmexp.shards import local, shard_count
 
 
 class NativeStrategy(BaseStrategy):
     """Modules that use DTensor are imported only when needed, which saves a one-process run a second."""
 
     def __init__(self, spec: TrainSpec, dims: ParallelDims, schedule: str, saved: SavedState | None) -> None:
+        vocabulary = split_vocabulary_layers(spec.model, dims)  # of the whole model
         super().__init__(spec, dims)
         model, groups = cast(StagedModel, self.model), self.groups
         self.averaged_over = dims.dp_size if dims.zero_stage else 1  # by FSDP
-        shared_by_heads = []
-        if dims.tp > 1:
-            from lmexp.parallel.native.tensor_parallel import split_layers
-
-            shared_by_heads = split_layers(model, groups.mesh["tp"])
+        # Ranks whose rows left out different weights would send a bucket at different places among the all-to-alls.
+        self.overlaps = dims.cp * dims.ep == 1 or (isinstance(model, Decoder) and not model.has_own_parts)
+        initial_weight = spec.initial_weight
+        if spec.adapted and dims.packs_base:
+            initial_weight = spec.adapted.pack(model, initial_weight)
+        summed_over_tp = self._split(model, vocabulary)
         tune_blocks(model, spec)
+        self.units: list[Any] = []
         if dims.zero_stage:
-            from lmexp.parallel.native.fsdp import shard_weights
+            from lmexp.parallel.native.fsdp import shard_weights, sharded_units
 
             shard_weights(model, spec, groups)
+            self.units = sharded_units(model)
         home = torch.device("cpu") if dims.offload else self.device
-        materialise_shards(self._stage_parameters(), home, spec.initial_weight, saved)
+        materialise_shards(self.model, self._stage_parameters(), home, initial_weight, saved)
         move_buffers(model, self.device)
         self.parameters = self._stage_parameters()
 
         if dims.zero_stage:
-            GatheredGradients(model, self.canonical_names, self.used)
+            GatheredGradients(model, self.units, self.canonical_names, self.used)
         else:
             self.used.watch(self.parameters)
         if dims.zero_stage and self.dp_group:
             BlockOrder(model, self.dp_group)
-        self.reducers = self._make_reducers(shared_by_heads)
+        divided = expert_weights(model) if dims.ep > 1 else set()
+        self.experts = [weight for weight in self.parameters.values() if weight in divided]
+        self.ddp = [] if dims.zero_stage else self._data_parallel_reducers()
+        self.reducers = self.ddp + self._other_reducers(summed_over_tp)
         copies = {
             name: dims.dp_size * dims.tp // shard_count(weight) * (2 if name in self.tied else 1)
             for name, weight in self.parameters.items()
@@ -62,12 +72,30 @@ class NativeStrategy(BaseStrategy):
             self.pipeline = Pipeline(model, groups, schedule, spec.seq_len, self.hidden_dtype, self._overlap_all_reduce)
             self.pp_group = self.pipeline.group
 
-    def score(self, batch: Batch) -> Tensor:
-        losses = super().score(batch)
-        if self.dims.zero_stage:  # gathered weights would outlive a change to their shards
-            for module in (self.model, *self.model.block_modules()):
-                cast(Any, module).reshard()
-        return losses
+    def _split(self, model: StagedModel, vocabulary: list[nn.Module]) -> list[str]:
+        """By tensor, expert and context parallelism. Names the weights whose gradients are partial under the first."""
+        dims, groups, summed_over_tp = self.dims, self.groups, []
+        if dims.tp > 1:
+            from lmexp.parallel.native.tensor_parallel import split_layers
+            from lmexp.parallel.native.vocabulary import split_vocabulary
+
+            split_vocabulary(vocabulary, groups.mesh["tp"])
+            summed_over_tp = split_layers(model, groups.mesh["tp"], dims.sequence_parallel)
+        if dims.ep > 1:
+            from lmexp.parallel.native.expert_parallel import split_experts
+
+            split_experts(model, groups.expert_mesh["ep"])
+        if dims.cp > 1:
+            from lmexp.parallel.native.context_parallel import SlicedRows
+
+            self.micro_step.slicing = partial(SlicedRows, groups.mesh_along("cp"))
+        return summed_over_tp
+
+    def _evaluate(self, input_ids: Tensor, positions: Tensor | None, targets: Tensor | None) -> Tensor | None:
+        outputs = super()._evaluate(input_ids, positions, targets)
+        for unit in self.units:  # gathered weights would outlive a change to their shards
+            unit.reshard()
+        return outputs
 
     def _run_step(self, batch: Batch) -> None:
         if self.pipeline:
@@ -81,16 +109,25 @@ class NativeStrategy(BaseStrategy):
                 self.spec.hardware.mark_step()
         for reducer in self.reducers:
             reducer.finish()
+        if self.units and (gradients := [local(weight.grad) for weight in self.experts if weight.grad is not None]):
+            torch._foreach_div_(gradients, self.dims.ep)  # FSDP has averaged them over that many times fewer ranks
         self._update()
 
-    def _make_reducers(self, shared_by_heads: list[torch.nn.Module]) -> list[GradientReducer]:
-        """For the all-reduces that FSDP and tensor parallelism leave to us. DDP's comes first."""
-        reducers = []
-        if self.dp_group and not self.dims.zero_stage:
-            reducers.append(GradientReducer(self.parameters.values(), self.dp_group, self.dims.reduce_dtype))
-        if shared_by_heads and (tp_group := self.groups.group("tp")):
-            weights = [weight for layer in shared_by_heads for weight in layer.parameters()]
-            reducers.append(GradientReducer(weights, tp_group))
+    def _data_parallel_reducers(self) -> list[GradientReducer]:
+        """An expert's gradient is already that of its group's tokens, and is summed only with its copies'."""
+        experts = set(self.experts)
+        others = [weight for weight in self.parameters.values() if weight not in experts]
+        expert_copies = self.groups.group("expert_replicate") if self.dims.ep > 1 else None
+        pairs = (others, self.dp_group), (self.experts, expert_copies)
+        return [GradientReducer(weights, group, self.dims.reduce_dtype) for weights, group in pairs if group]
+
+    def _other_reducers(self, summed_over_tp: list[str]) -> list[GradientReducer]:
+        """For the all-reduces that FSDP, tensor parallelism and pipelines leave to us."""
+        reducers, scalars = [], [weight for weight in self.parameters.values() if not weight.ndim]
+        if self.dp_group and self.dims.zero_stage and scalars:
+            reducers.append(GradientReducer(scalars, self.dp_group, averages=True))  # which FSDP leaves out
+        if summed_over_tp and (tp_group := self.groups.group("tp")):
+            reducers.append(GradientReducer(map(self.model.get_parameter, summed_over_tp), tp_group))
         if self.tied and (ends := self.groups.pipeline_ends()):
             reducers.append(GradientReducer([self.parameters[name] for name in self.tied], ends))
         return reducers
@@ -105,5 +142,5 @@ class NativeStrategy(BaseStrategy):
             self._overlap_all_reduce()
 
     def _overlap_all_reduce(self) -> None:
-        if self.dp_group and not self.dims.zero_stage:
-            self.reducers[0].overlap_next_backward()
+        for reducer in self.ddp if self.overlaps else ():
+            reducer.overlap_next_backward()

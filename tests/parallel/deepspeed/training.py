@@ -36,7 +36,7 @@ class Experiment:
     def model(self):
         with meta_parameters():
             if self.transformers_config:
-                return hugging_face("unused", pretrained=False, config=self.transformers_config)
+                return hugging_face("unused", pretrained=False, config=self.transformers_config, wrapped=True)
             return Decoder(**{"vocab_size": VOCABULARY, "width": 32, "layers": 3, "heads": 2} | self.shape)
 
     def spec(self):

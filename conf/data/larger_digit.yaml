@@ -1,0 +1,3 @@
+# A toy task for objective=grpo that needs no files: the reply to "37=" is "7".
+_target_: lmexp.data.LargerDigit
+val_fraction: 0.1

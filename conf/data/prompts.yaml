@@ -1,0 +1,16 @@
+_target_: lmexp.data.Prompts
+path: ??? # a file, folder, glob or hub name, or a list of them
+val_path: null
+val_fraction: 0.05 # the end of the data validates, unless val_path or val_split is set; 0 for no validation
+chat: false # true puts plain strings under the chat template too
+template: auto # for messages: the tokenizer's, or ChatML if it has none; or chatml, instructlab, a Jinja file
+special_tokens: null
+column: prompt # text, or a list of messages
+system: null # a system message for the prompts that lack one; implies chat
+seq_len: null # of a prompt and its reply; null: the longest prompt's plus objective.max_new_tokens
+
+# For a hub data set, or one saved with its splits:
+subset: null
+revision: null
+split: train
+val_split: null

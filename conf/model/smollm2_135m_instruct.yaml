@@ -1,0 +1,2 @@
+defaults: [hf, _self_]
+name: HuggingFaceTB/SmolLM2-135M-Instruct

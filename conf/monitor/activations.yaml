@@ -1,0 +1,3 @@
+activations:
+  _target_: lmexp.monitors.Activations
+  every: 100 # steps

@@ -1,0 +1,3 @@
+gradients:
+  _target_: lmexp.monitors.Gradients
+  every: 100 # steps

@@ -1,0 +1,3 @@
+weights:
+  _target_: lmexp.monitors.Weights
+  every: 100 # steps

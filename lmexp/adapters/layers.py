@@ -1,0 +1,106 @@
+"""A linear layer whose weight is frozen, perhaps packed, and perhaps has a low-rank update beside it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from lmexp.adapters.formats import Format
+from lmexp.models.base import compute_dtype
+from lmexp.models.kernels.grouped import GroupedLinear
+from lmexp.shards import is_distributed
+
+
+class Packed(nn.Module):
+    """Mixed into a linear layer's class. Its weight is the bytes of an `[outputs, inputs]` matrix."""
+
+    format: Format
+    weight: Tensor
+    bias: Tensor | None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = _FrozenProduct.apply(inputs.to(compute_dtype(inputs)), self.weight, self.format, None)
+        return _with_bias(outputs, self.bias)
+
+
+class PackedGroups(GroupedLinear):
+    """The same for experts."""
+
+    format: Format
+
+    def product(self, tokens: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        def decoded_product(tokens: Tensor) -> Tensor:
+            return GroupedLinear.product(self, tokens, self.format.decode(weight, tokens.size(-1)), ends)
+
+        return checkpoint(decoded_product, tokens, use_reentrant=False)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """Decodes again in the backward pass, where autograd would keep every layer's floats.
+
+    `update` joins the sum before that is rounded. Added to 16-bit outputs, a small one would be rounded away.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, form: Format | None, update: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.form, ctx.columns, ctx.is_updated = form, inputs.size(-1), update is not None
+        matrix = (form.decode(weight, ctx.columns) if form else weight).to(inputs.dtype)
+        return functional.linear(inputs, matrix) if update is None else torch.addmm(update, inputs, matrix.T)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (weight,) = ctx.saved_tensors
+        matrix = (ctx.form.decode(weight, ctx.columns) if ctx.form else weight).to(upstream.dtype)
+        return upstream @ matrix, None, None, upstream if ctx.is_updated else None
+
+
+class LowRank(nn.Module):
+    """Mixed in likewise."""
+
+    plain_class: type
+    weight: Any
+    bias: Tensor | None
+    lora_a: nn.Linear
+    lora_b: nn.Linear
+    lora_scale: float
+    lora_dropout: float
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        takes_update = isinstance(self, Packed) or self.plain_class is nn.Linear  # another class may compute anything
+        function = self._updated_product if takes_update else self._update
+        down, up = self.lora_a.weight, self.lora_b.weight
+        outputs = _split(function, inputs, down, up) if is_distributed(inputs) else function(inputs, down, up)
+        return _with_bias(outputs, self.bias) if takes_update else super().forward(inputs) + outputs
+
+    def _update(self, inputs: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        dropped = functional.dropout(inputs, self.lora_dropout, self.training)
+        return functional.linear(functional.linear(dropped, down) * self.lora_scale, up)
+
+    def _updated_product(self, inputs: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        tokens = inputs.flatten(0, -2).to(compute_dtype(inputs))
+        weight = self.weight.to_local() if is_distributed(self.weight) else self.weight
+        form = self.format if isinstance(self, Packed) else None
+        return _FrozenProduct.apply(tokens, weight, form, self._update(tokens, down, up)).unflatten(
+            0, inputs.shape[:-1]
+        )
+
+
+def _split(function: Callable[..., Tensor], inputs: Any, down: Tensor, up: Tensor) -> Tensor:
+    """Each tensor-parallel rank holds both matrices and uses its slice, so no activation travels for them."""
+    from torch.distributed.tensor import DTensor, Partial, Shard
+
+    mesh = inputs.device_mesh
+    ranks, rank = mesh.size(), mesh.get_local_rank()
+    if inputs.placements[0].is_replicate():  # a column layer
+        outputs = function(inputs.to_local(grad_placements=[Partial()]), down, up.chunk(ranks)[rank])
+        return DTensor.from_local(outputs, mesh, [Shard(outputs.ndim - 1)], run_check=False)
+    outputs = function(inputs.to_local(), down.chunk(ranks, dim=1)[rank], up)
+    return DTensor.from_local(outputs, mesh, [Partial()], run_check=False)
+
+
+def _with_bias(outputs: Tensor, bias: Tensor | None) -> Tensor:
+    return outputs if bias is None else outputs + bias.to(outputs.dtype)

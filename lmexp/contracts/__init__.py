@@ -1,0 +1,65 @@
+"""The values and protocols through which lmexp's packages meet. Importing this does not load torch."""
+
+from lmexp.contracts.components import (
+    DeclaresElementwise,
+    DeclaresMatrices,
+    NeedsPrecision,
+    Offers,
+    Resolving,
+    TransfersRates,
+    UpdatesInt8Weights,
+    resolved_config_of,
+)
+from lmexp.contracts.data import (
+    IGNORED,
+    Batch,
+    Cursor,
+    Dataset,
+    DataSource,
+    Phased,
+    Row,
+    RowStream,
+    Share,
+    Tokenizer,
+    derive_seed,
+)
+from lmexp.contracts.generation import Generator, Prompt, Reply, Sampling
+from lmexp.contracts.reporting import Eval, Logger, Metrics, RunInfo, Scorer
+from lmexp.contracts.training import Logits, SavedState, StepResult, Strategy, TokenObjective, Weights
+
+__all__ = [
+    "IGNORED",
+    "Batch",
+    "Cursor",
+    "DataSource",
+    "Dataset",
+    "DeclaresElementwise",
+    "DeclaresMatrices",
+    "Eval",
+    "Generator",
+    "Logger",
+    "Logits",
+    "Metrics",
+    "NeedsPrecision",
+    "Offers",
+    "Phased",
+    "Prompt",
+    "Reply",
+    "Resolving",
+    "Row",
+    "RowStream",
+    "RunInfo",
+    "Sampling",
+    "SavedState",
+    "Scorer",
+    "Share",
+    "StepResult",
+    "Strategy",
+    "TokenObjective",
+    "Tokenizer",
+    "TransfersRates",
+    "UpdatesInt8Weights",
+    "Weights",
+    "derive_seed",
+    "resolved_config_of",
+]

@@ -1,0 +1,126 @@
+"""`data=prompts`: records whose replies the model writes itself."""
+
+import json
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lmexp.contracts import IGNORED, Dataset, Row, Tokenizer
+from lmexp.data.cache import digest
+from lmexp.data.chat.conversations import read_prompt
+from lmexp.data.chat.templated import TemplatedSource, records_of
+from lmexp.data.io.record import Record
+from lmexp.data.limits import SeqLen
+from lmexp.data.prompts import PromptEncoder
+from lmexp.data.rows import Rows, padded
+from lmexp.data.sources.base import held_out, no_data
+from lmexp.data.tokenizers.alphabet import fitted
+from lmexp.errors import UserError
+
+Asked = tuple[Record, list[int]]
+
+
+class PromptRow(Row):
+    """It has no targets."""
+
+    record: Record
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.input_ids[: self.tokens].tolist()
+
+
+class PromptRows(Rows):
+    def __init__(self, asked: Sequence[Asked], seq_len: int) -> None:
+        self.asked, self.seq_len = asked, seq_len
+        self.fingerprint = digest(
+            [json.dumps([record.fields, ids], sort_keys=True, default=str) for record, ids in asked]
+        )
+
+    def __len__(self) -> int:
+        return len(self.asked)
+
+    def row(self, index: int) -> PromptRow:
+        record, ids = self.asked[index]
+        unpadded = Row(np.array(ids, np.int64), np.full(len(ids), IGNORED), np.arange(len(ids)), len(ids))
+        row = PromptRow(*padded(unpadded, self.seq_len))
+        row.record = record
+        return row
+
+
+@dataclass(kw_only=True)
+class Prompts(TemplatedSource):
+    column: str = "prompt"
+    chat: bool = False
+    system: str | None = None
+    seq_len: SeqLen | None = None
+    reply_tokens: int = 0  # the objective's
+
+    def load(self, tokenizer: Tokenizer) -> Dataset:
+        splits, warnings = self.read()
+        chat, every = self.chat or self.system is not None, [record for split in splits for record in split]
+        for each in every:
+            each.require(self.column, "Name the prompts' column as data.column.")
+        texts = [json.dumps([self.system, each.fields], ensure_ascii=False, default=str) for each in every]
+        if chat or not all(isinstance(read_prompt(each, self.column), str) for each in every):
+            tokenizer = self.with_template(tokenizer, digest(texts), texts, warnings)
+        else:
+            tokenizer = fitted(tokenizer, digest(texts), texts)
+            if getattr(tokenizer, "chat_template", None):
+                warnings.append(
+                    "These prompts are strings, and are used as they are. data.chat=true applies the template."
+                )
+        encoder = PromptEncoder(tokenizer)
+        asked = [
+            [(each, encoder.of_record(each, self.column, chat, self.system)) for each in split] for split in splits
+        ]
+        if empty := [record for split in asked for record, ids in split if not ids]:
+            raise empty[0].error(f"{self.column} is empty.")
+        lengths = [len(ids) + self.reply_tokens for split in asked for _, ids in split]
+        seq_len = self.seq_len or max(lengths)
+        kept = [[each for each in split if len(each[1]) + self.reply_tokens <= seq_len] for split in asked]
+        room = f"no room for objective.max_new_tokens={self.reply_tokens} in data.seq_len={seq_len}"
+        if not kept[0]:
+            raise UserError(f"Every prompt leaves {room}: set data.seq_len=null.")
+        if dropped := sum(length > seq_len for length in lengths):
+            warnings.append(f"Prompts dropped for leaving {room}: {dropped:,}.")
+        if len(kept) == 1:
+            cut = len(kept[0]) - held_out(len(kept[0]), self.val_fraction, least=1)
+            kept = [kept[0][:cut], kept[0][cut:]]
+        train, validation = (PromptRows(split, seq_len) for split in kept)
+        return Dataset(
+            train=train,
+            validation=validation,
+            tokenizer=tokenizer,
+            seq_len=seq_len,
+            isolated=False,
+            largest_id=tokenizer.vocab_size - 1,
+            fingerprints={"train": train.fingerprint, "validation": validation.fingerprint},
+            rows_per_epoch=len(train),
+            tokens_per_epoch=sum(len(ids) for _, ids in kept[0]),
+            statistics={"prompts": len(lengths), "dropped_too_long": dropped},
+            warnings=tuple(warnings),
+            kind="prompts",
+        )
+
+    def read(self) -> tuple[list[list[Record]], list[str]]:
+        """The records that train, then those that validate unless `val_fraction` picks them; and warnings."""
+        files = self.find_splits()
+        parts = [part for part in (files.train, files.validation) if part]
+        splits = [list(records_of(part)) for part in parts]
+        if not all(splits):
+            raise no_data(parts[splits.index([])])
+        return splits, files.warnings
+
+
+@dataclass(kw_only=True)
+class LargerDigit(Prompts):
+    """A toy task that needs no files: after two digits and `=`, the answer is the larger."""
+
+    path: None = None  # type: ignore[assignment]
+
+    def read(self) -> tuple[list[list[Record]], list[str]]:
+        prompts = random.Random(0).sample([f"{number:02}" for number in range(100)], 100)
+        return [[Record(f"The prompt {each}=", {"prompt": f"{each}=", "answer": max(each)}) for each in prompts]], []

@@ -1,0 +1,88 @@
+"""Grade-school word problems, answered by generating a solution."""
+
+import math
+from itertools import islice
+from typing import NamedTuple
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from lmexp.answers import final_answer, last_number, marked_number
+from lmexp.contracts import Generator, Metrics, Scorer, Tokenizer
+from lmexp.data import Record, read_records
+from lmexp.data.chat.conversations import read_row
+from lmexp.data.prompts import PromptEncoder
+from lmexp.errors import UserError
+
+HUB, SUBSET = "openai/gsm8k", "main"
+
+
+class Problem(NamedTuple):
+    question: str
+    solution: str
+    where: str
+
+    @property
+    def asked(self) -> str:
+        return f"Question: {self.question}\nAnswer:"
+
+
+class Gsm8k:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        context_length: int | None,
+        path: str | None = None,
+        shots_path: str | None = None,
+        shots: NonNegativeInt = 5,
+        limit: PositiveInt | None = None,
+        max_tokens: PositiveInt = 256,
+        chat: bool = False,
+    ) -> None:
+        own_examples = path is not None and shots_path is None
+        problems = _read(path, "path", "test", limit and max(limit, (shots + 1) * own_examples))
+        examples = problems[: shots + 1] if own_examples else _read(shots_path, "shots_path", "train", shots)
+        self.problems, self.max_tokens, self.prompts = problems[:limit], max_tokens, []
+        if not self.problems:
+            raise UserError(f"{path} holds no rows: set eval.gsm8k.path to a file that does.")
+        encode = PromptEncoder(tokenizer)
+        for problem in self.problems:
+            solved = [each for each in examples if each is not problem][:shots]
+            if len(solved) < shots:
+                raise UserError(f"eval.gsm8k.shots={shots}, and there are only {len(solved)} other problems to show.")
+            text = "\n\n".join([*(f"{each.asked} {each.solution}" for each in solved), problem.asked])
+            self.prompts.append(encode.of_record(Record(problem.where, {"prompt": text}), chat=chat))
+        self.window = max(map(len, self.prompts)) + max_tokens
+        if context_length is not None and self.window > context_length:
+            raise UserError(
+                f"GSM8K's longest prompt and its reply take {self.window} tokens, and the model's context has "
+                f"{context_length}: lower eval.gsm8k.shots or eval.gsm8k.max_tokens."
+            )
+
+    def __call__(self, score: Scorer, generate: Generator) -> Metrics:
+        replies = generate(
+            self.prompts, max_tokens=self.max_tokens, temperature=0, stop="Question:", window=self.window
+        )
+        answers, metrics = [final_answer(each.solution) for each in self.problems], Metrics()
+        for name, find in (("exact_match", marked_number), ("exact_match_flexible", last_number)):
+            share = sum(find(reply) == answer for reply, answer in zip(replies, answers, strict=True)) / len(answers)
+            error = math.sqrt(share * (1 - share) / max(len(answers) - 1, 1))
+            metrics |= {f"gsm8k/{name}": share, f"gsm8k/{name}_stderr": error}
+        return metrics
+
+
+def _read(path: str | None, key: str, split: str, count: int | None) -> list[Problem]:
+    records = read_records(
+        path or HUB, key=f"eval.gsm8k.{key}", split=split, subset=SUBSET if path in (None, HUB) else None
+    )
+    return [_problem(record) for record in islice(records, count)]
+
+
+def _problem(record: Record) -> Problem:
+    """From `question` and `answer`, or from a conversation's last two messages."""
+    if record.get("question") is None and record.get("messages"):
+        question, solution, *_ = [*(each["content"] for each in read_row(record).conversation.messages[-2:]), "", ""]
+    else:
+        question, solution = record.require("question"), record.require("answer")
+    if not (isinstance(question, str) and isinstance(solution, str) and (number := marked_number(solution))):
+        raise record.error("a problem needs a question, and an answer that ends in `#### ` and a number.")
+    return Problem(question.strip(), f"{solution.partition('#### ')[0]}#### {number}".strip(), record.where)

@@ -1,0 +1,134 @@
+"""Direct preference optimisation, and three variants of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, pairwise
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import xxhash
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from lmexp.console import say, warn
+from lmexp.contracts import IGNORED, Batch, Generator, Logits, Metrics, Row, SavedState, Scorer
+from lmexp.objectives.base import Objective
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+DOCUMENTS_AT_ONCE = 4096
+
+
+@dataclass
+class Dpo(Objective):
+    """The reference is the starting weights. Its scores are found once, and kept by each document's checksum."""
+
+    beta: PositiveFloat | None = None
+    variant: Literal["dpo", "normalised", "ipo", "simpo"] = "dpo"
+    gamma: NonNegativeFloat = 0.5  # SimPO's margin
+
+    data_kind = "preference"
+    dropout = False
+
+    def __post_init__(self) -> None:
+        self.strength = self.beta or (2.0 if self.variant == "simpo" else 0.1)
+        self.reference: dict[int, float] = {}
+
+    def start(self, saved: SavedState | None) -> None:
+        if saved and saved.shapes:
+            self.reference = dict(zip(saved.read("keys").tolist(), saved.read("reference").tolist(), strict=True))
+        if self.variant == "simpo" or (self.reference and all(_key(each) in self.reference for each in self._all())):
+            return
+        if self.policy.leads:
+            if self.reference:
+                warn(
+                    "This fork has pairs that its parent lacked, so the weights that it starts from are its reference."
+                )
+            say("Scoring every reply under the starting weights, which are the reference.")
+        scores, documents = dict[int, float](), self._all()
+        while some := list(islice(documents, DOCUMENTS_AT_ONCE)):
+            scores |= zip(map(_key, some), (-self.policy.score(some)).tolist(), strict=True)
+        self.reference = scores
+
+    def state(self) -> Mapping[str, Tensor]:
+        import torch
+
+        scores = torch.tensor(list(self.reference.values()), dtype=torch.float64)
+        return {"keys": torch.tensor(list(self.reference)), "reference": scores} if self.reference else {}
+
+    def count(self, batch: Batch) -> int:
+        return len(list(_documents(_rows_of(batch)))) // 2
+
+    def inputs(self, batch: Batch) -> Mapping[str, Tensor]:
+        import torch
+
+        found = list(_documents(_rows_of(batch)))
+        inside = torch.zeros(len(found), batch.targets.size(1), dtype=torch.bool)
+        for index, (_, span, _) in enumerate(found):
+            inside[index, span] = True
+        rows = torch.tensor([row for row, _, _ in found], dtype=torch.int64)
+        return {"rows": rows, "inside": inside, **self._known_of([document for _, _, document in found])}
+
+    def losses(self, logits: Logits, rows: Tensor, inside: Tensor, **known: Tensor) -> Mapping[str, Tensor]:
+        return self._of_pairs((logits.log_probabilities()[rows] * inside).sum(dim=1), **known)
+
+    def validate(self, rows: Sequence[Row], score: Scorer, generate: Generator) -> Metrics:
+        import torch
+
+        documents = [document for _, _, document in _documents(rows)]
+        values = self._of_pairs(torch.from_numpy(-score(documents)).float(), **self._known_of(documents))
+        names = {"loss": "preference_loss", "rewards/accuracies": "preference_accuracy", "rewards/margins": "margin"}
+        return {f"val/{name}": float(values[key].mean()) for key, name in names.items()}
+
+    def _of_pairs(self, logps: Tensor, reference: Tensor, lengths: Tensor) -> dict[str, Tensor]:
+        """From a value for each reply, chosen and rejected in turn."""
+        from torch.nn.functional import logsigmoid
+
+        gains = (logps - reference) / (1 if self.variant == "dpo" else lengths)
+        lead = gains[::2] - gains[1::2]
+        if self.variant == "ipo":
+            loss = (lead - 1 / (2 * self.strength)).square()
+        else:
+            loss = -logsigmoid(self.strength * lead - (self.gamma if self.variant == "simpo" else 0))
+        rewards = self.strength * (gains if self.variant == "simpo" else logps - reference)
+        return {
+            "loss": loss,
+            "rewards/chosen": rewards[::2],
+            "rewards/rejected": rewards[1::2],
+            "rewards/margins": rewards[::2] - rewards[1::2],
+            "rewards/accuracies": (rewards[::2] > rewards[1::2]).float(),
+            "logps/chosen": logps[::2],
+            "logps/rejected": logps[1::2],
+        }
+
+    def _known_of(self, documents: list[Row]) -> dict[str, Tensor]:
+        import torch
+
+        reference = [0.0 if self.variant == "simpo" else self.reference[_key(each)] for each in documents]
+        lengths = [int((each.targets != IGNORED).sum()) for each in documents]
+        return {"reference": torch.tensor(reference), "lengths": torch.tensor(lengths)}
+
+    def _all(self) -> Iterator[Row]:
+        dataset = self.policy.dataset
+        assert isinstance(dataset.train, Sequence)
+        return (document for _, _, document in _documents(chain(dataset.train, dataset.validation)))
+
+
+def _rows_of(batch: Batch) -> Iterator[Row]:
+    """With the batch's targets, since a pipeline fills up with rows that have none."""
+    return (row._replace(targets=targets.numpy()) for row, targets in zip(batch.rows, batch.targets, strict=True))
+
+
+def _documents(rows: Iterable[Row]) -> Iterator[tuple[int, slice, Row]]:
+    """Those that have targets, each with its row's index and its place there."""
+    for index, row in enumerate(rows):
+        for start, stop in pairwise([*np.flatnonzero(row.positions[: row.tokens] == 0).tolist(), row.tokens]):
+            ids, targets, positions = (each[start:stop] for each in row[:3])
+            if (targets != IGNORED).any():
+                yield index, slice(start, stop), Row(ids, targets, positions, stop - start)
+
+
+def _key(document: Row) -> int:
+    return xxhash.xxh3_64_intdigest(document.input_ids.tobytes() + document.targets.tobytes()) >> 1

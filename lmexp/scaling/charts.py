@@ -1,0 +1,56 @@
+"""The page's charts, as SVG."""
+
+from collections.abc import Callable, Iterator
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter
+
+from lmexp.compare.charts import STYLE, as_svg, colour_of, legend_text, new_axes
+from lmexp.compare.settings import show
+from lmexp.scaling.fits import Fit
+from lmexp.scaling.study import Study
+
+MOST_CURVES = 12  # of a variant's sizes
+POINTS_PER_CURVE = 50
+
+
+def charts(study: Study) -> Iterator[tuple[str, bytes]]:
+    drawings: list[tuple[str, str, Callable[[Axes, Fit, str], None]]] = [
+        ("FLOPs", "loss", draw_curves),
+        ("FLOPs", "residual", _draw_residuals),
+        ("parameters", "residual", _draw_residuals),
+    ]
+    for x, y, draw in drawings:
+        with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+            yield f"{y} against {x}", as_svg(chart(study, x, y, draw))
+
+
+def chart(study: Study, x: str, y: str, draw: Callable[[Axes, Fit, str], None]) -> Axes:
+    axes = new_axes(x, y)
+    axes.set_xscale("log")
+    axes.xaxis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
+    for rank, fit in enumerate(study.fits):
+        draw(axes, fit, colour_of(rank))
+    return axes
+
+
+def draw_curves(axes: Axes, fit: Fit, colour: str) -> None:
+    """The runs; the law along each size; and the least FLOPs in which any of the sizes reaches each loss."""
+    axes.plot(fit.flops, fit.losses, "o", markersize=3.5, color=colour, label=legend_text(show(fit.name)))
+    sizes = np.unique(fit.parameters)
+    tokens = np.geomspace(fit.tokens.min(), fit.tokens.max(), POINTS_PER_CURVE)
+    for size in sizes if len(sizes) <= MOST_CURVES else ():
+        axes.plot(
+            6 * size * fit.overhead(size) * tokens, fit.law.loss(size, tokens), color=colour, linewidth=0.6, alpha=0.6
+        )
+    losses = np.linspace(fit.fitted.min(), fit.fitted.max(), POINTS_PER_CURVE)
+    axes.plot([fit.flops_to_reach(loss, fit.law) for loss in losses], losses, color=colour, linewidth=2)
+
+
+def _draw_residuals(axes: Axes, fit: Fit, colour: str) -> None:
+    places = fit.flops if axes.get_xlabel() == "FLOPs" else fit.parameters
+    axes.axhline(0, color="0.5", linewidth=0.6)
+    axes.plot(places, fit.losses / fit.fitted - 1, "o", markersize=3.5, color=colour, label=legend_text(show(fit.name)))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))

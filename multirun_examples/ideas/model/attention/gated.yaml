@@ -1,0 +1,1 @@
+_target_: gated_attention.GatedAttention

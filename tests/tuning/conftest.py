@@ -1,0 +1,77 @@
+import json
+import random
+
+import pytest
+import torch
+
+from lmexp.data import Bytes
+from tests.experiments import WORDS
+from tests.models.helpers import transformers_model
+
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def saved_model(folder, kind="llama", **options):
+    """A small model as the hub has them, with a tokenizer of bytes and a chat template."""
+    tokenizer = Bytes().extended(TEMPLATE, ["<|im_start|>", "<|im_end|>"])
+    ends = {"bos_token_id": None, "eos_token_id": tokenizer.separator_id, "max_position_embeddings": 512}
+    model = transformers_model(kind, folder, **ends | options)
+    tokenizer.save(folder)
+    return model
+
+
+def pairs(count=24, seed=0):
+    draw = random.Random(seed)
+
+    def words(most):
+        return " ".join(draw.choices(WORDS, k=draw.randint(1, most)))
+
+    return [{"prompt": words(2), "chosen": f" yes {words(2)}", "rejected": f" no {words(3)}"} for _ in range(count)]
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    saved_model(folder := tmp_path_factory.mktemp("base"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def hub(base):
+    """Overrides that start from `base`, with an optimizer that would show a wrong scale."""
+    plain = ["precision=fp32", "hw=cpu", "run.sample_tokens=0", "schedule=constant", "schedule.warmup_steps=0"]
+    sgd = ["optimizer=sgd", "optimizer.lr=0.05", "train.clip_norm=0"]
+    return ["model=hf", f"model.name={base}", *plain, *sgd]
+
+
+@pytest.fixture(scope="session")
+def text(small):
+    return [each for each in small if each.startswith(("data", "train.batch_size"))]
+
+
+def stock(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def assert_same_update(ours, theirs, start, tolerance=1e-5):
+    """Within the tolerance for each weight, and within a thousandth of how far the step moved it."""
+    ours, theirs, start = (dict(each.named_parameters()) for each in (ours, theirs, start))
+    for name, weight in theirs.items():
+        assert (ours[name] - weight).abs().max() < tolerance, name
+        assert ours[name].dist(weight) < 1e-3 * weight.dist(start[name]), name
+
+
+def one_step_options(folder, **options):
+    """TRL's settings for the step that `hub` takes."""
+    plain = {"use_cpu": True, "bf16": False, "max_grad_norm": 0, "gradient_checkpointing": False, "report_to": []}
+    step = {"optim": "sgd", "learning_rate": 0.05, "lr_scheduler_type": "constant", "max_steps": 1, "logging_steps": 1}
+    return {"output_dir": str(folder / "trl"), "save_strategy": "no", "disable_tqdm": True} | plain | step | options

@@ -1,0 +1,80 @@
+import pytest
+import torch
+from torch.nn import functional
+
+from lmexp.config import compose
+from lmexp.errors import UserError
+from lmexp.run import Run
+from tests.harness import read_metrics
+from tests.tuning.conftest import assert_same_update, saved_model, stock
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("direction", "kind"), [("forward", "llama"), ("reverse", "llama"), ("forward", "gemma2")])
+def test_a_step_is_that_of_trls_divergence(lmexp, hub, base, text, direction, kind):
+    from trl.experimental.gkd import GKDTrainer
+
+    teacher = saved_model(lmexp.folder / "teacher", kind, hidden_size=48, num_hidden_layers=1, vocab_size=264)
+    objective = ["objective=distill", "objective.teacher=teacher", f"objective.direction={direction}"]
+    experiment = [*hub, *text, "data.isolate_documents=false", "train.steps=1"]
+    lmexp(*experiment, *objective, "objective.weight=0.7", "objective.temperature=2", "run.dir=run")
+    lmexp("export", "run", "out")
+
+    rows = lmexp("data", *experiment, "--json").json["rows"]
+    ids, targets = (torch.tensor([row[key] for row in rows]) for key in ("input_ids", "targets"))
+    student, tokens = stock(base), 259
+    logits = student(ids).logits
+    options = {"labels": targets, "beta": float(direction == "reverse"), "temperature": 2.0}
+    kl = GKDTrainer.generalized_jsd_loss(logits[..., :tokens], teacher(ids).logits[..., :tokens].detach(), **options)
+    (0.3 * functional.cross_entropy(logits.mT, targets) + 0.7 * 4 * kl).backward()
+    torch.optim.SGD(student.parameters(), 0.05).step()
+    assert_same_update(stock(lmexp.folder / "out"), student, stock(base))
+    assert read_metrics(lmexp.folder / "run", "train/kl") == pytest.approx([kl.item()], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_run_teaches_and_a_changed_teacher_is_refused(lmexp, small, hub, text):
+    lmexp(*small, "train.steps=2", "run.dir=teacher")
+    lmexp(*small, "model.width=16", "objective=distill", "objective.teacher=teacher", "train.steps=2", "run.dir=pupil")
+    assert "teacher/checkpoints/step_2" in (lmexp.folder / "pupil" / "config.yaml").read_text()
+
+    saved_model(lmexp.folder / "other")
+    lmexp(
+        *hub, *text, "objective=distill", "objective.teacher=other", "train.steps=2", "train.stop_at=1", "run.dir=run"
+    )
+    assert read_metrics(lmexp.folder / "run", "train/kl")[0] < 1e-6  # it is the student's twin
+    saved_model(lmexp.folder / "other", initializer_range=0.1)
+    assert "The teacher has other weights" in lmexp("resume", "run", status=2).stderr
+
+
+def test_no_whole_logits_are_kept_for_the_backward_pass(monkeypatch):
+    from lmexp.models.kernels.logits import ChunkedLogits
+
+    head, hidden, kept = torch.nn.Linear(4, 1000), torch.randn(2, 32, 4, requires_grad=True), []
+    targets = torch.arange(64).view(2, 32).masked_fill(hidden[..., 0] > 1, -100)
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each.numel()) or each, lambda each: each):
+        ours = ChunkedLogits(head, hidden, targets, 8).log_probabilities()
+    assert max(kept) < 1000
+    torch.testing.assert_close(ours, -functional.cross_entropy(head(hidden).mT, targets, reduction="none"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "overrides", "message"),
+    [
+        ("llama", {}, "tokenizer=bytes", "another tokenizer than this run.*tokenizer=hf tokenizer.name="),
+        ("llama", {"num_hidden_layers": 1}, "parallel=pipeline", "fewer layers than the pipeline has stages"),
+        ("llama", {"num_key_value_heads": 1}, "parallel=tp", "kv_heads"),
+        ("gemma2", {}, "parallel=tp", "cannot be split"),
+        ("gpt2", {"max_position_embeddings": 8}, "", "context"),
+    ],
+)
+def test_a_teacher_that_cannot_teach_is_refused(tmp_path, hub, text, kind, options, overrides, message):
+    saved_model(tmp_path, kind, **options)
+    with pytest.raises(UserError, match=f"The teacher {tmp_path}: .*{message}"):
+        Run(compose([*hub, *text, "objective=distill", f"objective.teacher={tmp_path}", *overrides.split()])).check()
+
+
+def test_a_new_student_takes_its_teachers_tokenizer(base, small):
+    run = Run(compose(["experiment=distill", *small, f"objective.teacher={base}"]))
+    run.check()
+    assert run.model.vocab_size == run.tokenizer.vocab_size == 259

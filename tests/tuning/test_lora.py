@@ -1,0 +1,223 @@
+import shutil
+
+import pytest
+import torch
+from torch.nn import functional
+
+import lmexp as api
+from lmexp.adapters.formats import FORMATS, nf4_levels
+from lmexp.adapters.layers import LowRank
+from lmexp.config import compose
+from lmexp.errors import UserError
+from lmexp.models.linears import mix_in
+from lmexp.run import Run
+from lmexp.run.notes import notes_on
+from lmexp.run.start import find_start
+from tests.experiments import assert_close
+from tests.harness import read_checkpoint, read_metrics
+from tests.models.helpers import token_ids
+from tests.tuning.conftest import saved_model, stock, write_lines
+
+LORA = ["adapter=lora", "adapter.rank=4", "adapter.alpha=6"]
+IDS = token_ids()
+
+
+def with_peft(base, folder, **options):
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(stock(base), folder, **options)
+
+
+def assert_same_logits(ours, theirs):
+    torch.testing.assert_close(ours, theirs, atol=1e-5 * theirs.abs().max().item(), rtol=0)
+
+
+def made_by_peft(base, folder, **options):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(1)
+    model = get_peft_model(stock(base), LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **options))
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "match"), [("llama", "*"), ("gemma2", "[q_proj,layers.1.mlp.*]"), ("gpt2", "mlp.*")])
+def test_an_export_gives_the_same_logits_merged_and_in_peft(lmexp, hub, text, kind, match):
+    saved_model(base := lmexp.folder / "base", kind)
+    experiment = [*hub, f"model.name={base}", *text, *LORA, f"adapter.match={match}", "adapter.rslora=true"]
+    lmexp(*experiment, "optimizer.lr=0.5", "train.steps=3", "run.dir=run")
+    lmexp("export", "run", "merged")
+    lmexp("export", "run", "adapter", "--adapter")
+    ours = api.load(lmexp.folder / "run")[0](IDS)
+    assert (ours - stock(base)(IDS).logits).abs().max() > 0.01
+    assert_same_logits(ours, stock(lmexp.folder / "merged")(IDS).logits)
+    assert_same_logits(ours, with_peft(base, lmexp.folder / "adapter")(IDS).logits)
+    assert_same_logits(ours, api.load(lmexp.folder / "adapter")[0](IDS))
+    assert all(".lora_" in name for name in read_checkpoint(lmexp.folder / "run", ""))
+    assert lmexp("eval", "run", "--json").json["val/loss"] == pytest.approx(
+        read_metrics(lmexp.folder / "run", "val/loss")[-1]
+    )
+
+
+@pytest.mark.slow
+def test_an_adapter_of_pefts_goes_on_training_as_in_peft(lmexp, hub, base, text):
+    made_by_peft(base, lmexp.folder / "theirs", target_modules=["q_proj", "o_proj", "down_proj"])
+    experiment = [*hub, *text, "data.isolate_documents=false", "init_from=theirs", "train.steps=1"]
+    refusal = lmexp(*experiment, "adapter=lora", status=2).output
+    advice = refusal.partition(" set ")[2].partition(". To start")[0].replace("'", "").split()
+    lmexp(*experiment, "adapter=lora", *advice, "run.dir=run")
+
+    rows, model = (
+        lmexp("data", *hub, *text, "data.isolate_documents=false", "--json").json["rows"],
+        with_peft(base, lmexp.folder / "theirs", is_trainable=True),
+    )
+    ids, targets = (torch.tensor([row[key] for row in rows]) for key in ("input_ids", "targets"))
+    functional.cross_entropy(model(ids).logits.mT, targets).backward()
+    torch.optim.SGD(model.parameters(), 0.05).step()
+    assert_same_logits(api.load(lmexp.folder / "run")[0](IDS), model(IDS).logits)
+
+
+def test_gpt2s_fused_adapter_is_read(tmp_path):
+    saved_model(tmp_path / "base", "gpt2")
+    theirs = made_by_peft(tmp_path / "base", tmp_path / "theirs", target_modules=["c_attn"], fan_in_fan_out=True)
+    assert_same_logits(api.load(tmp_path / "theirs")[0](IDS), theirs(IDS).logits)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"use_dora": True}, "use_dora=True, and lmexp takes only plain LoRA"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"target_modules": ["q_proj", "embed_tokens"]}, "embed_tokens.*takes only adapters of the linear layers"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_that_is_not_plain_lora_is_refused(tmp_path, base, options, message):
+    made_by_peft(base, tmp_path, **options)
+    with pytest.raises(UserError, match=message):
+        api.load(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_changed_base_is_refused_and_a_moved_one_is_found(lmexp, hub, base, text):
+    shutil.copytree(base, lmexp.folder / "base")
+    lmexp(*hub, "model.name=base", *text, *LORA, "train.steps=2", "train.stop_at=1", "run.dir=run")
+    shutil.copytree(base, lmexp.folder / "moved")
+    changed = stock(base)
+    changed.model.layers[1].mlp.up_proj.weight.data[3, 3] += 0.01
+    changed.save_pretrained(lmexp.folder / "base")
+    for command in (["resume", "run"], ["fork", "run"], ["generate", "run"], ["export", "run", "out"]):
+        assert "The base has other weights" in lmexp(*command, status=2).stderr
+    lmexp("resume", "run", "adapter.base_path=moved")
+    lmexp("export", "run", "out")
+
+
+@pytest.mark.slow
+def test_an_adapter_on_a_run_is_continued_or_merged_by_the_next(lmexp, small):
+    experiment = [*small, "optimizer=adamw", "optimizer.lr=0.01", "train.steps=2"]
+    lmexp(*experiment, "run.dir=base")
+    lmexp(*experiment, *LORA, "adapter.base=int8", "init_from=base", "run.dir=first")
+    still = [*experiment, "optimizer.lr=0", "init_from=first"]
+    lmexp(*still, *LORA, "run.dir=continued")
+    lmexp(*still, "run.dir=merged")
+    assert "use init_from=" in lmexp("fork", "first", "adapter=none", "train.steps=3", status=2).stderr
+    lmexp(*experiment, "seed=1", "run.dir=other")
+    assert (
+        "hold different weights"
+        in lmexp(*experiment, *LORA, "init_from=base", "adapter.base_path=other", status=2).stderr
+    )
+    again = [*experiment, *LORA, "adapter.base=int8", "init_from=base", "adapter.base_path=other", "run.dir=first"]
+    assert "base has other weights" in lmexp(*again, status=2).stderr
+    first, _ = api.load(lmexp.folder / "first")
+    shutil.rmtree(lmexp.folder / "first")
+    for name in ("continued", "merged"):
+        assert_same_logits(api.load(lmexp.folder / name)[0](IDS), first(IDS))
+    shutil.rmtree(lmexp.folder / "base")
+    assert "The adapter's base is gone" in lmexp("generate", "continued", status=2).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "base_format"), [("gpt2", "bf16"), ("gemma2", "int8")])
+def test_a_packed_base_trains_as_its_floats_do(lmexp, hub, text, kind, base_format):
+    saved_model(base := lmexp.folder / "base", kind)
+    experiment = [
+        *hub,
+        f"model.name={base}",
+        "model.dropout=0",
+        *text,
+        *LORA,
+        f"adapter.base={base_format}",
+        "train.steps=2",
+    ]
+    lmexp(*experiment, "parallel=fsdp", "run.dir=packed")
+    assert (
+        "no memory is saved"
+        in lmexp(*experiment, "parallel=deepspeed", "parallel.zero_stage=3", "run.dir=floats").stderr
+    )
+    assert_close(lmexp.folder / "packed", lmexp.folder / "floats", 1e-5)
+
+
+def test_nf4_is_torchaos_without_its_second_rounding_of_the_scales():
+    from torchao.quantization import to_nf4
+
+    matrix = torch.randn(128, 128, generator=torch.Generator().manual_seed(0))
+    theirs = to_nf4(matrix)
+    torch.testing.assert_close(nf4_levels(), theirs.nf4, atol=1e-4, rtol=0)
+    assert (FORMATS["nf4"].encode(matrix)[:, :64].flatten() == theirs.quantized_data).float().mean() > 0.998
+    assert FORMATS["nf4"].rounded(matrix).dist(matrix) <= theirs.get_original_weight().dist(matrix)
+
+
+@pytest.mark.parametrize(("name", "error"), [("bf16", 0.003), ("int8", 0.01), ("nf4", 0.1)])
+@pytest.mark.parametrize("shape", [(1, 65), (5, 70), (3, 128)])
+def test_a_format_rounds_once_and_takes_the_bytes_that_it_says(name, error, shape):
+    form, matrix = FORMATS[name], torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    matrix[1:2] = 0
+    packed, rounded = form.encode(matrix), form.rounded(matrix)
+    assert packed.shape == (shape[0], form.row_bytes(shape[1])) and form.encode(rounded).equal(packed)
+    assert 0 < rounded.dist(matrix) < error * matrix.norm()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("adapter.match=[q_proj,attn.qq]", "pattern 'attn.qq', which fits no linear layer"),
+        ("adapter.match=q_porj", "The closest names are q_proj"),
+        ("quantize=int8_mixed", "adapter.base=int8 or nf4"),
+        ("data=chat data.template=instructlab", "could not learn the added tokens.*without an adapter"),
+    ],
+)
+def test_a_mistake_is_refused_before_launch(tmp_path, hub, overrides, message):
+    path = write_lines(tmp_path / "chats.jsonl", [{"prompt": "a", "completion": "b", "text": "c" * 999}] * 9)
+    with pytest.raises(UserError, match=message):
+        find_start(Run(compose([*hub, *LORA, "data=text", f"data.path={path}", *overrides.split()])), None)
+
+
+def test_plan_counts_the_adapter_alone_as_trained_and_saved(lmexp, hub, text):
+    plans = {
+        name: lmexp("plan", *hub, *text, *LORA, f"adapter.base={name}", "--json").json for name in ("auto", "int8")
+    }
+    features = 2 * (2 * (32 + 32) + 2 * (32 + 16) + 3 * (32 + 48))
+    assert (plans["auto"]["trainable_parameters"], plans["auto"]["checkpoint_bytes"]) == (4 * features, 16 * features)
+    matrices, rows = 2 * 32 * (32 + 32 + 16 + 16 + 3 * 48), 2 * (32 + 32 + 16 + 16 + 48 + 48 + 32)
+    assert plans["auto"]["memory"]["weights"] - plans["int8"]["memory"]["weights"] == 3 * matrices - 4 * rows
+
+
+def test_muons_pretraining_rate_is_warned_of(base, text):
+    assert (
+        "will undo what the model knows" in notes_on(Run(compose(["model=hf", f"model.name={base}", *text, *LORA])))[0]
+    )
+
+
+def test_an_update_below_bf16s_resolution_is_not_rounded_away():
+    torch.manual_seed(0)
+    layer, inputs = torch.nn.Linear(64, 256, bias=False).requires_grad_(False), torch.randn(4, 64, 64)
+    mix_in(LowRank, layer)
+    layer.lora_a, layer.lora_b = torch.nn.Linear(64, 4, bias=False), torch.nn.Linear(4, 256, bias=False)
+    layer.plain_class, layer.lora_dropout, outputs = torch.nn.Linear, 0.0, []
+    for layer.lora_scale in (0.0, 1e-3):
+        with torch.autocast("cpu"):
+            outputs.append(layer(inputs).float())
+    exact = 1e-3 * layer.lora_b(layer.lora_a(inputs))
+    share_that_arrives = ((outputs[1] - outputs[0]) * exact).sum() / exact.square().sum()
+    assert share_that_arrives.item() == pytest.approx(1, abs=0.05)
