@@ -1,5 +1,6 @@
 """Give the peers the very weights and rows that lmexp trains on."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -23,20 +24,32 @@ def train_tokenizer(folder: Path) -> list[str]:
     return ["tokenizer=hf", path_override("tokenizer.name", folder / "tokenizer.json")]
 
 
-def write_inputs(overrides: list[str], folder: Path) -> float:
-    """Writes `model/` and `steps.pt`, and returns the model's FLOPs per token."""
-    unmoved = ["optimizer=sgd", "optimizer.lr=0", "train.steps=1", path_override("run.dir", folder / "start")]
-    for arguments in ([*overrides, *unmoved], ["export", str(folder / "start"), str(folder / "model")]):
-        subprocess.run([*LMEXP, *arguments], check=True, stdout=sys.stderr)
+def first_pairs(folder: Path) -> list[str]:
+    """Few, since lmexp scores them all before its first step."""
+    pairs = json.loads((DATA / "preference" / "instruction_preferences.json").read_text())
+    (folder / "pairs.json").write_text(json.dumps(pairs[:200]))
+    return [path_override("data.path", folder / "pairs.json")]
 
-    run = Run(compose(overrides))
+
+def write_inputs(overrides: list[str], folder: Path) -> float:
+    """Writes `model/`, perhaps `adapter/`, `steps.pt` and `lr.json`, and returns the model's FLOPs per token."""
+    run, start = Run(compose(overrides)), folder / "start"
+    # SimPO scores no reference first.
+    unmoved = ["optimizer=sgd", "optimizer.lr=0", "train.steps=1", "run.sample_tokens=0", "train.compile=false"]
+    unmoved += ["objective.variant=simpo"] * (run.row_objective.data_kind == "preference")
+    commands = [[*overrides, *unmoved, path_override("run.dir", start)], ["export", start, folder / "model"]]
+    commands += [["export", start, folder / "adapter", "--adapter"]] * bool(run.adapter)
+    for arguments in commands:
+        subprocess.run([*LMEXP, *arguments], check=True, stdout=sys.stderr)
+    (folder / "lr.json").write_text(json.dumps(run.config["optimizer"]["lr"]))
+
     steps = [
         [
             {key: torch.tensor(getattr(row, key)[: row.tokens]) for key in ("input_ids", "targets", "positions")}
             | {"padding": run.seq_len - row.tokens}
-            for row in rows_of_step(run.dataset.train, step, run.config["train"]["batch_size"], run.config["seed"])
+            for row in rows_of_step(run.dataset.train, step, run.batch_sizes, run.config["seed"])
         ]
         for step in range(1, run.steps + 1)
     ]
     torch.save(steps, folder / "steps.pt")
-    return run.model.flops_per_token(run.seq_len)
+    return run.flops_per_token

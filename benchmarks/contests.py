@@ -1,10 +1,12 @@
-"""What `speed.py` runs: each workload, as lmexp's overrides, and who trains it."""
+"""What `speed.py` runs: each workload, as lmexp's overrides, and who does it."""
 
 import os
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from contest_inputs import first_pairs, train_tokenizer
 from tools import DATA, path_override
 
 from lmexp.hardware.threads import default_threads
@@ -42,23 +44,40 @@ class Peer:
 
 @dataclass(frozen=True)
 class Contest:
-    workload: list[str]
-    ours: list[Lmexp]
+    workload: list[str]  # empty where lmexp is not the command, but a script like its rivals
+    ours: list[Lmexp | Peer]
     rivals: list[Lmexp | Peer]
-    sized: bool = False  # also report the share of the matmul peak, and the framework's share of a step
+    rounds: int = 30
+    prepare: Callable[[Path], list[str]] | None = train_tokenizer  # writes files there, and gives their overrides
+    sized: bool = False  # also report the share of the matmul peak
 
 
-# The peers' optimizer settings, in peers/common.py, are these.
+# The peers' other optimizer settings, in peers/common.py, are AdamW's defaults here.
 RECIPE = "optimizer=adamw optimizer.lr=1e-3 schedule=constant schedule.warmup_steps=0 eval=none data.val_fraction=0"
 SMALL_LLAMA = "model.width=256 model.layers=4 model.heads=4 model.mlp_width=704 model.vocab_size=32000"
+WIDE_LLAMA = "model.width=1024 model.layers=4 model.heads=16 model.mlp_width=2816 model.vocab_size=32000"
 LLAMA_1B = "model.width=2048 model.layers=22 model.heads=32 model.kv_heads=4 model.mlp_width=5632"
+MIXTURE = (
+    "tokenizer=bytes model.width=256 model.layers=4 model.heads=4 model.mlp_width=256 model.qk_norm=true "
+    "model/mlp=moe model.mlp.experts=16 model.mlp.top_k=4 model.mlp.balance=none"
+)
+LORA = "model=smollm2_135m_instruct adapter=lora optimizer.lr=2e-4"
 TEXT = ["data=text", path_override("data.path", DATA / "text" / "wikitext2_raw_test.txt")]
 CHAT = ["data=chat", path_override("data.path", DATA / "chat" / "gsm8k_chat_train.jsonl")]
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
-BEST_TRAINER = Peer("Trainer at its best", "hf_trainer.py", "--bf16 --compile")
-PLAIN_LOOP = Peer("plain loop, pure bf16, compiled", "plain_loop.py", "--compile")
+OURS: list[Lmexp | Peer] = [Lmexp("lmexp")]
+BEST_TRAINER = Peer("Trainer at its best", "hf_trainer.py", "--bf16 --compile=model")
+PLAIN_LOOP = Peer("plain loop, pure bf16, compiled", "plain_loop.py", "--compile=model")
 COMPILED = Lmexp("lmexp, compiled", "train.compile=true")
+
+
+def with_and_without_our_allocator(peer: Peer) -> list[Lmexp | Peer]:
+    return [peer, replace(peer, name=f"{peer.name}, with lmexp's allocator settings", environment=KEEP_MEMORY)]
+
+
+def tuned(name: str, script: str, flags: str) -> Peer:
+    return Peer(name, script, flags, environment=KEEP_MEMORY)
 
 
 def workload(data: list[str], model: str, rows: int, length: int) -> list[str]:
@@ -68,30 +87,76 @@ def workload(data: list[str], model: str, rows: int, length: int) -> list[str]:
 ON_A_CPU = {
     "pretraining": Contest(
         workload(TEXT, SMALL_LLAMA, rows=8, length=256),
-        [Lmexp("lmexp")],
-        [
-            BEST_TRAINER,
-            PLAIN_LOOP,
-            Peer("that loop with lmexp's allocator settings", "plain_loop.py", "--compile", environment=KEEP_MEMORY),
-            Peer("Trainer's defaults", "hf_trainer.py"),
-            COMPILED,
-            Lmexp("lmexp in pure bf16", "precision=bf16"),
-        ],
+        OURS,
+        [*with_and_without_our_allocator(PLAIN_LOOP), BEST_TRAINER],
+        rounds=60,
+        sized=True,
+    ),
+    "wide": Contest(
+        workload(TEXT, f"{WIDE_LLAMA} optimizer.lr=1e-4", rows=2, length=1024),
+        OURS,
+        with_and_without_our_allocator(PLAIN_LOOP),
+        rounds=8,
         sized=True,
     ),
     "chat": Contest(
         workload(CHAT, SMALL_LLAMA, rows=2, length=1024),
-        [Lmexp("lmexp")],
+        OURS,
+        [tuned("plain loop on the same packed rows", "plain_loop.py", "--rows=packed --compile=model")],
+    ),
+    "experts": Contest(
+        workload(TEXT, MIXTURE, rows=8, length=256),
+        OURS,
         [
-            Peer("transformers, flattened, pure bf16, compiled", "plain_loop.py", "--rows=flattened --compile"),
-            Peer("transformers, on lmexp's packed rows", "plain_loop.py", "--rows=packed --compile"),
-            Peer("TRL's SFTTrainer at its best", "hf_trainer.py", "--trl --bf16 --compile"),
+            tuned("transformers' grouped_mm, compiled", "plain_loop.py", "--experts=grouped_mm --compile=model"),
+            tuned("transformers' grouped_mm", "plain_loop.py", "--experts=grouped_mm"),
+            tuned("transformers' loop over experts", "plain_loop.py", "--experts=eager"),
         ],
+        prepare=None,
+    ),
+    "lora": Contest(
+        workload(CHAT, LORA, rows=2, length=512),
+        OURS,
+        with_and_without_our_allocator(
+            Peer("peft, packed, compiled", "plain_loop.py", "--rows=packed --compile=blocks")
+        ),
+        rounds=12,
+        prepare=None,
+    ),
+    "dpo": Contest(
+        workload(["data=preference"], f"{LORA} objective=dpo optimizer.lr=5e-5", rows=2, length=512),
+        OURS,
+        [
+            tuned("plain loop, flattened, compiled", "preferences.py", "--compile=blocks"),
+            tuned("TRL's DPOTrainer", "preferences.py", "--trl"),
+        ],
+        rounds=8,
+        prepare=first_pairs,
+    ),
+    "replies": Contest(
+        [],
+        [Peer("lmexp", "replies.py", "--lmexp")],
+        with_and_without_our_allocator(Peer("transformers' generate", "replies.py")),
+        rounds=3,
+        prepare=None,
+    ),
+    "replies_fp32": Contest(
+        [],
+        [Peer("lmexp", "replies.py", "--lmexp --precision=fp32")],
+        [Peer("transformers' generate", "replies.py", "--precision=fp32")],
+        rounds=2,
+        prepare=None,
+    ),
+    "stream": Contest(
+        [],
+        [Peer("lmexp", "token_stream.py", "--lmexp")],
+        [Peer("the bare tokenizer", "token_stream.py")],
+        prepare=None,
     ),
     "two_ranks": Contest(
         workload(TEXT, SMALL_LLAMA, rows=8, length=256),
         [Lmexp("ddp", "parallel=ddp hw.devices=2"), Lmexp("fsdp", "parallel=fsdp hw.devices=2")],
-        [Peer("Trainer's ddp at its best", "hf_trainer.py", "--bf16 --compile", ranks=2)],
+        [Peer("Trainer's ddp at its best", "hf_trainer.py", "--bf16 --compile=model", ranks=2)],
     ),
 }
 

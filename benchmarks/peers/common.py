@@ -1,36 +1,57 @@
-"""What the peers share: lmexp's initial weights, rows and settings, and its format for metrics."""
+"""What the peers share: lmexp's initial weights, rows and settings, and the loop around a loss."""
 
 import argparse
 import json
-import os
-import time
+from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from turns import report
 
 IGNORED = -100
 PADDED_WITH = {"input_ids": 0, "targets": IGNORED, "positions": 0}
-LR, BETAS, WEIGHT_DECAY, CLIP_NORM = 1e-3, (0.9, 0.95), 0.1, 1.0
+BETAS, WEIGHT_DECAY, CLIP_NORM = (0.9, 0.95), 0.1, 1.0
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
     options.add_argument("inputs", type=Path, help="a folder that holds model/ and steps.pt")
-    options.add_argument("out", type=Path)
     options.add_argument("--device", default="cpu")
-    options.add_argument("--compile", action="store_true")
+    options.add_argument(
+        "--compile", choices=["model", "blocks"], help="blocks is much quicker to start if they are many"
+    )
+    options.add_argument("--experts", help="transformers' kernel for them")
     return options
 
 
-def load_model(inputs: Path, dtype: torch.dtype) -> Any:
+def load_model(args: argparse.Namespace, dtype: torch.dtype = torch.bfloat16, dynamic: bool = False) -> Any:
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(inputs / "model", dtype=dtype)
+    model = AutoModelForCausalLM.from_pretrained(
+        args.inputs / "model", dtype=dtype, experts_implementation=args.experts
+    )
     model.config.use_cache = False  # with a cache, packed documents would see each other
-    return model.train()
+    if args.compile == "blocks":
+        for block in model.model.layers:
+            block.compile(dynamic=dynamic)
+        model.loss_function = torch.compile(model.loss_function, dynamic=dynamic)
+    if (args.inputs / "adapter").exists():
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(
+            model, args.inputs / "adapter", is_trainable=True, autocast_adapter_dtype=False
+        )
+    if args.compile == "model":
+        model.compile(dynamic=dynamic)
+    return model.to(args.device).train()
+
+
+def learning_rate(inputs: Path) -> float:
+    return json.loads((inputs / "lr.json").read_text())
 
 
 def load_steps(inputs: Path) -> list[list[dict[str, Tensor]]]:
@@ -38,51 +59,45 @@ def load_steps(inputs: Path) -> list[list[dict[str, Tensor]]]:
     return torch.load(inputs / "steps.pt")
 
 
+def documents_of(row: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+    starts = [*(row["positions"] == 0).nonzero()[:, 0].tolist(), len(row["positions"])]
+    return [{key: row[key][start:end] for key in PADDED_WITH} for start, end in pairwise(starts)]
+
+
 def stacked(rows: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     targets = torch.stack([row["targets"] for row in rows])
     return {"input_ids": torch.stack([row["input_ids"] for row in rows]), "labels": targets, "shift_labels": targets}
 
 
-def isolated(rows: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """transformers finds a row's documents from its positions."""
+def packed(rows: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """The rows as lmexp arranges them. transformers finds a row's documents from its positions."""
+    rows = [
+        {key: pad(row[key], (0, row["padding"]), value=value) for key, value in PADDED_WITH.items()} for row in rows
+    ]
     return stacked(rows) | {"position_ids": torch.stack([row["positions"] for row in rows])}
 
 
-def flattened(rows: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """All documents in one row, as transformers' DataCollatorWithFlattening arranges them."""
-    return isolated([{key: torch.cat([row[key] for row in rows]) for key in PADDED_WITH}])
-
-
-def packed(rows: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """The rows as lmexp arranges them: side by side, and padded to one shape."""
-    return isolated(
-        [{key: pad(row[key], (0, row["padding"]), value=value) for key, value in PADDED_WITH.items()} for row in rows]
-    )
-
-
 def decay_groups(model: torch.nn.Module) -> list[dict[str, Any]]:
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
     return [
-        {"params": [weight for weight in model.parameters() if weight.ndim >= 2], "weight_decay": WEIGHT_DECAY},
-        {"params": [weight for weight in model.parameters() if weight.ndim < 2], "weight_decay": 0.0},
+        {"params": [weight for weight in trained if weight.ndim >= 2], "weight_decay": WEIGHT_DECAY},
+        {"params": [weight for weight in trained if weight.ndim < 2], "weight_decay": 0.0},
     ]
 
 
-class Log:
-    """Called once a step, with its loss."""
+def train(
+    model: torch.nn.Module, batches: list[dict[str, Tensor]], loss_of: Callable[..., Tensor], args: argparse.Namespace
+) -> None:
+    optimizer = torch.optim.AdamW(decay_groups(model), learning_rate(args.inputs), BETAS, fused=True)
+    for batch in batches:
+        loss = loss_of(**{key: value.to(args.device) for key, value in batch.items()})
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP_NORM, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        report_loss(loss.item())
 
-    def __init__(self, out: Path, steps: list[list[dict[str, Tensor]]]) -> None:
-        self.path = out / "metrics.jsonl"
-        self.step_tokens = iter([sum(len(row["input_ids"]) for row in rows) for rows in steps])
-        self.tokens, self.time = 0, time.perf_counter()
-        out.mkdir(exist_ok=True)
 
-    def __call__(self, loss: float) -> None:
-        tokens, now = next(self.step_tokens), time.perf_counter()
-        self.tokens += tokens
-        record = {"tokens": self.tokens, "train/loss": loss, "perf/tokens_per_second": tokens / (now - self.time)}
-        if torch.accelerator.is_available():
-            record["perf/peak_memory_bytes"] = torch.accelerator.max_memory_allocated()
-        self.time = now
-        if os.environ.get("RANK", "0") == "0":
-            with self.path.open("a") as file:
-                print(json.dumps(record), file=file)
+def report_loss(loss: float) -> None:
+    peak = torch.accelerator.max_memory_allocated() if torch.accelerator.is_available() else None
+    report({"train/loss": loss, "perf/peak_memory_bytes": peak})

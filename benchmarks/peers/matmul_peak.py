@@ -1,21 +1,24 @@
-"""Print the most bf16 FLOP/s that any one square matrix product reaches on a device."""
+"""In each turn, report the most bf16 FLOP/s that any one square matrix product reaches."""
 
-import sys
 import time
 
 import torch
+from common import parser
+from turns import report
 
 
-def best_flops_per_second(size: int, device: str) -> float:
-    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16)
+def best_flops_per_second(matrix: torch.Tensor) -> float:
     seconds: list[float] = []
-    while sum(seconds[1:]) < 0.5:
+    while sum(seconds) < 0.1:
         start = time.perf_counter()
         (matrix @ matrix.T)[0, 0].item()  # waits for the device
         seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
+    return 2 * len(matrix) ** 3 / min(seconds)
 
 
 if __name__ == "__main__":
-    device = sys.argv[1]
-    print(max(best_flops_per_second(size, device) for size in ((1024, 2048) if device == "cpu" else (8192, 16384))))
+    device = parser(__doc__).parse_args().device
+    sizes = (1024, 2048) if device == "cpu" else (8192, 16384)
+    matrices = [torch.randn(size, size, device=device, dtype=torch.bfloat16) for size in sizes]
+    while True:
+        report({"flops_per_second": max(map(best_flops_per_second, matrices))})
