@@ -43,7 +43,7 @@ class Lora:
         form = FORMATS.get(self.base) or (Floats(compute) if compute != weights else None)
         matrices = block_linears(model, with_experts=True).items()
         transposed = {f"{name}.weight": is_transposed(layer) for name, layer in matrices if layer.weight not in tied}
-        adapted = Adapted(model.requires_grad_(False).parameter_shapes(), form, transposed)
+        adapted = Adapted(model.requires_grad_(False).parameter_shapes(), form, transposed, self.dropout)
         for name in self._matching(list(layers)):
             layer = layers[name]
             if layer.weight in tied:
@@ -93,6 +93,7 @@ class Adapted:
     base_shapes: dict[str, tuple[int, ...]]
     format: Format | None  # of the blocks' matrices
     transposed: dict[str, bool]  # for each of those
+    dropout: float
 
     def __post_init__(self) -> None:
         self.own_shapes: dict[str, tuple[int, ...]] = {}

@@ -50,6 +50,7 @@ class LanguageModel(nn.Module):
     trained_length: int | None = None  # without a limit, how far back generation looks
     needs_positions = False  # even in rows of one document, to tell where the padding begins
     quantized = False  # set by a `quantize` mode
+    may_merge_tokens = False  # set by a strategy: whether its blocks may be given just one of the tokens that are alike
     keeps_initial_values = False  # whether what its constructor sets is where a parameter starts
     pieces: Mapping[str, Piece] = MappingProxyType({})  # by parameter: those whose constructors' values are kept
     reports_values = False  # whether its blocks may have auxiliary losses

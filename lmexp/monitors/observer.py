@@ -57,6 +57,8 @@ class Observer:
             self._show(Monitor.activation, names[block], copies, tokens.float())
 
         with ExitStack() as hooks:
+            hooks.callback(setattr, model, "may_merge_tokens", model.may_merge_tokens)
+            model.may_merge_tokens = False
             for block in model.block_modules():
                 hooks.enter_context(block.register_forward_hook(show_output))
                 if overriding(self.monitors, Monitor.attention):

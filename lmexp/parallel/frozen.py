@@ -33,6 +33,7 @@ class FrozenModel:
     def __init__(self, teacher: Teacher, spec: TrainSpec, groups: ProcessGroups, pp_group: Callable[[], Any]) -> None:
         self.groups, self.pp_group, self.dtype = groups, pp_group, spec.precision.compute
         self.model = model = cast(StagedModel, teacher.model.requires_grad_(False).eval())
+        model.may_merge_tokens = spec.model.may_merge_tokens
         dims, names = groups.dims, model.canonical_names()
         self.is_last, self.head = groups.stage == len(dims.stages) - 1, None
         if has_plain_head(model):

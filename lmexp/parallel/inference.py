@@ -29,6 +29,9 @@ class Inference:
         self.groups, self.micro_batch_size = ProcessGroups(dims, self.device), dims.micro_batch_size
         self.hidden_dtype = (dims.param_dtype or spec.precision.compute) if dims.zero_stage else spec.precision.weights
         self.objective = spec.objective if isinstance(spec.objective, Objective) else Objective()
+        # A graph and the ranks' messages have fixed shapes, and an adapter's dropout differs from token to token.
+        is_whole = dims.tp * dims.cp * len(dims.stages) == 1
+        self.model.may_merge_tokens = is_whole and not spec.compile and not (spec.adapted and spec.adapted.dropout)
 
     def score(self, batch: Batch, objective: TokenObjective | None = None) -> Tensor:
         """Rows are scored whole, so context-parallel ranks share them out. Each takes as many, to stay in step."""

@@ -33,9 +33,12 @@ class Attention(nn.Module):
     def attend(self, hidden: Tensor, context: AttentionContext) -> Tensor:
         """The heads' outputs side by side, as `out` takes them."""
         q, k, v = self.qkv(hidden, context)
+        if distinct := context.distinct:
+            q, k, v = (distinct.spread(each.transpose(1, 2)).transpose(1, 2) for each in (q, k, v))
         if context.kv_cache is not None:
             k, v = context.kv_cache.extend(self, k, v)
-        return context.attend(q, k, v, self.dropout if self.training else 0.0).transpose(1, 2).flatten(2)
+        mixed = context.attend(q, k, v, self.dropout if self.training else 0.0).transpose(1, 2).flatten(2)
+        return distinct.of(mixed) if distinct else mixed
 
     def qkv(self, hidden: Tensor, context: AttentionContext) -> tuple[Tensor, Tensor, Tensor]:
         """Each as `[rows, heads, length, head size]`, after QK-norm and RoPE."""

@@ -21,7 +21,9 @@ from lmexp.models.decoder.transfer import DEFAULT_FINAL_GAIN, check_transfers, f
 from lmexp.models.decoder.trial import Findings, Trial
 from lmexp.models.kernels.attention import AttentionContext
 from lmexp.models.kernels.cross_entropy import fusable_cross_entropy_
+from lmexp.models.kernels.distinct import DistinctTokens, distinct_tokens
 from lmexp.models.kernels.loss import LMHead
+from lmexp.models.kv_cache import current_cache
 from lmexp.models.meta import forget_set_values
 
 MOST_PARAMETERS_TO_TRY = 2**28
@@ -69,7 +71,30 @@ class Decoder(DecoderConfig, StagedModel):
 
     @property
     def applies_objective(self) -> bool:
-        return type(self).forward is StagedModel.forward and type(self.head) is Head
+        return type(self).forward is Decoder.forward and type(self.head) is Head
+
+    def forward(
+        self, inputs: Tensor, positions: Tensor | None = None, targets: Tensor | None = None, per_row: bool = False
+    ) -> Tensor:
+        if not (self.embedding and self.head and (distinct := self._distinct_tokens(inputs, positions))):
+            return StagedModel.forward(self, inputs, positions, targets, per_row)
+        rows = self.embedding(inputs, positions)
+        hidden, context = distinct.of(rows), self.block_context(rows, positions).among(distinct)
+        for block in self.blocks.values():
+            hidden = block(hidden, context)
+        return self.head(distinct.spread(hidden), targets, per_row)
+
+    def _distinct_tokens(self, input_ids: Tensor, positions: Tensor | None) -> DistinctTokens | None:
+        """Only on a CPU: an accelerator would wait for the host to find them."""
+        # After the prompts' pass, each row has a past of its own in the cache.
+        allowed = input_ids.size(1) > 1 if current_cache.get() else self.may_merge_tokens
+        if not (allowed and input_ids.is_cpu) or positions is None:
+            return None
+        draws_noise = self.training and (self.dropout or self.attention_dropout)
+        # Experts count their tokens, and a quantized layer takes its scales from all of them.
+        if draws_noise or self.has_parts or self.quantized or not self._is_built_in():
+            return None
+        return distinct_tokens(input_ids, positions)
 
     def block_context(self, hidden: Tensor, positions: Tensor | None) -> AttentionContext:
         dropout = self.attention_dropout if self.training else 0.0
@@ -80,11 +105,14 @@ class Decoder(DecoderConfig, StagedModel):
     @property
     def kv_cache_length(self) -> float:
         """Other code may look at earlier tokens in ways that no cache knows of."""
-        return math.inf if _class_of(self) is Decoder and self._has_built_in_blocks() and not self.has_own_parts else 0
+        return math.inf if self._is_built_in() else 0
 
     @property
     def shares_prefixes(self) -> bool:
         return not any(self.windows)  # which would count the padding
+
+    def _is_built_in(self) -> bool:
+        return _class_of(self) is Decoder and self._has_built_in_blocks() and not self.has_own_parts
 
     def _has_built_in_blocks(self) -> bool:
         return all(

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lmexp.models.base import compute_dtype
+from lmexp.models.kernels.distinct import DistinctTokens
 from lmexp.models.kernels.flex import block_mask, flex_attend
 from lmexp.models.kernels.fused import ApplyRoPE
 from lmexp.models.kernels.strips import LONGEST_STORED, QUERY_CHUNK, StripAttention
@@ -31,6 +32,13 @@ class AttentionContext(NamedTuple):
     sliding: Any = None  # the context of the layers that have a window, where others have none
     # Where a rank holds a slice of each row: it is given the kernel, q, k and v, and calls the kernel on whole rows.
     across_slices: Callable[..., Tensor] | None = None
+    distinct: DistinctTokens | None = None  # where the blocks are given only those; never beside a part of one's own
+
+    def among(self, distinct: DistinctTokens) -> "AttentionContext":
+        rope = self.rope and tuple(
+            distinct.of(each[:, 0].expand(*distinct.owners.shape, -1))[None] for each in self.rope
+        )
+        return self._replace(distinct=distinct, rope=rope, sliding=self.sliding and self.sliding.among(distinct))  # type: ignore[arg-type]
 
     @property
     def visible(self) -> Tensor:

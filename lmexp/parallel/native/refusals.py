@@ -20,7 +20,7 @@ def check_sequence_parallel(spec: TrainSpec, cp: int, tp: int) -> None:
     model = spec.model
     if not (
         isinstance(model, Decoder)
-        and type(model).forward is StagedModel.forward
+        and type(model).forward is Decoder.forward
         and all(type(block) is Block for block in model.block_modules())
         and (not callable(model.norm) or model.works_on_slices())
     ):
