@@ -67,8 +67,8 @@ CHAT = ["data=chat", path_override("data.path", DATA / "chat" / "gsm8k_chat_trai
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 OURS: list[Lmexp | Peer] = [Lmexp("lmexp")]
-BEST_TRAINER = Peer("Trainer at its best", "hf_trainer.py", "--bf16 --compile=model")
-PLAIN_LOOP = Peer("plain loop, pure bf16, compiled", "plain_loop.py", "--compile=model")
+BEST_TRAINER = Peer("Trainer at its best", "hf_trainer.py", "--compile=model")
+PLAIN_LOOP = Peer("plain loop, compiled", "plain_loop.py", "--compile=model")
 COMPILED = Lmexp("lmexp, compiled", "train.compile=true")
 
 
@@ -142,8 +142,8 @@ ON_A_CPU = {
     ),
     "replies_fp32": Contest(
         [],
-        [Peer("lmexp", "replies.py", "--lmexp --precision=fp32")],
-        [Peer("transformers' generate", "replies.py", "--precision=fp32")],
+        [Peer("lmexp", "replies.py", "--lmexp --fp32")],
+        [Peer("transformers' generate", "replies.py", "--fp32")],
         rounds=2,
         prepare=None,
     ),
@@ -156,7 +156,7 @@ ON_A_CPU = {
     "two_ranks": Contest(
         workload(TEXT, SMALL_LLAMA, rows=8, length=256),
         [Lmexp("ddp", "parallel=ddp hw.devices=2"), Lmexp("fsdp", "parallel=fsdp hw.devices=2")],
-        [Peer("Trainer's ddp at its best", "hf_trainer.py", "--bf16 --compile=model", ranks=2)],
+        [Peer("Trainer's ddp at its best", "hf_trainer.py", "--compile=model", ranks=2)],
     ),
 }
 

@@ -68,7 +68,7 @@ def print_results(entrants: dict[str, Entrant], ours: list[str], device: str) ->
 def print_share_of_peak(ours: Entrant, peak: Entrant, flops_per_token: float) -> None:
     peaks = [record["flops_per_second"] for record in peak.records[WARM_UP_TURNS:]]
     reached = [flops_per_token * count / seconds for count, seconds in zip(tokens_of(ours), ours.seconds, strict=True)]
-    print(f"Of the bf16 matmul peak, {statistics.median(peaks) / 1e9:,.0f} GFLOP/s: {ratio(reached, peaks)}\n")
+    print(f"Of the matmul peak, {statistics.median(peaks) / 1e9:,.0f} GFLOP/s: {ratio(reached, peaks)}\n")
 
 
 def main() -> None:

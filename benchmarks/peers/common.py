@@ -28,11 +28,16 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
-def load_model(args: argparse.Namespace, dtype: torch.dtype = torch.bfloat16, dynamic: bool = False) -> Any:
+def quickest_dtype(device: str) -> torch.dtype:
+    """A CPU without bf16 instructions takes several times as long in bf16 as in fp32."""
+    return torch.bfloat16 if device != "cpu" or torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def load_model(args: argparse.Namespace, dtype: torch.dtype | None = None, dynamic: bool = False) -> Any:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(
-        args.inputs / "model", dtype=dtype, experts_implementation=args.experts
+        args.inputs / "model", dtype=dtype or quickest_dtype(args.device), experts_implementation=args.experts
     )
     model.config.use_cache = False  # with a cache, packed documents would see each other
     if args.compile == "blocks":

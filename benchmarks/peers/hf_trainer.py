@@ -14,6 +14,7 @@ from common import (
     load_model,
     load_steps,
     parser,
+    quickest_dtype,
     report_loss,
     stacked,
 )
@@ -26,13 +27,13 @@ class LogLosses(TrainerCallback):
             report_loss(logs["loss"])
 
 
-def settings(args: argparse.Namespace, rows_per_step: int) -> dict[str, Any]:
+def settings(args: argparse.Namespace, rows_per_step: int, autocast: bool) -> dict[str, Any]:
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     return {
         "output_dir": str(args.inputs / "trainer"),
         "use_cpu": args.device == "cpu",
-        "bf16": args.bf16,
-        "tf32": args.bf16 if args.device == "cuda" else None,
+        "bf16": autocast,
+        "tf32": autocast if args.device == "cuda" else None,
         "optim": "adamw_torch_fused",
         "gradient_checkpointing": False,
         "ddp_backend": "gloo" if ranks > 1 and args.device == "cpu" else None,
@@ -55,12 +56,10 @@ def settings(args: argparse.Namespace, rows_per_step: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("--bf16", action="store_true", help="autocast, over fp32 weights")
-    args = options.parse_args()
+    args = parser(__doc__).parse_args()
     steps = load_steps(args.inputs)
     model, rows = load_model(args, torch.float32), list(itertools.chain(*steps))
-    arguments = TrainingArguments(**settings(args, len(steps[0])))
+    arguments = TrainingArguments(**settings(args, len(steps[0]), quickest_dtype(args.device) == torch.bfloat16))
     trainer = Trainer(model, arguments, data_collator=stacked, train_dataset=rows)
     trainer.add_callback(LogLosses())
     trainer.train()

@@ -1,9 +1,9 @@
-"""In each turn, report the most bf16 FLOP/s that any one square matrix product reaches."""
+"""In each turn, report the most FLOP/s that any one square matrix product reaches."""
 
 import time
 
 import torch
-from common import parser
+from common import parser, quickest_dtype
 from turns import report
 
 
@@ -19,6 +19,6 @@ def best_flops_per_second(matrix: torch.Tensor) -> float:
 if __name__ == "__main__":
     device = parser(__doc__).parse_args().device
     sizes = (1024, 2048) if device == "cpu" else (8192, 16384)
-    matrices = [torch.randn(size, size, device=device, dtype=torch.bfloat16) for size in sizes]
+    matrices = [torch.randn(size, size, device=device, dtype=quickest_dtype(device)) for size in sizes]
     while True:
         report({"flops_per_second": max(map(best_flops_per_second, matrices))})

@@ -1,4 +1,4 @@
-"""The loop that researchers write by hand: a transformers model in pure bf16, with fused AdamW."""
+"""The loop that researchers write by hand: a transformers model in the host's quickest dtype, with fused AdamW."""
 
 from common import load_model, load_steps, packed, parser, stacked, train
 

@@ -58,7 +58,7 @@ def with_trl(steps: list[list[dict[str, Tensor]]], args: argparse.Namespace) -> 
             return [self.data_collator([next(pairs) for _ in step[::2]]) for step in steps]
 
     pairs = [as_trl_pair(*step[index : index + 2]) for step in steps for index in range(0, len(step), 2)]
-    config = DPOConfig(**settings(args, 8), beta=BETA, precompute_ref_log_probs=True, max_length=None)
+    config = DPOConfig(**settings(args, 8, autocast=False), beta=BETA, precompute_ref_log_probs=True, max_length=None)
     tokenizer = AutoTokenizer.from_pretrained(args.inputs / "model")
     trainer = OnTheSamePairs(
         load_model(args, dynamic=True), args=config, train_dataset=Dataset.from_list(pairs), processing_class=tokenizer
@@ -70,6 +70,6 @@ def with_trl(steps: list[list[dict[str, Tensor]]], args: argparse.Namespace) -> 
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--trl", action="store_true")
-    args = options.parse_args(namespace=argparse.Namespace(bf16=False))
+    args = options.parse_args()
     steps = [[each for row in rows for each in documents_of(row)] for rows in load_steps(args.inputs)]
     (with_trl if args.trl else by_hand)(steps, args)
