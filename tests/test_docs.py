@@ -41,7 +41,7 @@ PRINTS = {
     "replay": r"highest cross-entropy.*lmexp fork",
     "runs": r"finished\s+\d",
     "scaling": "Compute multipliers",
-    "verify": r"\A(?!.*skipped).*(Every case that applies trains the same model|its rates can transfer)",
+    "verify": r"\A(?!.*skipped).*(Every (chosen )?case that applies trains the same model|its rates can transfer)",
 }
 
 

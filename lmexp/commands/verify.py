@@ -75,7 +75,8 @@ def main(argv: list[str]) -> None:
         print_json({"ok": not problem, "tolerances": TOLERANCES, "cases": reports, "leaks": leaks, "notes": plan.notes})
     if problem:
         raise problem
-    show("Every case that applies trains the same model, and no token sees one that it should not.")
+    cases = "Every chosen case that applies" if args.only else "Every case that applies"
+    show(f"{cases} trains the same model, and no token sees one that it should not.")
 
 
 def _verify_transfer(config: Config, as_json: bool) -> None:

@@ -10,11 +10,13 @@ from lmexp.compare.printing import plain_console, print_table
 from lmexp.compare.settings import show
 from lmexp.compare.table import Cells
 from lmexp.console import abbreviate
+from lmexp.scaling.fits import Fit
 from lmexp.scaling.law import Law
 from lmexp.scaling.study import Study
 from lmexp.scaling.verdict import Multiplier
 
 LAW = "L = E + A / N^alpha + B / D^beta, for N parameters and D tokens"
+MOST_LENGTHS = 8  # of runs that are shown as a grid
 WIDEST_RANGE = 100  # of an interval of sizes that is worth printing
 NOTES = [
     f"Ranges are {CONFIDENCE:.0%} intervals. For runs, N counts every parameter, the embeddings too.",
@@ -43,6 +45,7 @@ def tables(study: Study) -> dict[str, Cells]:
     ]
     laws = zip([*Law._fields, "runs", "error on the largest, left out"], *map(law, study.reports), strict=True)
     found = {
+        "Measured losses, by parameters and tokens": _measured(study),
         LAW: Cells(["", *(show(fit.name) for fit in study.fits)], [list(row) for row in laws]),
         f"The best run of {study.flops:.3g} FLOPs": Cells(
             ["variant", "parameters", "tokens", "loss"], [*map(optimum, study.reports)]
@@ -52,6 +55,25 @@ def tables(study: Study) -> dict[str, Cells]:
         ),
     }
     return {title: cells for title, cells in found.items() if cells.rows}
+
+
+def _measured(study: Study) -> Cells:
+    """Each is a mean over the seeds. Like sizes stand together, so that the variants compare without any law."""
+    lengths = sorted({tokens for fit in study.fits for tokens in fit.tokens})
+    sizes = sorted(
+        (
+            (place, index, size)
+            for index, fit in enumerate(study.fits)
+            for place, size in enumerate(sorted({*fit.parameters}))
+        )
+    )
+
+    def row(fit: Fit, size: float) -> list[str]:
+        cells = (fit.losses[(fit.parameters == size) & (fit.tokens == tokens)] for tokens in lengths)
+        return [show(fit.name), _count(size), *(f"{each.mean():.4f}" if each.size else "" for each in cells)]
+
+    rows = [row(study.fits[index], size) for _, index, size in sizes] if len(lengths) <= MOST_LENGTHS else []
+    return Cells(["variant", "parameters", *map(_count, lengths)], rows)
 
 
 def _ranged(value: float, interval: list[float]) -> str:

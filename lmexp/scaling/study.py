@@ -13,9 +13,10 @@ from lmexp.errors import UserError
 from lmexp.scaling.fits import REFITS, Fit, SeedNoise, interval, why_no_fit
 from lmexp.scaling.law import LEAST_EXPONENT, MOST_EXPONENT, Law
 from lmexp.scaling.points import Point
-from lmexp.scaling.verdict import Verdict, judge
+from lmexp.scaling.verdict import SHRINKS, Verdict, judge
 
 MOST_MISFIT = 0.03  # the root mean square of the relative residuals
+LEAST_FLOOR = 0.01  # of E, as a share of the lowest loss
 LEAST_EFFECT = 0.002  # the share of the loss that a term must explain over the runs' range
 
 
@@ -79,6 +80,12 @@ def fit_laws(
     if max(lineages.values(), default=0) > 1 and not noise.degrees_of_freedom:
         notes.append("Some runs are forks of others and none has a second seed, so the intervals are too narrow.")
     verdicts = {fit.name: judge(fit, fits[0]) for fit in fits[1:]}
+    notes += [
+        f"The lead of {name} may be gone: at a loss of {each.at_scale.loss:.4g}, the fit has it need "
+        f"{1 / each.at_scale.value:.2f} times the baseline's compute."
+        for name, each in verdicts.items()
+        if each.words == SHRINKS and 0 < each.at_scale.value < 1
+    ]
     return Study(fits, verdicts, flops or float(fits[0].flops.max()), notes)
 
 
@@ -106,5 +113,6 @@ def _cautions(fit: Fit) -> Iterator[str]:
             "runs and not of larger models: train longer, with a larger --budget for a ladder."
         )
     ranges = {name: interval(getattr(fit.refits, name)) for name in ("alpha", "beta")}
-    if loose := [name for name, (low, high) in ranges.items() if low <= LEAST_EXPONENT or high >= MOST_EXPONENT]:
+    loose = [name for name, (low, high) in ranges.items() if low <= LEAST_EXPONENT or high >= MOST_EXPONENT]
+    if loose := ["E"] * bool(LEAST_FLOOR * fit.losses.min() > fit.law.E) + loose:
         yield f"The runs of {fit.name} do not pin down {' and '.join(loose)}, so do not extrapolate from its law."

@@ -49,7 +49,7 @@ def test_a_wrong_component_fails_only_where_it_is_wrong(lmexp, small, source, na
 def test_a_layout_that_does_not_apply_is_skipped_with_its_reason(lmexp):
     output = lmexp("verify", "--only", "deepspeed_zero3", "--only", "pipeline").output
     assert "deepspeed_zero3 skipped" in output and "optimizer=adamw" in output
-    assert "Every case that applies" in output
+    assert "Every chosen case that applies" in output
 
 
 @pytest.mark.full

@@ -34,6 +34,8 @@ def test_the_report(lmexp, table):
     output = lmexp("scaling", table, "--baseline", HOSTILE, "--budget", "1e20").output
     assert f"against {HOSTILE}" in output and "worse" in output
     assert re.search(r"The best run of 1e\+20 FLOPs.* \* ", output)
+    smallest = [each.loss for each in read_points(table)[0] if each.variant == "Baseline" and each.parameters == 5e4]
+    assert " ".join(f"{loss:.4f}" for loss in smallest) in " ".join(output.split())
     assert "Did you mean Baseline?" in lmexp("scaling", table, "--baseline", "Baselin", status=2).output
 
 

@@ -140,3 +140,19 @@ def test_runs_too_short_for_their_sizes_get_a_warning(draw):
     short = [each._replace(loss=true_loss(each.parameters * 1e3, each.tokens)) for each in points]
     assert "not of larger models" in " ".join(fit_laws(short, refits=50).warnings)
     assert "not of larger models" not in " ".join(fit_laws(points, refits=50).warnings)
+
+
+def test_a_law_without_a_floor_gets_a_warning(draw):
+    points = runs("a", draw)
+    bottomless = [each._replace(loss=true_loss(each.parameters, each.tokens) - 1.1) for each in points]
+    assert "do not pin down E" in " ".join(fit_laws(bottomless, refits=50).warnings)
+    assert "do not pin down" not in " ".join(fit_laws(points, refits=50).warnings)
+
+
+@pytest.mark.parametrize(("last", "is_gone"), [(0.98, True), (1.3, False)])
+def test_a_shrinking_gain_says_when_it_has_turned_into_a_loss(draw, last, is_gone):
+    baseline = runs("baseline", draw, noise=0.005)
+    most = max(each.flops for each in baseline)
+    study = fit_laws(baseline + runs("a", draw, 0.005, lambda flops: last * (flops / most) ** -0.15), refits=200)
+    assert study.verdicts["a"].words == "a gain that shrinks with size"
+    assert (study.verdicts["a"].at_scale.value < 1) == ("may be gone" in " ".join(study.warnings)) == is_gone
