@@ -68,3 +68,10 @@ def test_a_default_run_loads_no_library_that_it_does_not_use(tmp_path):
     loaded = set(call(sys.executable, "-c", script, *overrides, cwd=tmp_path).splitlines()[-1].split())
     assert "torch" in loaded
     assert not loaded & {"transformers", "datasets", "wandb", "deepspeed", "torchao", "scipy", "matplotlib"}
+
+
+@pytest.mark.parametrize("argument", ["--help", "train.stpes=1", "model.widht=1"])
+def test_help_and_a_misspelt_key_wait_for_no_large_library(tmp_path, argument):
+    script = "import sys; from lmexp.commands import main\ntry: main()\nfinally: print(*sys.modules); sys.exit()"
+    loaded = set(call(sys.executable, "-c", script, argument, cwd=tmp_path).splitlines()[-1].split())
+    assert "hydra" in loaded and not loaded & {"torch", "numpy"}

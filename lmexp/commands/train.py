@@ -9,7 +9,7 @@ from lmexp.config.composition import Composer, Config, choices_of, explained, su
 from lmexp.config.hydra_compat import RunMode, get_args_parser, isolated
 from lmexp.config.keys import key_of
 from lmexp.config.overrides import with_quotes
-from lmexp.config.schema import check_plain_keys
+from lmexp.config.schema import check_decoder_keys, check_plain_keys
 from lmexp.errors import UserError
 from lmexp.launch.session import is_leader
 
@@ -43,6 +43,7 @@ def main(argv: list[str]) -> None:
             sweep(args.overrides, composer, composed)
     else:
         check_plain_keys(config := composer.resolve(composed))  # before the slow imports
+        check_decoder_keys(config["model"])
         _train(config, args.overrides, choices_of(composed.hydra))
 
 

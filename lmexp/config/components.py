@@ -52,8 +52,7 @@ def check_node(key: str, node: Any, injected: Collection[str] = (), reserved: Co
         elif name in own:
             checked[name] = _plain(_check_value(f"{key}.{name}", value, own[name].annotation))
         else:
-            hint = suggestion(name, [*own, *reserved], f"{key}.")
-            raise UserError(f"{key}.{name} is not a setting of {node['_target_']}.{hint}")
+            raise not_a_setting(key, node, name, [*own, *reserved])
     for name, parameter in own.items():
         if name in checked:
             continue
@@ -62,6 +61,10 @@ def check_node(key: str, node: Any, injected: Collection[str] = (), reserved: Co
         if isinstance(parameter.default, bool | int | float | str | tuple):
             checked[name] = _plain(parameter.default)
     return checked
+
+
+def not_a_setting(key: str, node: Config, name: str, known: list[str]) -> UserError:
+    return UserError(f"{key}.{name} is not a setting of {node['_target_']}.{suggestion(name, known, f'{key}.')}")
 
 
 def build(node: Config, key: str = "", **offered: Any) -> Any:

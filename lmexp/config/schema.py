@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from typing_extensions import TypedDict
 
-from lmexp.config.components import check_node, check_type
-from lmexp.config.composition import Config, suggestion
+from lmexp.config.components import MARKS, check_node, check_type, not_a_setting
+from lmexp.config.composition import BUILT_IN, PART_GROUPS, Config, suggestion
 from lmexp.config.keys import ALTERNATIVES, flatten, is_path
 from lmexp.errors import UserError
 from lmexp.store.code import is_copy
+from lmexp.store.files import read_yaml
 
 MOST_ROWS_PER_STEP = 2**20
 MONITOR_EVERY_STEPS = 100
@@ -113,6 +114,17 @@ def check_plain_keys(config: Config) -> Config:
             raise UserError(f"{' and '.join(chosen)} are alternatives: give only one.")
     make_importable(checked["run"]["import_paths"])
     return _with_absolute_paths(checked, "")
+
+
+def check_decoder_keys(node: Config) -> None:
+    """By the file that lists its options, since importing the class takes seconds."""
+    family = read_yaml(BUILT_IN / "model" / "family" / "llama.yaml")
+    known = [
+        name for name in family | {group.removeprefix("model/"): None for group in PART_GROUPS} if name not in MARKS
+    ]
+    for name in node if node.get("_target_") == family["_target_"] else ():
+        if name not in (*known, *MARKS):
+            raise not_a_setting("model", node, str(name), known)
 
 
 def make_importable(import_paths: list[str]) -> None:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
-import numpy as np
 import xxhash
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor, device
 
 

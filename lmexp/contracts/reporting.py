@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from lmexp.contracts.data import Row
 from lmexp.contracts.training import TokenObjective
+
+if TYPE_CHECKING:
+    import numpy as np
 
 Metrics = dict[str, Any]
 """Numbers by name. A monitor may also log text."""

@@ -3,18 +3,20 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lmexp.adapters.lora import Adapted
 from lmexp.contracts import TokenObjective
 from lmexp.hardware import Hardware
 from lmexp.models import LanguageModel
 from lmexp.monitors import Monitor
 from lmexp.objectives import Objective
 from lmexp.optim.patterns import Rule
+
+if TYPE_CHECKING:  # it loads the compiler, which takes a second
+    from lmexp.adapters.lora import Adapted
 
 
 class Precision(NamedTuple):
@@ -59,7 +61,7 @@ class TrainSpec:
     activation_checkpointing: bool
     objective: TokenObjective | Objective | None = None  # None is plain cross-entropy
     teacher: Teacher | None = None
-    adapted: Adapted | None = None
+    adapted: "Adapted | None" = None
     param_groups: Sequence[Rule] = ()
     ema_decay: float | None = None
     ramp_batch_sizes: Collection[int] = ()  # that some steps have in place of `global_batch_size`

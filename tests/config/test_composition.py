@@ -1,3 +1,4 @@
+import inspect
 import tomllib
 
 import pytest
@@ -9,7 +10,9 @@ from lmexp.config import apply_overrides, compose
 from lmexp.config.composition import BUILT_IN, Composer
 from lmexp.config.keys import flatten
 from lmexp.config.overrides import quote
-from lmexp.config.schema import INJECTED, check_group, check_plain_keys
+from lmexp.config.schema import INJECTED, check_decoder_keys, check_group, check_plain_keys
+from lmexp.errors import UserError
+from lmexp.models import Decoder
 from lmexp.run import Run
 from lmexp.store.files import read_yaml, to_yaml
 from tests.harness import ROOT
@@ -90,3 +93,11 @@ def test_text_stays_text(tmp_path_factory, text):
 )
 def test_flags_that_only_print(lmexp, flags, printed):
     assert printed in lmexp(*flags.split()).stdout
+
+
+def test_the_early_check_knows_the_decoders_keys_and_no_other_class():
+    keys = inspect.signature(Decoder).parameters.keys() - set(INJECTED["model"])
+    check_decoder_keys(dict.fromkeys(keys) | {"_target_": "lmexp.models.Decoder"})
+    check_decoder_keys({"_target_": "mine.Model", "widht": 1})
+    with pytest.raises(UserError, match=r"Did you mean model\.width"):
+        check_decoder_keys({"_target_": "lmexp.models.Decoder", "widht": 1})
