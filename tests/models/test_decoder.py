@@ -67,10 +67,10 @@ def test_bf16_attention_isolates_documents_and_follows_fp32(options):
 @pytest.mark.parametrize("shape", ["grouped", "gpt2"])
 @pytest.mark.parametrize(("mixed", "tolerance"), [(False, 1e-4), (True, 0.06)])
 def test_long_packed_rows_have_the_loss_and_gradients_of_their_documents_alone(shape, mixed, tolerance):
-    lengths = [[640, 1, 127, 60, 77], [130, 510, 128, 137]]  # some strips see too many keys for the products
+    lengths = [[640, 1, 127, 60, 77], [130, 510, 128, 137]]
     model, ids = decoder(**SHAPES[shape], seq_len=905), token_ids(length=905)
     positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in lengths])
-    assert first_keys(positions).tolist() == [0, 0, 0, 0, 0, 640, 768, 768]
+    assert first_keys(positions)[::128].tolist() == [0, 0, 0, 0, 0, 640, 768, 768]
 
     def results(loss):
         return [loss, torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))])]

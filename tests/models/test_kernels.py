@@ -41,7 +41,14 @@ def test_rotation_equals_a_complex_product():
 @pytest.mark.parametrize("kv_heads", [4, 2])
 @pytest.mark.parametrize(
     ("documents", "window"),
-    [([[5]], None), ([[300]], None), ([[600]], 150), ([[2, 3], [4, 1]], None), ([[270, 200, 130], [400, 200]], None)],
+    [
+        ([[5]], None),
+        ([[300]], None),
+        ([[600]], 150),
+        ([[2, 3], [4, 1]], None),
+        ([[70, 130, 50], [65, 128, 57]], None),
+        ([[270, 200, 130], [400, 200]], None),
+    ],
 )
 def test_attention_by_strips_equals_torchs(documents, window, kv_heads):
     torch.manual_seed(0)

@@ -51,7 +51,7 @@ def attention_context(
 def _choose_kernel(config: DecoderConfig, hidden: Tensor, dropout: float, masked: bool) -> Kernel:
     dtype = compute_dtype(hidden)
     if hidden.is_cpu:
-        return cpu_kernel(hidden.size(1), dtype, dropout, masked)
+        return cpu_kernel(hidden.size(1), dtype.itemsize, dropout, masked)
     heads = config.heads, config.kv_heads, config.head_size
     return "flex" if masked and not dropout and flex_runs(hidden.device, dtype, *heads) else "sdpa"
 

@@ -6,9 +6,10 @@ from torch import Tensor, nn
 
 from lmexp.models.decoder.config import DecoderConfig
 from lmexp.models.decoder.experts import MoE, moe_options
+from lmexp.models.kernels.attention import cpu_kernel
 from lmexp.models.kernels.cross_entropy import TILE_LOGITS_ON_CPU
 from lmexp.models.kernels.loss import chunk_tokens
-from lmexp.models.kernels.strips import LONGEST_STORED, QUERY_CHUNK
+from lmexp.models.kernels.strips import LONGEST_STORED, strip_height
 
 FP32_BYTES = 4
 
@@ -79,8 +80,8 @@ def block_bytes(
     attention = 2 * config.query_width + 2 * config.key_width
     if device_type == "cpu" and config.attention_dropout:
         attention = 4 * config.query_width + 3 * config.heads * seq_len
-    elif device_type == "cpu" and element_size < FP32_BYTES and seq_len <= LONGEST_STORED:
-        attention += config.heads * min((seq_len + QUERY_CHUNK) // 2, seq_len)
+    elif device_type == "cpu" and seq_len <= LONGEST_STORED and cpu_kernel(seq_len, element_size, 0, False) == "matmul":
+        attention += config.heads * min((seq_len + strip_height(seq_len, element_size)) // 2, seq_len)
     per_token = (2 * config.width + attention) * element_size + _mlp_bytes(config, element_size)
     per_token += _norm_bytes(config, stream_size)
     if config.qk_norm:

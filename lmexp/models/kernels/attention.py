@@ -11,7 +11,7 @@ from lmexp.models.base import compute_dtype
 from lmexp.models.kernels.distinct import DistinctTokens
 from lmexp.models.kernels.flex import block_mask, flex_attend
 from lmexp.models.kernels.fused import ApplyRoPE
-from lmexp.models.kernels.strips import LONGEST_STORED, QUERY_CHUNK, StripAttention
+from lmexp.models.kernels.strips import LONGEST_STORED, StripAttention, strip_height
 from lmexp.models.kv_cache import KVCache
 
 Kernel = Literal["matmul", "sdpa", "flex"]
@@ -23,7 +23,7 @@ class AttentionContext(NamedTuple):
     kernel: Kernel
     mask: Any  # in the kernel's own form; None where it is only causal
     rope: tuple[Tensor, Tensor] | None
-    first_keys: Tensor | None = None  # of each strip, where attention goes by strips
+    first_keys: Tensor | None = None  # of each place, where attention goes by strips
     kv_cache: KVCache | None = None  # while generating
     fuses_gqa: bool = True
     positions: Tensor | None = None  # `[rows or 1, length]`; 0 begins a document
@@ -87,19 +87,22 @@ def fuses_gqa(hidden: Tensor) -> bool:
     return True
 
 
-def cpu_kernel(length: int, dtype: torch.dtype, dropout: float, masked: bool) -> Kernel:
-    """SDPA's 16-bit kernels take twice as long there as plain products, and it skips nothing that a mask hides."""
-    return "matmul" if not dropout and (dtype.itemsize == 2 or (masked and length > LONGEST_STORED)) else "sdpa"
+def cpu_kernel(length: int, element_size: int, dropout: float, masked: bool) -> Kernel:
+    """SDPA's 16-bit kernels take twice as long there as plain products. It skips nothing that a mask hides, and
+    the future only in long rows.
+    """
+    skips_more = length > strip_height(length, element_size) and (masked or length <= LONGEST_STORED)
+    return "matmul" if not dropout and (element_size == 2 or skips_more) else "sdpa"
 
 
 def first_keys(positions: Tensor | None, window: int | None = None) -> Tensor | None:
-    """For masked rows on a CPU: the first key that each strip sees, in whole strips so that shapes recur."""
+    """For masked rows on a CPU: the first key that a query at each place sees, in any of them."""
     if positions is None or not positions.is_cpu:
         return None
     places = torch.arange(positions.size(1))
     beginnings = (places * (positions == 0)).cummax(dim=1).values
     beginnings = beginnings.maximum(places - window + 1) if window else beginnings
-    return beginnings[:, ::QUERY_CHUNK].amin(dim=0) // QUERY_CHUNK * QUERY_CHUNK
+    return beginnings.amin(dim=0)
 
 
 def attention_mask(kernel: Kernel, hidden: Tensor, positions: Tensor | None, window: int | None = None) -> Any:

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lmexp.models.kernels.grouped import recurring_size
-
-MOST_DISTINCT = 0.9  # of all tokens. Above it, the copies around attention cost what the other layers would save
+MOST_SIZES = 64  # that their number is rounded up to, since a CPU builds 16-bit kernels for each
+MOST_DISTINCT = 0.95  # of all tokens. Above it, the copies around attention cost what the other layers would save
 
 
 class DistinctTokens(NamedTuple):
@@ -37,7 +36,7 @@ def distinct_tokens(input_ids: Tensor, positions: Tensor) -> DistinctTokens | No
             if node == len(places):
                 places.append(len(owners))
             owners.append(node)
-    places += [0] * (recurring_size(len(places)) - len(places))
+    places += [0] * (-len(places) % max(len(owners) // MOST_SIZES, 8))
     if len(places) > MOST_DISTINCT * len(owners):
         return None
     return DistinctTokens(torch.tensor(places), torch.tensor(owners).view_as(input_ids))

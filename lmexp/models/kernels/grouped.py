@@ -40,17 +40,12 @@ def grouped_product(tokens: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
     return grouped_product(*padded, ends)[:, : stack.size(1)]
 
 
-def recurring_size(height: int) -> int:
-    """Rounded up to eight an octave. A CPU builds a 16-bit kernel for each, which takes longer than the product."""
-    return height + -height % (1 << max(height.bit_length() - 4, 3))
-
-
 def in_recurring_sizes(function: Callable[[Tensor, Tensor], Tensor], tokens: Tensor, counts: Tensor) -> Tensor:
-    """Each group gets padding."""
+    """A CPU builds a 16-bit kernel for each new height, which takes longer than the product. So groups get padding."""
     if not tokens.is_cpu or tokens.element_size() > 2 or torch.compiler.is_compiling():
         return function(tokens, counts)
     sizes = counts.tolist()
-    gaps = [recurring_size(size) - size for size in sizes]
+    gaps = [-size % (1 << max(size.bit_length() - 4, 3)) for size in sizes]  # eight heights to an octave
     padding = (tokens.new_zeros(gap, tokens.size(1)) for gap in gaps)
     padded = torch.cat([*chain(*zip(tokens.split(sizes), padding, strict=True))])
     outputs = function(padded, counts + torch.tensor(gaps))

@@ -6,20 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-QUERY_CHUNK = 128  # the queries of a strip
+QUERY_CHUNK = 128  # the queries of a strip, at most
 LONGEST_STORED = 512  # in longer rows the backward pass finds the attention weights again
+
+
+def strip_height(length: int, element_size: int) -> int:
+    """Lower strips compute less of what is hidden, which pays where products are slow and rows are short."""
+    return QUERY_CHUNK // 2 if element_size > 2 and length <= LONGEST_STORED else QUERY_CHUNK
 
 
 class StripAttention(torch.autograd.Function):
     """Over `[rows, heads, length, head size]`, where `k` and `v` may have fewer heads.
 
-    `mask` is added to the scores, and None is the causal one. `firsts` has the first key of each strip, or is empty.
+    `mask` is added to the scores, and None is the causal one. `firsts` has the first key of each place, or is empty.
     """
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, firsts: list[int]) -> Tensor:
-        ctx.spans, ctx.kv_heads = list(_spans(q.size(2), firsts)), k.size(1)
-        strips, k, v = _strips(q, ctx.kv_heads), k.flatten(0, 1).contiguous(), v.flatten(0, 1).contiguous()
+        ctx.height = strip_height(q.size(2), q.element_size())
+        ctx.spans, ctx.kv_heads = list(_spans(q.size(2), ctx.height, firsts)), k.size(1)
+        strips, k, v = _strips(q, ctx.height, ctx.kv_heads), k.flatten(0, 1).contiguous(), v.flatten(0, 1).contiguous()
         mixed, stored = [], []
         for strip, (queries, keys) in zip(strips, ctx.spans, strict=True):
             weights = _weights(strip, k, mask, queries, keys)
@@ -33,7 +39,7 @@ class StripAttention(torch.autograd.Function):
         k, v, mask, *saved = ctx.saved_tensors
         strips, stored = saved[: len(ctx.spans)], saved[len(ctx.spans) :]
         for_q, for_k, for_v = [], None, None
-        for index, above in reversed(list(enumerate(_strips(upstream, ctx.kv_heads)))):
+        for index, above in reversed(list(enumerate(_strips(upstream, ctx.height, ctx.kv_heads)))):
             strip, (queries, keys) = strips[index], ctx.spans[index]
             weights = stored[index] if stored else _weights(strip, k, mask, queries, keys)
             for_scores = torch._softmax_backward_data(above @ v[:, keys].mT, weights, -1, weights.dtype)
@@ -46,16 +52,16 @@ class StripAttention(torch.autograd.Function):
         return _joined(for_q[::-1], *upstream.shape[:2]), *for_keys, None, None
 
 
-def _spans(length: int, firsts: list[int]) -> Iterator[tuple[slice, slice]]:
-    """Each strip's queries and keys."""
-    for index, start in enumerate(range(0, length, QUERY_CHUNK)):
-        end = min(start + QUERY_CHUNK, length)
-        yield slice(start, end), slice(firsts[index] if firsts else 0, end)
+def _spans(length: int, height: int, firsts: list[int]) -> Iterator[tuple[slice, slice]]:
+    """Each strip's queries and keys. Those come in whole strips too, so that shapes recur."""
+    for start in range(0, length, height):
+        end = min(start + height, length)
+        yield slice(start, end), slice(firsts[start] // height * height if firsts else 0, end)
 
 
-def _strips(heads: Tensor, kv_heads: int) -> list[Tensor]:
+def _strips(heads: Tensor, height: int, kv_heads: int) -> list[Tensor]:
     """A group's heads lie one below the other, so that no key is copied for them."""
-    return [each.reshape(len(heads) * kv_heads, -1, each.size(3)) for each in heads.split(QUERY_CHUNK, dim=2)]
+    return [each.reshape(len(heads) * kv_heads, -1, each.size(3)) for each in heads.split(height, dim=2)]
 
 
 def _joined(strips: list[Tensor], rows: int, heads: int) -> Tensor:
