@@ -37,9 +37,10 @@ def experiments(tmp_path_factory, hub, text):
     dpo = ["objective=dpo", "data=preference", data, "data.seq_len=96", "data.val_fraction=0.1", "train.batch_size=8"]
     reward = ["objective.reward._target_=lmexp.objectives.Pattern", "objective.reward.regex='[a-z]'"]
     grpo = ["objective=grpo", "data=prompts", data, "objective.group_size=3", "objective.max_new_tokens=6", *reward]
+    watched = ["monitor=activations", "monitor.activations.every=2"]  # which see each copy of a shared prompt
     methods = {
         "dpo": dpo,
-        "qlora_dpo": [*dpo, "adapter=lora", "adapter.rank=4", "adapter.base=nf4", "train.ema_decay=0.5"],
+        "qlora_dpo": [*dpo, "adapter=lora", "adapter.rank=4", "adapter.base=nf4", "train.ema_decay=0.5", *watched],
         "distill": ["objective=distill", f"objective.teacher={folder / 'teacher'}", "objective.temperature=2", *text],
         "grpo": [*grpo, "data.seq_len=20", "train.batch_size=4", "monitor=samples", "monitor.samples.max_tokens=5"],
     }

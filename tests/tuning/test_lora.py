@@ -10,6 +10,7 @@ from lmexp.adapters.layers import LowRank
 from lmexp.config import compose
 from lmexp.errors import UserError
 from lmexp.models.linears import mix_in
+from lmexp.parallel.inference import Inference
 from lmexp.run import Run
 from lmexp.run.notes import notes_on
 from lmexp.run.start import find_start
@@ -221,3 +222,11 @@ def test_an_update_below_bf16s_resolution_is_not_rounded_away():
     exact = 1e-3 * layer.lora_b(layer.lora_a(inputs))
     share_that_arrives = ((outputs[1] - outputs[0]) * exact).sum() / exact.square().sum()
     assert share_that_arrives.item() == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("override", "merges"), [("seed=0", True), ("adapter.dropout=0.1", False), ("train.compile=true", False)]
+)
+def test_like_tokens_are_merged_unless_each_has_its_own_dropout_or_shapes_are_fixed(hub, text, override, merges):
+    run = Run(compose([*hub, *text, "adapter=lora", override]))
+    assert Inference(run.spec, run.dims).model.may_merge_tokens == merges
