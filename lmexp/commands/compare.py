@@ -10,7 +10,7 @@ from lmexp.compare import compare_runs, print_comparison, write_page
 def main(argv: list[str]) -> None:
     command = parser("compare", __doc__)
     command.add_argument("folders", nargs="+", metavar="DIR", help="a run, a sweep or a folder of them")
-    command.add_argument("--metric", help="val/loss by default")
+    command.add_argument("--metric", help="by default the runs' run.metric, or else val/loss")
     for flag, action in (("--higher-is-better", "store_true"), ("--lower-is-better", "store_false")):
         command.add_argument(
             flag, dest="higher", action=action, default=None, help="where the metric's name does not tell"

@@ -9,6 +9,7 @@ from lmexp.compare.versions import CODE, DATA, differing
 
 # Rows of chat data vary in length, so seeds alone move the token count a little.
 TOKEN_TOLERANCE = 0.01
+OBJECTIVES_SCORES = ("val/preference_loss", "val/reward")
 
 
 def cautions(groups: list[Group], metric: str) -> Iterator[str]:
@@ -18,6 +19,9 @@ def cautions(groups: list[Group], metric: str) -> Iterator[str]:
         return
     yield from _edges(groups)
     counted = [trial for group in groups for trial in group.trials if trial.counts(metric)]
+    for score in OBJECTIVES_SCORES if metric == "val/loss" else ():
+        if any(score in trial.last for trial in counted):
+            yield f"val/loss may rise as these runs learn: use --metric {score}, or train with run.metric={score}."
     yield from _unequal_ground(counted)
     if keys := differing([_eval_settings(trial, metric) for trial in counted]):
         yield f"The runs differ in how {show(metric)} is measured: {', '.join(map(show, keys))}."

@@ -84,7 +84,9 @@ def compare_runs(
 def _choose_metric(trials: list[Trial], metric: str | None) -> str:
     logged = sorted({name for trial in trials for name in trial.last})
     if metric is None:
-        return "val/loss" if "val/loss" in logged or "train/loss" not in logged else "train/loss"
+        own = {trial.config.get("run", {}).get("metric") for trial in trials}
+        preferred = [*(own if len(own) == 1 else ()), "val/loss", "train/loss"]
+        return next((each for each in preferred if each in logged), "val/loss")
     if logged and metric not in logged:
         raise UserError(f"No run has logged {metric}. Give --metric one of: {', '.join(map(show, logged))}.")
     return metric
