@@ -61,5 +61,5 @@ def _describe_curves(report: dict[str, Any], tolerance: float) -> str:
     if not report["compared_steps"]:
         return "The runs have logged no step in common."
     if inexact := report["first_inexact_step"]:
-        return f"The curves agree within {tolerance:g} over {steps}, and exactly before step {inexact:,}."
+        return f"The curves agree within {tolerance:g} over {steps}, and are first inexact at step {inexact:,}."
     return f"The curves are identical over {steps}."

@@ -53,7 +53,7 @@ def _next_commands(folder: RunFolder, steps: int) -> list[str]:
     nearby = folder.path.is_relative_to(Path.cwd())
     path = shlex.quote(str(folder.path.relative_to(Path.cwd()) if nearby else folder.path))
     data = folder.config["data"]["_target_"]
-    is_chat = data == "lmexp.data.Chat" or folder.config["data"].get("chat")
+    is_chat = data == "lmexp.data.Chat" or folder.provenance.get("chat")
     generate = f'generate {path} --prompt "..."' + (" --chat" if is_chat else "")
     if data == "lmexp.data.Stdlib":
         return [generate, f"reproduce {path}", "data=text data.path=YOUR_FILE", "-m optimizer.lr=0.01,0.02 seed=0,1"]

@@ -17,7 +17,9 @@ from lmexp.run.loading import load_model, with_weights
 def main(argv: list[str]) -> None:
     command = parser("generate", __doc__)
     command.add_argument("model", metavar="MODEL")
-    command.add_argument("--prompt", help="the text to continue; by default a new document")
+    command.add_argument(
+        "--prompt", action="append", default=[], help="the text to continue, by default none; may repeat"
+    )
     command.add_argument("--prompts", metavar="FILE", help="records, each with a `prompt` of text or messages")
     command.add_argument("--chat", action="store_true", help="reply to the prompt, under the chat template")
     command.add_argument("--system", help="a system message; implies --chat")
@@ -48,9 +50,10 @@ def main(argv: list[str]) -> None:
         ids = [encoder.of_record(record, chat=chat, system=args.system) for record in records]
         texts = generate_texts(model, tokenizer, ids, **sampling)
     results = [{"prompt": record.get("prompt"), "text": text} for record, text in zip(records, texts, strict=True)]
+    is_list = args.prompts or len(results) > 1
     if args.json:
-        print_json({"results": results} if args.prompts else results[0])
-    elif args.prompts:
+        print_json({"results": results} if is_list else results[0])
+    elif is_list:
         say("\n\n".join(f"[{number}] {_shown(each, chat)}" for number, each in enumerate(results, 1)))
     else:
         say(_shown(results[0], chat))
@@ -58,16 +61,19 @@ def main(argv: list[str]) -> None:
 
 def _records(args: argparse.Namespace) -> list[Record]:
     """Checked before the model is loaded."""
-    if any(
-        "\ud800" <= character <= "\udfff" for character in "".join([args.prompt or "", args.system or "", *args.stop])
-    ):
+    if any("\ud800" <= character <= "\udfff" for character in "".join([*args.prompt, args.system or "", *args.stop])):
         raise UserError("The prompt is not UTF-8 text: convert it, or check the terminal's encoding.")
     if args.prompts is None:
-        return [Record("--prompt", {"prompt": args.prompt or ""})]
-    if args.prompt is not None:
+        return [Record("--prompt", {"prompt": each}) for each in args.prompt or [""]]
+    if args.prompt:
         raise UserError("Give --prompt or --prompts, and not both.")
-    if not (records := list(read_records(args.prompts, key="--prompts"))):
-        raise UserError(f'{args.prompts} holds no prompts: write a line such as {{"prompt": "Hello"}} for each.')
+    advice = 'Write a line such as {"prompt": "Hello"} for each.'
+    try:
+        records = list(read_records(args.prompts, key="--prompts"))
+    except UserError as error:
+        raise UserError(f"{error} {advice}") from None
+    if not records:
+        raise UserError(f"{args.prompts} holds no prompts. {advice}")
     for record in records:
         read_prompt(record, "prompt")
     return records

@@ -98,7 +98,7 @@ def run_without_downloads(config: Config) -> Run:
         config["tokenizer"] = {"_target_": "lmexp.data.Bytes"}
     elif not on_hub:
         return Run(config)
-    warn("The data was not read, since that needs a download: add --download to check it and count its passes.")
+    warn("The data was not read, since it or its tokenizer needs a download: add --download to check it.")
     return UnreadRun(config)
 
 

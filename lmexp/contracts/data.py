@@ -140,6 +140,7 @@ class Dataset:
     statistics: dict[str, Any] = field(default_factory=dict)  # JSON values: documents, rows dropped, ...
     warnings: tuple[str, ...] = ()  # shown before training, such as what was dropped
     kind: str | None = "text"  # or "preference" or "prompts", which need their objective. None if it was not read
+    chat: bool = False  # whether its pairs or prompts are under the chat template
 
 
 @runtime_checkable

@@ -178,8 +178,9 @@ def _record_attempt(run: Run, folder: RunFolder, origin: Origin, start: Start) -
         resumes = [*folder.provenance["resumes"], attempt | {"rewound": _rewinds(folder, start)}]
         folder.write_provenance(_sizes(run, start) | folder.provenance | {"resumes": resumes})
     else:
-        identity = {"id": uuid.uuid4().hex[:16], "experiment": experiment_hash(run), "fingerprints": run.fingerprints}
-        folder.write_provenance(identity | vars(origin) | _sizes(run, start) | attempt | {"resumes": []})
+        identity = {"id": uuid.uuid4().hex[:16], "experiment": experiment_hash(run)}
+        data = {"fingerprints": run.fingerprints, "chat": run.dataset.chat}
+        folder.write_provenance(identity | data | vars(origin) | _sizes(run, start) | attempt | {"resumes": []})
         with writing(folder.tokenizer_path):
             folder.tokenizer_path.mkdir(exist_ok=True)
             run.tokenizer.save(folder.tokenizer_path)

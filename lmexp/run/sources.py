@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import xxhash
 
 from lmexp.config import Config, build
-from lmexp.config.keys import differences, flatten
+from lmexp.config.keys import changed_values, differences, flatten
 from lmexp.config.stored import checked_config, with_gained_arguments
 from lmexp.contracts import Weights
 from lmexp.data import load_tokenizer
@@ -171,16 +172,26 @@ def _check_same_model(run: Run, checkpoint: Checkpoint, weights: Weights) -> Non
     shapes = run.plain_model.parameter_shapes()
     if shapes.keys() == weights.shapes.keys() and all(shapes[n] == weights.shapes[n] for n in shapes.keys() - growing):
         unchecked += [key for key in before | after if any(f"{key}.".startswith(f"{each}.") for each in meant)]
-    if changes := differences(before, after | {key: before.get(key) for key in unchecked}):
+    after |= {key: before.get(key) for key in unchecked}
+    if changes := differences(before, after):
         if "config" in (model := folder.config["model"]) and model.get("name") != run.config["model"].get("name"):
             name = shlex.quote(str(model.get("name")))
             raise UserError(f"{folder.path} holds another model than this run's: add model=hf model.name={name}")
         raise UserError(
             f"{folder.path} holds another model than this run's. Override the model to match, or, where a "
-            "change is meant and keeps every shape, give its key on the command line:\n"
+            "change is meant and keeps every shape, give its key on the command line. From its value to this run's:\n"
             + "\n".join(f"  model.{change}" for change in changes[:10])
+            + _overrides_that_match(before, after)
         )
     theirs, ours = load_tokenizer(str(folder.tokenizer_path)), run.tokenizer
     shared_ids = range(min(theirs.vocab_size, ours.vocab_size))
     if theirs.fingerprint != ours.fingerprint and any(theirs.decode([i]) != ours.decode([i]) for i in shared_ids):
         raise UserError(f"{folder.path} was trained with another tokenizer: leave tokenizer=auto to take it.")
+
+
+def _overrides_that_match(stored: Config, own: Config) -> str:
+    """Only where each difference is a plain value. A part or a mapping is not undone key by key."""
+    values = {key: value for key, (value, _) in sorted(changed_values(stored, own).items())}
+    if any("." in key or key == "_target_" or isinstance(value, list) for key, value in values.items()):
+        return ""
+    return "\nTo match it, add: " + shlex.join(f"model.{key}={json.dumps(value)}" for key, value in values.items())

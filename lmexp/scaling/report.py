@@ -21,7 +21,7 @@ WIDEST_RANGE = 100  # of an interval of sizes that is worth printing
 NOTES = [
     f"Ranges are {CONFIDENCE:.0%} intervals. For runs, N counts every parameter, the embeddings too.",
     "A multiplier is the baseline's FLOPs to reach a loss, over the variant's, each at the best of its trained sizes.",
-    "* marks an extrapolation: a size or a length outside those that were trained.",
+    "* marks an extrapolation: it rests on a size or a length over 5% beyond those that were trained.",
 ]
 
 

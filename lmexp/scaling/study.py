@@ -16,6 +16,7 @@ from lmexp.scaling.points import Point
 from lmexp.scaling.verdict import SHRINKS, Verdict, judge
 
 MOST_MISFIT = 0.03  # the root mean square of the relative residuals
+FEW_RUNS = 12  # resampling fewer gives intervals that miss the truth more often than they claim
 LEAST_FLOOR = 0.01  # of E, as a share of the lowest loss
 LEAST_EFFECT = 0.002  # the share of the loss that a term must explain over the runs' range
 
@@ -103,6 +104,8 @@ def _why_unsound(fit: Fit) -> str | None:
 
 
 def _cautions(fit: Fit) -> Iterator[str]:
+    if len(fit.points) < FEW_RUNS:
+        yield f"With {len(fit.points)} runs for five parameters, the intervals of {fit.name} may be too narrow."
     if (misfit := float(np.sqrt(np.mean((fit.losses / fit.fitted - 1) ** 2)))) > MOST_MISFIT:
         yield f"The law misses the runs of {fit.name} by {misfit:.1%} on average: look at its residuals."
     if _effects(fit)["alpha"] < LEAST_EFFECT:

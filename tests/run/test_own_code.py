@@ -1,6 +1,7 @@
 """A run knows the user's code that trained it, and keeps a copy."""
 
 import re
+import shlex
 import shutil
 
 import pytest
@@ -159,3 +160,10 @@ def test_a_fork_may_change_a_key_of_ones_own_model(lmexp, command):
     lmexp(*command, "run.dir=run", "train.stop_at=1")
     lmexp("fork", "run", "model.gain=2")
     assert "model.width: 16 -> 32" in lmexp("fork", "run", "model.width=32", status=2).stderr
+
+
+@pytest.mark.slow
+def test_another_model_is_refused_with_overrides_that_match_it(lmexp, small):
+    lmexp(*small, "model.layers=1", "model.activation=relu", "train.steps=1", "run.dir=run")
+    refusal = lmexp("plan", *small, "init_from=run", status=2).stderr
+    lmexp("plan", *small, "init_from=run", *shlex.split(refusal.partition("To match it, add:")[2]))

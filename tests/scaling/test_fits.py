@@ -156,3 +156,10 @@ def test_a_shrinking_gain_says_when_it_has_turned_into_a_loss(draw, last, is_gon
     study = fit_laws(baseline + runs("a", draw, 0.005, lambda flops: last * (flops / most) ** -0.15), refits=200)
     assert study.verdicts["a"].words == "a gain that shrinks with size"
     assert (study.verdicts["a"].at_scale.value < 1) == ("may be gone" in " ".join(study.warnings)) == is_gone
+
+
+def test_a_small_grid_gets_a_warning(draw):
+    points = runs("a", draw)
+    small = [each for each in points if each.parameters < 1e6 and each.tokens < 3e6]
+    assert "With 9 runs" in " ".join(fit_laws(small, refits=50).warnings)
+    assert not fit_laws(points, refits=50).warnings

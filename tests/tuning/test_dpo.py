@@ -225,3 +225,22 @@ def test_the_real_file_is_read_as_chats(real_data, base):
 def test_an_objective_refuses_another_kind_of_data(tmp_path, overrides, message):
     with pytest.raises(UserError, match=message):
         Run(compose([*overrides.split(), f"data.path={write_lines(tmp_path / 'pairs.jsonl', pairs(99))}"])).check()
+
+
+@pytest.mark.slow
+def test_compare_ranks_preference_runs_as_their_sweep_did(lmexp, hub):
+    path = write_lines(lmexp.folder / "pairs.jsonl", list(map(as_messages, pairs(4))))
+    options = [f"data.val_path={path}", "data.seq_len=160", "train.batch_size=4", "train.steps=2", "run.dir=sweep"]
+    settings = [each for each in dpo(hub, path, *options) if not each.startswith("optimizer.lr")]
+    lmexp("-m", *settings, "optimizer.lr=0.0001,0.05", "run.metric=val/preference_loss")
+    report = lmexp("compare", "sweep", "--json").json
+    assert (report["metric"], report["groups"][0]["settings"]) == ("val/preference_loss", {"optimizer.lr": 0.05})
+    assert "val/loss may rise" in lmexp("compare", "sweep", "--metric=val/loss").output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [dict, as_messages])
+def test_the_next_command_chats_if_the_pairs_did(lmexp, hub, form):
+    path = write_lines(lmexp.folder / "pairs.jsonl", list(map(form, pairs(4))))
+    output = lmexp(*dpo(hub, path, "data.seq_len=160", "train.batch_size=1", "train.steps=1")).output
+    assert ('--prompt "..." --chat' in output) == (form is as_messages)

@@ -69,6 +69,10 @@ def test_generate_reads_a_file_of_prompts_and_gives_transformers_text(lmexp, bas
     assert results == [
         {"prompt": each, "text": text} for each, text in zip(prompts, greedy_texts(base, prompts, 8), strict=True)
     ]
+    repeated = [f"--prompt={each}" for each in prompts]
+    assert lmexp("generate", base, *repeated, "--temperature=0", "--max-tokens=8", "--json").json["results"] == results
+    (lmexp.folder / "lines.txt").write_text("Hello\n")
+    assert 'such as {"prompt"' in lmexp("generate", base, "--prompts", "lines.txt", status=2).stderr
     write_lines(lmexp.folder / "bad.jsonl", [{"prompt": "a"}, {"prompt": 3}])
     assert "bad.jsonl:2: prompt must be text" in lmexp("generate", base, "--prompts", "bad.jsonl", status=2).stderr
 

@@ -89,7 +89,7 @@ class Preference(TemplatedSource):
             statistics={"pairs": len(lengths) + counts["dropped_equal"], "longest_pair": int(lengths.max()), **counts},
             warnings=files.warnings + warnings,
         )
-        return replace(dataset, isolated=True, kind="preference")
+        return replace(dataset, isolated=True, kind="preference", chat=not plain)
 
     @property
     def _ignored(self) -> list[str]:

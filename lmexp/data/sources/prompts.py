@@ -64,7 +64,8 @@ class Prompts(TemplatedSource):
         for each in every:
             each.require(self.column, "Name the prompts' column as data.column.")
         texts = [json.dumps([self.system, each.fields], ensure_ascii=False, default=str) for each in every]
-        if chat or not all(isinstance(read_prompt(each, self.column), str) for each in every):
+        templated = chat or not all(isinstance(read_prompt(each, self.column), str) for each in every)
+        if templated:
             tokenizer = self.with_template(tokenizer, digest(texts), texts, warnings)
         else:
             tokenizer = fitted(tokenizer, digest(texts), texts)
@@ -103,6 +104,7 @@ class Prompts(TemplatedSource):
             statistics={"prompts": len(lengths), "dropped_too_long": dropped},
             warnings=tuple(warnings),
             kind="prompts",
+            chat=templated,
         )
 
     def read(self) -> tuple[list[list[Record]], list[str]]:
