@@ -141,6 +141,7 @@ class Dataset:
     warnings: tuple[str, ...] = ()  # shown before training, such as what was dropped
     kind: str | None = "text"  # or "preference" or "prompts", which need their objective. None if it was not read
     chat: bool = False  # whether its pairs or prompts are under the chat template
+    has_common_prefixes: bool = False  # whether its documents tend to begin alike, as conversations do
 
 
 @runtime_checkable

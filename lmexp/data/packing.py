@@ -125,6 +125,7 @@ def sequence_dataset(
         tokenizer=tokenizer,
         seq_len=seq_len,
         isolated=pack,
+        has_common_prefixes=True,
         largest_id=max(store.summary["largest_id"] for store, _ in chosen),
         fingerprints={"train": train.fingerprint, "validation": validation.fingerprint},
         rows_per_epoch=len(train),

@@ -29,9 +29,10 @@ class Inference:
         self.groups, self.micro_batch_size = ProcessGroups(dims, self.device), dims.micro_batch_size
         self.hidden_dtype = (dims.param_dtype or spec.precision.compute) if dims.zero_stage else spec.precision.weights
         self.objective = spec.objective if isinstance(spec.objective, Objective) else Objective()
-        # A graph and the ranks' messages have fixed shapes, and an adapter's dropout differs from token to token.
-        is_whole = dims.tp * dims.cp * len(dims.stages) == 1
-        self.model.may_merge_tokens = is_whole and not spec.compile and not (spec.adapted and spec.adapted.dropout)
+        has_fixed_shapes = spec.compile or dims.tp * dims.cp * len(dims.stages) > 1
+        draws_noise = bool(spec.adapted and spec.adapted.dropout)
+        # Plain text would gain little, and its baseline would round otherwise than a run with a part of one's own.
+        self.model.may_merge_tokens = spec.has_common_prefixes and not (has_fixed_shapes or draws_noise)
 
     def score(self, batch: Batch, objective: TokenObjective | None = None) -> Tensor:
         """Rows are scored whole, so context-parallel ranks share them out. Each takes as many, to stay in step."""

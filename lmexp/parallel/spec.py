@@ -60,6 +60,7 @@ class TrainSpec:
     compile: bool
     activation_checkpointing: bool
     objective: TokenObjective | Objective | None = None  # None is plain cross-entropy
+    has_common_prefixes: bool = False  # as its data set says
     teacher: Teacher | None = None
     adapted: "Adapted | None" = None
     param_groups: Sequence[Rule] = ()

@@ -273,6 +273,7 @@ class Run:
             compile=self.hardware.prefers_compiling() if train["compile"] is None else train["compile"],
             activation_checkpointing=train["activation_checkpointing"],
             objective=self.objective,
+            has_common_prefixes=self.dataset.has_common_prefixes,
             adapted=self.adapted,
             param_groups=train["param_groups"],
             ema_decay=train["ema_decay"],

@@ -225,8 +225,17 @@ def test_an_update_below_bf16s_resolution_is_not_rounded_away():
 
 
 @pytest.mark.parametrize(
-    ("override", "merges"), [("seed=0", True), ("adapter.dropout=0.1", False), ("train.compile=true", False)]
+    ("overrides", "merges"),
+    [
+        ("data=chat", True),
+        ("data=preference objective=dpo", True),
+        ("data=text data.isolate_documents=true", False),
+        ("data=chat adapter.dropout=0.1", False),
+        ("data=chat train.compile=true", False),
+    ],
 )
-def test_like_tokens_are_merged_unless_each_has_its_own_dropout_or_shapes_are_fixed(hub, text, override, merges):
-    run = Run(compose([*hub, *text, "adapter=lora", override]))
+def test_where_like_tokens_are_merged(tmp_path, hub, overrides, merges):
+    replies = {"chosen": "b", "rejected": "c"} if "preference" in overrides else {"completion": "b"}
+    path = write_lines(tmp_path / "rows.jsonl", [{"prompt": "a", "text": "d" * 999, **replies}] * 40)
+    run = Run(compose([*hub, "adapter=lora", f"data.path={path}", "data.seq_len=64", *overrides.split()]))
     assert Inference(run.spec, run.dims).model.may_merge_tokens == merges

@@ -69,6 +69,7 @@ class Mix:
             tokenizer=next(iter(datasets.values())).tokenizer,
             seq_len=self.seq_len,
             isolated=any(dataset.isolated for dataset in datasets.values()),
+            has_common_prefixes=any(dataset.has_common_prefixes for dataset in datasets.values()),
             largest_id=max(dataset.largest_id for dataset in datasets.values()),
             fingerprints={
                 split: digest([dataset.fingerprints[split] for dataset in datasets.values()])

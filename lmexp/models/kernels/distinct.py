@@ -1,6 +1,6 @@
 """Tokens that end the same prefix have the same hidden states, so only one of them need go through the layers.
 
-They are the padding, a system prompt, the prompt of a preference pair, and that of a group of replies.
+They are the padding, a system prompt, the prompt of a preference pair, and one that is continued several times.
 """
 
 from typing import NamedTuple
