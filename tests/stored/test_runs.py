@@ -10,7 +10,7 @@ from tests.experiments import read_result
 from tests.harness import Command, read_metrics
 from tests.stored.recipes import OWN_FUNCTION, PAUSE, RECIPES, SWEEP, command, digest_of_export, environment
 
-VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]*"))
+VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]"))
 # Version 1 counted a second gather of FSDP's embedding and head in each step, which is not made.
 OVERCOUNTED_BYTES = (2 * 257 * 8 + 8) * 4 // 2
 each_run = pytest.mark.parametrize("name", RECIPES)
