@@ -9,8 +9,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from lmexp.console import warn_once
+from lmexp.imports import afresh
 
 owns_process = False  # the `lmexp` command does
+host_modules: set[str] = set()  # imported before the call
 _restoring: list[ExitStack] = []
 
 
@@ -23,17 +25,19 @@ def as_guest(config_dirs: Sequence[str] = ()) -> Iterator[None]:
     if owns_process or is_guest():
         yield
         return
-    environment, path, modules = os.environ.copy(), sys.path.copy(), set(sys.modules)
+    environment, path = os.environ.copy(), sys.path.copy()
+    host_modules.update(sys.modules)
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     warn_once.cache_clear()
     importlib.invalidate_caches()
     try:
-        with ExitStack() as stack:
+        with afresh(), ExitStack() as stack:
             _restoring.append(stack)
             yield
     finally:
         _restoring.clear()
-        _forget(set(sys.modules) - modules, [*config_dirs, *path[:1], "", *set(sys.path).difference(path)])
+        _forget(set(sys.modules) - host_modules, [*config_dirs, *path[:1], "", *set(sys.path).difference(path)])
+        host_modules.clear()
         sys.path[:] = path
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]

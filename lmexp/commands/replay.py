@@ -12,7 +12,7 @@ from lmexp.console import counted, say, warn
 from lmexp.errors import UserError
 from lmexp.launch.inheriting import inherited_config, inherited_tokenizer
 from lmexp.launch.session import is_leader
-from lmexp.run.own_code import runnable_config, trained_code
+from lmexp.run.own_code import runnable_config
 from lmexp.store import Checkpoint, RunFolder
 from lmexp.store.checkpoint import list_checkpoints
 from lmexp.store.result import RunResult
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> None:
     folder, step = RunFolder(Path(args.run).expanduser()), args.step
     _check_step(folder, step)
     checkpoint = _checkpoint_before(folder, step)
-    dirs = args.config_dirs or trained_code(folder, step)
+    dirs = args.config_dirs
     config = inherited_config(runnable_config(folder, dirs, step), args.overrides, dirs, run_dir=None)
     start = checkpoint.step if checkpoint else folder.provenance["step"]
     with stdout_reserved(args.json):

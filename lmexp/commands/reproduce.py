@@ -65,6 +65,7 @@ def _original_run(source: Path) -> RunFolder | None:
 def compare_with_original(original: RunFolder, repeat: RunFolder) -> dict[str, Any]:
     before, after = original.provenance, repeat.provenance
     changes = {"experiment": experiment_changes(original.config, repeat.config)}
+    before, after = (side | {"git": {"commit": (side["git"] or {}).get("commit")}} for side in (before, after))
     topics = {"data": ["fingerprints"], "code": ["code", "git"], "packages": ["packages"], "hardware": ["hardware"]}
     for topic, keys in topics.items():
         changes[topic] = differences(*(flatten({key: side[key] or {} for key in keys}) for side in (before, after)))

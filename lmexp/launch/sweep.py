@@ -5,7 +5,7 @@ import time
 import urllib.parse
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from lmexp.config.hydra_compat import HydraConfig
 from lmexp.config.keys import is_layout, key_of
 from lmexp.console import say, warn
 from lmexp.errors import UserError
+from lmexp.imports import texts
 from lmexp.launch.jobs import local_setup, train
 from lmexp.launch.session import is_leader
 from lmexp.run import Run
@@ -43,9 +44,11 @@ class Sweep:
     searches: bool  # the sweeper steers by what jobs return
     worst: float  # what a job without a score returns
     group: str | None = None  # under which trackers list the jobs; by default the folder's name
+    code: dict[Path, bytes] = field(default_factory=lambda: texts)  # the user's files as the sweep found them
 
     def __call__(self, job: DictConfig) -> float:
         (self.folder / "multirun.yaml").unlink(missing_ok=True)  # Hydra's copy of the config, secrets and all
+        texts.update(self.code)
         hydra = HydraConfig.get()
         overrides = [each for each in overrides_of(hydra) if key_of(each) != "run.dir"]
         config = self.job_config(finish_composed(job, overrides, self.config_dirs))
@@ -58,7 +61,7 @@ class Sweep:
             outcome = train(config, origin, fresh_workers=True, choose_folder=choose)
         if outcome["status"] in ("failed", "diverged"):
             if is_leader():
-                warn(f"The job {label} {outcome['status']}. {outcome.get('error', '')}".rstrip())
+                warn(redact(f"The job {label} {outcome['status']}. {outcome.get('error', '')}".rstrip()))
             return self.worst
         metric, metrics = config["run"]["metric"], outcome["metrics"]
         if metric not in metrics and (self.searches or metric != DEFAULT_METRIC):

@@ -12,6 +12,7 @@ from lmexp.config import Config
 from lmexp.contracts import Weights
 from lmexp.errors import UserError
 from lmexp.run.evaluation import Evaluation
+from lmexp.run.own_code import MODEL_GROUPS, refuse_secrets
 from lmexp.run.parts import Run
 from lmexp.store.code import imported_sources, module_files, targets_in, write_copy
 from lmexp.store.files import FORMAT_VERSION, check_format, read_yaml, to_yaml, write_atomically
@@ -70,8 +71,10 @@ def _save_logits(config: Config, folder: Path, file: str) -> None:
 
 
 def _write_settings_and_code(run: Run, folder: Path) -> None:
-    nodes = {group: run.config[group] for group in ("model", "quantize")}
-    write_copy(imported_sources(nodes | {"run": run.config["run"]}), folder / CODE)
+    nodes = {group: run.config[group] for group in MODEL_GROUPS}
+    sources = imported_sources(run.config, MODEL_GROUPS)
+    refuse_secrets(sources, "An export", " Make that edit in your own folder, and export with it as --config-dir.")
+    write_copy(sources, folder / CODE)
     settings = {"format_version": FORMAT_VERSION, "seq_len": run.seq_len} | redact_config(nodes)
     write_atomically(folder / SETTINGS, to_yaml(settings))
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +18,18 @@ from lmexp.console import abbreviate, warn
 from lmexp.errors import UserError
 from lmexp.run.companions import keep_companions
 from lmexp.run.limits import check_weights_fit
-from lmexp.run.own_code import warn_of_changed_code
+from lmexp.run.own_code import MODEL_GROUPS, Edits, refuse_secrets
 from lmexp.run.parts import Run
 from lmexp.run.sources import base_path_of
 from lmexp.run.start import Start, find_start
-from lmexp.store import Checkpoint, RunFolder
+from lmexp.store import Checkpoint, RunFolder, is_run
 from lmexp.store.checkpoint import list_checkpoints
 from lmexp.store.code import checksums_of, copy_path, imported_sources, targets_in, write_copy
 from lmexp.store.files import writing
 from lmexp.store.inline_code import inline_checksums
 from lmexp.store.metrics import Records
-from lmexp.store.provenance import describe_software
+from lmexp.store.outputs import check_answers_files, check_output
+from lmexp.store.provenance import describe_software, without_unused_diffs
 from lmexp.store.secrets import redact_config
 
 CHATS_READ_ANEW = (
@@ -79,9 +81,13 @@ def experiment_hash(run: Run) -> str:
     return stored.experiment_hash(redact_config(run.config), run.fingerprints)
 
 
-def check_against(run: Run, folder: RunFolder) -> Start | None:
+def check_against(run: Run, folder: RunFolder, origin: Origin | None = None) -> Start | None:
     """Make every refusal that needs no lock. If the folder has no checkpoint, that opens the run's start."""
     folder.check_ours()
+    if not folder.started:
+        check_output(f"The run's folder, run.dir={folder.path},", folder.path, run.config, is_folder=True)
+    check_answers_files(run.config, folder.path)
+    _check_code(run, folder, origin)
     run.check()
     if run.teacher:
         run.teacher.weights()
@@ -99,7 +105,7 @@ def open_attempt(run: Run, path: Path, origin: Origin) -> Iterator[Attempt]:
         if was_started := folder.started:
             stack.enter_context(folder.writer_lock())
         run.hardware.tune_allocator(run.parameter_count)  # reading a base for its fingerprint would fragment the heap
-        fresh_start = check_against(run, folder)
+        fresh_start = check_against(run, folder, origin)
         check_weights_fit(run)
         if not was_started:  # taking the lock creates the folder, so it had to wait for the checks
             stack.enter_context(folder.writer_lock())
@@ -134,8 +140,38 @@ def changes_from(folder: RunFolder, run: Run) -> list[str]:
     return changes + [f"the {names[key]} has changed" for key in names if before.get(key) != run.fingerprints.get(key)]
 
 
+def _check_code(run: Run, folder: RunFolder, origin: Origin | None) -> None:
+    """Without an origin, the run is a job of this command's sweep."""
+    config, command = run.config, (origin or Origin()).command
+    source = Path(config["fork_from"] or config["init_from"] or "")
+    has_ended = folder.started and (folder.result or {}).get("status") in ("finished", "diverged")
+    if folder.started and (has_ended or list_checkpoints(folder.checkpoints_path)):
+        if command[1:2] != ["resume"] and (edits := Edits(config, folder, None)):  # a resume has chosen its code
+            raise UserError(f"{edits}\n{_choices(edits, folder, command, is_job=not origin)}")
+    elif source.match("checkpoints/step_*") and is_run(source.parents[1]):
+        edits = Edits(config, RunFolder(source.parents[1]), Checkpoint(source).step, MODEL_GROUPS)
+        edits.require_chosen(config["run"]["import_paths"])
+    sources, kept = imported_sources(config), folder.own_code().items() if folder.started else ()
+    refuse_secrets({name: sources[name] for name, _ in checksums_of(sources).items() - kept}, "A run")
+
+
+def _choices(edits: Edits, folder: RunFolder, command: list[str], is_job: bool) -> str:
+    path, result = str(folder.path), folder.result or {}
+    old = [*command, "--config-dir", str(edits.copy)] if is_job else ["lmexp", "resume", path]
+    new = ["lmexp", "fork" if result.get("status") in ("finished", "diverged") else "resume", path, *edits.flags]
+    new += [f"train.steps={2 * result['step']}"] if result.get("status") == "finished" else []
+    typed = [each for each in command if key_of(each) == "run.dir"]
+    taken = typed[-1].partition("=")[2].strip("'").rstrip("/") if typed else str(folder.path.parent if is_job else path)
+    free = next(name for number in count(2) if not Path(name := f"{taken}_{number}").expanduser().exists())
+    choices = {
+        "go on with the run's copy": edits.can_be_undone and old,
+        "go on with the new code": edits.flags and new,
+        "start afresh": [*(each for each in command if each not in typed), f"run.dir={free}"],
+    }
+    return "\n".join(f"To {choice}: {shlex.join(words)}" for choice, words in choices.items() if words)
+
+
 def _check_same_experiment(run: Run, folder: RunFolder) -> None:
-    warn_of_changed_code(run.config, folder)
     if changes := changes_from(folder, run):
         reads_chats = "lmexp.data.Chat" in targets_in(folder.config["data"])
         if reads_chats and not folder.config_backup and any("data has changed" in change for change in changes):
@@ -172,11 +208,12 @@ def _record_attempt(run: Run, folder: RunFolder, origin: Origin, start: Start) -
         "time": datetime.now().astimezone().isoformat(timespec="milliseconds"),
         "command": origin.command,
         "hardware": hardware,
-        **describe_software(checksums),
+        **describe_software(checksums, sources.values()),
     }
     if folder.started:
-        resumes = [*folder.provenance["resumes"], attempt | {"rewound": _rewinds(folder, start)}]
-        folder.write_provenance(_sizes(run, start) | folder.provenance | {"resumes": resumes})
+        earlier = without_unused_diffs(folder.provenance)
+        resumes = [*earlier["resumes"], attempt | {"rewound": _rewinds(folder, start)}]
+        folder.write_provenance(_sizes(run, start) | earlier | {"resumes": resumes})
     else:
         identity = {"id": uuid.uuid4().hex[:16], "experiment": experiment_hash(run)}
         data = {"fingerprints": run.fingerprints, "chat": run.dataset.chat}

@@ -1,56 +1,111 @@
-"""Notice that the user's code has changed since it trained a run, and fall back on the run's copy."""
+"""Weights run through the code that trained them, unless the user gives other code. No copy of it holds a secret."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from lmexp.config import Config
 from lmexp.config.schema import check_plain_keys
 from lmexp.config.stored import checked_config, without_stray_sizes
 from lmexp.console import warn_once
+from lmexp.errors import UserError
+from lmexp.imports import read
 from lmexp.store import RunFolder
-from lmexp.store.code import checksums_of, copy_path, import_roots, locate_sources
-from lmexp.store.inline_code import MAIN, inline_checksums
+from lmexp.store.code import (
+    Sources,
+    checksums_of,
+    copy_path,
+    import_roots,
+    imported_sources,
+    is_copy,
+    locate_sources,
+    root_of,
+)
+from lmexp.store.inline_code import MAIN, inline_checksums, inline_folder
+from lmexp.store.secrets import lines_with_secrets
+
+MODEL_GROUPS = ("model", "quantize")
+WATCHING = ("logger", "monitor", "eval")  # in a notebook these fill lists, which would count as edits
 
 
-def runnable_config(folder: RunFolder, config_dirs: Sequence[str], step: int | None = None) -> Config:
-    """The run's config, able to import the code that trained it up to `step`."""
+class Edits:
+    """How the code that `config` would run differs from the code that trained a run up to `step`."""
+
+    def __init__(self, config: Config, folder: RunFolder, step: int | None, groups: Collection[str] = ()) -> None:
+        recorded = folder.own_code(step)
+        self.run = folder.path.absolute()
+        self.copy = copy_path(self.run, recorded)
+        if groups or not self.copy.is_dir():  # the first release recorded files that no component imports
+            used = imported_sources(config, groups)
+            recorded = {name: each for name, each in recorded.items() if name in used or name.startswith(MAIN)}
+        files = locate_sources(recorded, import_roots(config))
+        trained = {group: config[group] for group in groups or config if group not in WATCHING}
+        present = checksums_of(files) | inline_checksums(trained | {"run": config["run"]})
+        self.gone = [name for name in recorded if name not in present and not name.startswith(MAIN)]
+        self.folders = {  # of each edited file
+            name: root_of(name, files[name]) if name in files else inline_folder()
+            for name in recorded
+            if present.get(name, recorded[name]) != recorded[name]
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self.folders or self.gone)
+
+    def __str__(self) -> str:
+        return f"Your code has changed since it trained {self.run}: {', '.join([*self.folders, *self.gone])}."
+
+    @property
+    def can_be_undone(self) -> bool:
+        return self.copy.is_dir() and not any(name.startswith(MAIN) for name in self.folders)
+
+    @property
+    def flags(self) -> list[str]:
+        """Those that choose the edited code."""
+        return [word for each in dict.fromkeys(self.folders.values()) for word in ("--config-dir", str(each))]
+
+    def not_in(self, config_dirs: Sequence[str]) -> list[str]:
+        given = [Path(each).resolve() for each in config_dirs]
+        return [name for name, folder in self.folders.items() if folder.resolve() not in given]
+
+    def require_chosen(self, config_dirs: Sequence[str]) -> None:
+        old = f"To use the run's copy, add --config-dir {shlex.quote(str(self.copy))}"
+        old = old if self.can_be_undone else "The run has no copy of that code: to use it, undo the edit."
+        if self.not_in(config_dirs):
+            raise UserError(f"{self}\n{old}\nTo use the code as it is now, add {shlex.join(self.flags)}")
+        if self:
+            warn_once(f"{self} Its weights now run through the code that you gave. {old}")
+
+
+def runnable_config(
+    folder: RunFolder, config_dirs: Sequence[str], step: int | None = None, unused: Collection[str] = ()
+) -> Config:
+    """The run's config, which imports the code that trained it up to `step`. The caller replaces `unused` groups."""
     config = checked_config(folder)
     given = [str(Path(each).absolute()) for each in config_dirs]
-    config["run"]["import_paths"] = list(dict.fromkeys([*given, *config["run"]["import_paths"]]))
-    recorded = folder.own_code(step)
-    copy, present = copy_path(folder.path.absolute(), recorded), _present(config, recorded)
-    if copy.is_dir() and present.items() < recorded.items():  # some files are gone, and none has been edited
-        gone = ", ".join(recorded.keys() - present.keys())
-        warn_once(f"Using the run's copy of your code in {copy}, since these files are gone: {gone}.")
-        config["run"]["import_paths"].insert(0, str(copy))
-    warn_of_changed_code(config, folder, step)
+    stored = [each for each in config["run"]["import_paths"] if not is_copy(Path(each))]
+    paths = config["run"]["import_paths"] = list(dict.fromkeys([*given, *stored]))
+    used = {group: node for group, node in config.items() if group not in unused}
+    edits = Edits(used, folder, step)
+    if edits and edits.can_be_undone and edits.not_in(given) == list(edits.folders):
+        paths.insert(0, str(edits.copy))
+        other = f" To use the code as it is now, add {shlex.join(edits.flags)}" if edits.folders else ""
+        warn_once(f"{edits} Using the run's copy, in {edits.copy}.{other}")
+    else:
+        edits.require_chosen(given)
     if not folder.config_backup and not config["model"]["_target_"].startswith("lmexp."):  # of the first release
         check_plain_keys(config)  # which makes the model importable
         config["model"] = without_stray_sizes(config["model"])
     return config
 
 
+def refuse_secrets(sources: Sources, holder: str, then: str = "") -> None:
+    if places := [f"{file}:{line}" for file in sorted(sources.values()) for line in lines_with_secrets(read(file))]:
+        raise UserError(
+            f"{holder} keeps a copy of your code, and there is a credential in it:\n"
+            + "".join(f"  {place}\n" for place in places)
+            + f'Read it from the environment instead, as in os.environ["HF_TOKEN"].{then}'
+        )
+
+
 def trained_code(folder: RunFolder, step: int | None) -> list[str]:
-    """The run's copy of the user's files, as a config folder, if they have been edited since."""
-    recorded = folder.own_code(step)
-    copy = copy_path(folder.path.absolute(), recorded)
-    edited = [name for name, checksum in _present(folder.config, recorded).items() if checksum != recorded[name]]
-    if not (edited and copy.is_dir()):
-        return []
-    warn_once(f"Using the run's copy of your code in {copy}, since these files have changed: {', '.join(edited)}.")
-    return [str(copy)]
-
-
-def warn_of_changed_code(config: Config, folder: RunFolder, step: int | None = None) -> None:
-    recorded = folder.own_code(step)
-    present = _present(config, recorded)
-    undefined = {name for name in recorded.keys() - present.keys() if name.startswith(MAIN)}  # refused if it is needed
-    if changed := [name for name in recorded if present.get(name) != recorded[name] and name not in undefined]:
-        copy = copy_path(folder.path.absolute(), recorded)
-        advice = f" To use the run's copy instead, add --config-dir {shlex.quote(str(copy))}" if copy.is_dir() else ""
-        warn_once(f"Your code has changed since it trained {folder.path.absolute()}: {', '.join(changed)}.{advice}")
-
-
-def _present(config: Config, recorded: dict[str, str]) -> dict[str, str]:
-    return checksums_of(locate_sources(recorded, import_roots(config))) | inline_checksums(config)
+    return []

@@ -2,30 +2,35 @@
 
 import ast
 import importlib.util
+import re
 import site
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from lmexp.guest import host_modules
+from lmexp.imports import import_from, read, texts
 from lmexp.store.files import PARTIAL, writing
 
 PACKAGE = Path(__file__).parents[1]
+LIBRARIES = (  # never the user's own, even where they are a checkout
+    *("lmexp", "torch", "numpy", "hydra", "omegaconf", "transformers", "tokenizers", "datasets", "torchdata"),
+    *("deepspeed", "torchao", "auto", "__main__", *sys.stdlib_module_names),
+)
 
 Sources = dict[str, Path]
 """Files by their path below the folder that they are imported from."""
 
 
-def checksum_of(files: Iterable[Path]) -> str:
-    return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in sorted(files)))
-
-
 def checksums_of(sources: Sources) -> dict[str, str]:
-    return {name: checksum_of([file]) for name, file in sorted(sources.items())}
+    return {name: xxhash.xxh3_64_hexdigest(read(file)) for name, file in sorted(sources.items())}
 
 
 def targets_in(node: Any) -> Iterator[str]:
@@ -34,43 +39,79 @@ def targets_in(node: Any) -> Iterator[str]:
             yield from [str(value)] if key == "_target_" else targets_in(value)
 
 
+def make_importable(import_paths: list[str]) -> None:
+    sys.path += [folder for folder in dict.fromkeys(import_paths) if folder not in sys.path]
+
+
+def use_code(config: dict[str, Any]) -> None:
+    """Have the config's components imported from a run's copy, or else from its import paths, before any other."""
+    make_importable(config["run"]["import_paths"])
+    copies = filter(is_copy, map(Path, config["run"]["import_paths"]))
+    copied = [_module_of(file.relative_to(copy)) for copy in copies for file in copy.rglob("*.py")]
+    sources = sources_of([*_modules_in(config), *copied], config)
+    import_from({_module_of(Path(name)): file for name, file in sources.items()})
+
+
 def import_roots(config: dict[str, Any]) -> list[Path]:
-    """Where the config's components may come from, in the order of Python's search, less what is installed."""
-    installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    roots = []
-    for package in {target.partition(".")[0] for target in targets_in(config)} - {"lmexp", "auto"}:
+    """Where the user's modules may come from, in the order of the search."""
+    given = [Path(folder).absolute() for folder in config["run"]["import_paths"]]
+    found = [Path(each).absolute() for each in sys.path]
+    for package in {module.partition(".")[0] for module in _modules_in(config)}.difference(LIBRARIES):
         with suppress(ImportError, ValueError):  # building it will say what is wrong
-            if spec := importlib.util.find_spec(package):
-                roots += [Path(each).parent for each in spec.submodule_search_locations or [spec.origin or ""]]
-    own = [root for root in sorted(roots) if root.is_absolute() and not any(map(root.is_relative_to, installed))]
-    given = [Path(folder) for folder in config["run"]["import_paths"]]
-    return list(dict.fromkeys([*filter(is_copy, given), *own, *given]))
+            found += _roots_of(importlib.util.find_spec(package))  # an editable install need not be on the path
+    return list(dict.fromkeys([*filter(is_copy, given), *given, *filter(is_own, found)]))
 
 
-def imported_sources(config: dict[str, Any]) -> Sources:
-    """What the components have imported by now, and what their import statements name, even inside a function."""
-    roots, sources = import_roots(config), Sources()
-    waiting = [target.rpartition(".")[0] for target in targets_in(config)]
-    for name, module in list(sys.modules.items()) if roots else []:
-        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str) and Path(file) in (
-            root / each for root in roots for each in module_files(name)
-        ):
-            waiting.append(name)
-    seen = set()
+@cache
+def is_own(root: Path) -> bool:
+    """Whether a folder of modules is not one that packages are installed in."""
+    installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    return not (any(map(root.is_relative_to, installed)) or any(root.glob("*.dist-info")))
+
+
+def imported_sources(config: dict[str, Any], groups: Iterable[str] | None = None) -> Sources:
+    """What the import statements of these groups' components name, even inside a function, and what no import
+    statement names but has been imported by now."""
+    named = sources_of(_modules_in(config), config)
+    used = {*map(Path, config["run"]["import_paths"]), *(root_of(*each) for each in named.items())}
+    unnamed = [
+        name
+        for name, module in (list(sys.modules.items()) if used else [])
+        if name not in host_modules
+        and isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
+        and Path(file) in (root / each for root in used for each in module_files(name) if each not in named)
+    ]
+    return sources_of([*_modules_in({group: config[group] for group in groups or config}), *unnamed], config)
+
+
+def sources_of(modules: list[str], config: dict[str, Any]) -> Sources:
+    """The user's files of these modules, and of all that they import."""
+    roots, waiting, seen, sources = import_roots(config), modules.copy(), set(), Sources()
     while waiting:
-        if (module_name := waiting.pop()) in seen or module_name.partition(".")[0] in ("", "lmexp"):
+        package = (module := waiting.pop()).partition(".")[0]
+        if module in seen or package in ("", *LIBRARIES):
             continue
-        seen.add(module_name)
-        waiting.append(module_name.rpartition(".")[0])
-        for name, file in locate_sources(module_files(module_name), roots).items():
-            sources[name] = file
-            waiting += _imports_of(file, package=".".join(Path(name).parent.parts))
+        seen.add(module)
+        waiting.append(module.rpartition(".")[0])
+        # A file that happens to have the name of an installed package does not hide it.
+        is_installed = not all(map(is_own, _roots_of(PathFinder.find_spec(package))))
+        places = list(filter(is_copy, roots)) if is_installed else roots
+        found = locate_sources(module_files(module), places)
+        if found:  # of a file and a package in one folder, Python takes the package
+            name = min(found, key=lambda each: (places.index(root_of(each, found[each])), -len(each)))
+            sources[name] = found[name]
+            waiting += _imports_of(found[name], package=".".join(Path(name).parent.parts))
     return sources
 
 
 def locate_sources(names: Iterable[str], roots: list[Path]) -> Sources:
     """Those that exist, each in the first folder that has it."""
-    return {name: root / name for root in reversed(roots) for name in names if (root / name).is_file()}
+    files = ((name, root / name) for root in reversed(roots) for name in names)
+    return {name: file for name, file in files if file in texts or file.is_file()}
+
+
+def root_of(name: str, file: Path) -> Path:
+    return file.parents[name.count("/")]
 
 
 def copy_path(owner: Path, checksums: Mapping[str, str]) -> Path:
@@ -79,7 +120,7 @@ def copy_path(owner: Path, checksums: Mapping[str, str]) -> Path:
 
 
 def is_copy(folder: Path) -> bool:
-    return folder.parent.name == "code" and (folder.parents[1] / "provenance.json").exists()
+    return folder.parent.name == "code" and bool(re.fullmatch("[0-9a-f]{8}", folder.name))
 
 
 def write_copy(sources: Sources, folder: Path) -> None:
@@ -89,7 +130,7 @@ def write_copy(sources: Sources, folder: Path) -> None:
     with writing(folder):
         for name, file in sources.items():
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
-            (partial / name).write_bytes(file.read_bytes())
+            (partial / name).write_bytes(read(file))
         partial.rename(folder)
 
 
@@ -98,11 +139,24 @@ def module_files(module: str) -> list[str]:
     return [f"{stem}.py", f"{stem}/__init__.py"]
 
 
+def _module_of(name: Path) -> str:
+    return ".".join(name.with_suffix("").parts).removesuffix(".__init__")
+
+
+def _modules_in(node: Any) -> list[str]:
+    return [target.rpartition(".")[0] for target in targets_in(node)]
+
+
+def _roots_of(spec: ModuleSpec | None) -> list[Path]:
+    places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
+    return [Path(each).parent for each in places if Path(each).is_absolute()]
+
+
 def _imports_of(file: Path, package: str) -> list[str]:
     """Modules, and names that may be modules."""
     names = []
     with suppress(SyntaxError, ValueError, ImportError):  # in a file that may never be imported
-        for node in ast.walk(ast.parse(file.read_bytes())):
+        for node in ast.walk(ast.parse(read(file))):
             if isinstance(node, ast.Import):
                 names += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):

@@ -3,12 +3,13 @@
 import dis
 import sys
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import xxhash
 
-from lmexp.store.code import targets_in
+from lmexp.store.code import checksums_of, sources_of, targets_in
 
 MAIN = "__main__."
 
@@ -21,12 +22,22 @@ def inline_components(config: dict[str, Any]) -> dict[str, Any]:
 
 def inline_checksums(config: dict[str, Any]) -> dict[str, str]:
     """From bytecode, because the source of a cell's class is not kept."""
-    definitions = {name: repr(list(_definition(each, set()))) for name, each in inline_components(config).items()}
-    return {MAIN + name: xxhash.xxh3_64_hexdigest(text.encode()) for name, text in definitions.items()}
+    checksums = {}
+    for name, component in inline_components(config).items():
+        seen: set[object] = set()
+        checksums[MAIN + name] = xxhash.xxh3_64_hexdigest(repr(list(_definition(component, seen))).encode())
+        helpers = sources_of([each for each in seen if isinstance(each, str)], config)
+        checksums |= {f"{MAIN}{name}'s {file}": checksum for file, checksum in checksums_of(helpers).items()}
+    return checksums
+
+
+def inline_folder() -> Path:
+    """The script's, or a notebook's working directory."""
+    return Path(_main().get("__file__") or "notebook").absolute().parent
 
 
 def _definition(value: Any, seen: set[object]) -> Iterator[object]:
-    """With the classes, functions and constants of `__main__` that it uses."""
+    """With the classes, functions and constants of `__main__` that it uses. `seen` gains its modules' names."""
     parts: list[Any] = []
     if isinstance(value, bool | int | float | str | bytes | None):
         yield value
@@ -40,8 +51,11 @@ def _definition(value: Any, seen: set[object]) -> Iterator[object]:
         parts = [*value.co_consts, *map(_main().get, used)]
     elif isinstance(value, property | staticmethod | classmethod):
         parts = [value.fget if isinstance(value, property) else value.__func__]
+    elif isinstance(value, ModuleType):
+        seen.add(value.__name__)
     elif isinstance(value, FunctionType | type):
         yield value.__module__, value.__qualname__
+        seen.add(value.__module__)
         if value.__module__ != "__main__" or value in seen:
             return
         seen.add(value)

@@ -72,7 +72,8 @@ def test_a_session(notebook, small, tmp_path, lmexp):
     assert "has changed" not in notebook("lmexp.resume('runs/0')")
 
     notebook(CELL.format(scale=2))
-    assert "Your code has changed" in notebook("lmexp.resume('runs/0')")
+    assert "Your code has changed" in notebook("try: lmexp.resume('runs/0')\nexcept Exception as error: print(error)")
+    assert "Your code has changed" in notebook("lmexp.resume('runs/0', config_dir='.')")
     notebook("lmexp.train(*own, 'seed=2', 'run.dir=runs/2')")
     assert sorted(group["n"] for group in lmexp("compare", "runs", "--json").json["groups"]) == [1, 2]
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from tests.experiments import assert_identical
-from tests.harness import Command
+from tests.harness import Command, read_metrics
 
 FILES = {
     "model/mine.yaml": "_target_: research.models.Scaled\nwidth: 16",
@@ -56,7 +56,11 @@ def edit(lmexp: Command):
     (lmexp.folder / "own" / "research" / "layers" / "scale.py").write_text("SCALE = 30.0")
 
 
-def test_an_edit_is_named_and_the_copy_does_what_was_trained(lmexp, command):
+def advised(done, choice):
+    return shlex.split(re.search(f"To {choice}: lmexp (.*)", done.stderr)[1])
+
+
+def test_after_an_edit_a_run_goes_on_with_its_copy_unless_it_is_given_other_code(lmexp, command):
     lmexp(*command, "run.dir=whole")
     lmexp(*command, "run.dir=half", "train.stop_at=1")
     (lmexp.folder / "own" / "plot.py").write_text("")
@@ -64,15 +68,34 @@ def test_an_edit_is_named_and_the_copy_does_what_was_trained(lmexp, command):
     assert "changed" not in before.stderr
     edit(lmexp)
     after = lmexp("eval", "half", "--json")
-    assert after.json != before.json
-    shutil.copytree(lmexp.folder / "half", lmexp.folder / "other")
-    for done in (after, lmexp("export", "half", "out"), lmexp("resume", "other")):
-        assert done.stderr.count("research/layers/scale.py.") == 1 and "models.py" not in done.stderr
+    assert after.json == before.json
+    assert after.stderr.count("research/layers/scale.py.") == 1 and "models.py" not in after.stderr
     advice = re.search(r"add (--config-dir \S+)", after.stderr)[1].split()
-    assert lmexp("eval", "half", "--json", *advice).json == before.json
-    assert "changed" not in lmexp("resume", "half", *advice).stderr
+    assert lmexp("eval", "half", "--json", *advice).json != before.json
+    for arguments in (["fork", "half", "run.dir=fork"], ["reproduce", "whole", "run.dir=again"]):
+        lmexp(*arguments)
+        assert_identical(lmexp.folder / arguments[-1].removeprefix("run.dir="), lmexp.folder / "whole")
+
+    refusal = lmexp(*command, "run.dir=half", status=2)
+    shutil.copytree(lmexp.folder / "half", lmexp.folder / "paused")
+    lmexp(*advised(refusal, "go on with the new code"))
+    assert "resumed after its code had changed" in lmexp("compare", "half", "whole").output
+    (lmexp.folder / "half").rename(lmexp.folder / "edited")
+    (lmexp.folder / "paused").rename(lmexp.folder / "half")
+    lmexp(*advised(refusal, "go on with the run's copy"))
     assert_identical(lmexp.folder / "half", lmexp.folder / "whole")
-    assert "resumed after its code had changed" in lmexp("compare", "other", "whole").output
+
+    refusal = lmexp(*command, "run.dir=whole", status=2)  # which has finished
+    assert "step 4/4" in lmexp(*advised(refusal, "go on with the new code")).output
+    lmexp(*advised(refusal, "start afresh"))
+    assert read_metrics(lmexp.folder / "whole_2") != read_metrics(lmexp.folder / "whole")
+
+
+def test_a_run_that_has_no_weights_starts_again_with_the_mended_code(lmexp, command):
+    lmexp(*command, "run.dir=run", "train.stop_at=1")
+    shutil.rmtree(lmexp.folder / "run/checkpoints")
+    edit(lmexp)
+    lmexp(*command, "run.dir=run")
 
 
 @pytest.mark.parametrize(
@@ -88,7 +111,7 @@ def test_a_resume_refuses_an_edit_that_changes_the_parameters_and_records_nothin
     before = {file: file.read_bytes() for file in (lmexp.folder / "run").glob("*.json")}
     edited = "import torch" + FILES["research/models.py"].replace("self.gain = gain", line)
     (lmexp.folder / "own/research/models.py").write_text(edited)
-    assert named in lmexp("resume", "run", status=2).stderr
+    assert named in lmexp("resume", "run", "--config-dir", "own", status=2).stderr
     assert {file: file.read_bytes() for file in before} == before
 
 
@@ -97,7 +120,7 @@ def test_an_edit_that_trained_no_step_is_not_the_runs_code(lmexp, command):
     lmexp(*command, "run.dir=half", "train.stop_at=1")
     scale = lmexp.folder / "own/research/layers/scale.py"
     scale.write_text("SCALE = None")
-    assert "TypeError" in lmexp("resume", "half", status=1).stderr
+    assert "TypeError" in lmexp("resume", "half", "--config-dir", "own", status=1).stderr
     scale.write_text(FILES["research/layers/scale.py"])
     assert "changed" not in lmexp("resume", "half").stderr
     report = lmexp("compare", "half", "whole", "--json").json
@@ -114,16 +137,18 @@ def test_the_copy_stands_in_for_code_that_is_gone(lmexp, command):
     assert_identical(lmexp.folder / "moved", lmexp.folder / "whole")
 
 
-def test_a_sweep_widened_after_an_edit_is_not_pooled(lmexp, command):
+def test_a_sweep_widened_after_an_edit_stops_and_is_not_pooled(lmexp, command):
     lmexp("-m", *command, "seed=0,1", "run.dir=sweep")
     edit(lmexp)
-    assert "Your code has changed" in lmexp("-m", *command, "seed=0,1,2", "run.dir=sweep").stderr
+    refusal = lmexp("-m", *command, "seed=2,1,0", "run.dir=sweep", status=2)
+    assert not (lmexp.folder / "sweep/seed=2").exists() and advised(refusal, "start afresh")[-1] == "run.dir=sweep_2"
+    lmexp("-m", *command, "seed=2,2", "run.dir=sweep")
     report = lmexp("compare", "sweep", "--json").json
     assert sorted([run["seed"] for run in group["runs"]] for group in report["groups"]) == [[0, 1], [2]]
     assert any("research/layers/scale.py" in warning for warning in report["warnings"])
 
-    (copy,) = (lmexp.folder / "sweep" / "seed=0" / "code").iterdir()
-    lmexp("-m", *command, "seed=0,3", "run.dir=sweep", "--config-dir", copy)
+    refusal = lmexp("-m", *command, "seed=0,3", "run.dir=sweep", status=2)
+    lmexp(*advised(refusal, "go on with the run's copy"))
     groups = lmexp("compare", "sweep", "--json").json["groups"]
     assert sorted([run["seed"] for run in group["runs"]] for group in groups) == [[0, 1, 3], [2]]
 
