@@ -19,8 +19,8 @@ SECRET_NAME = re.compile(
 GENERATED = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[\w.+=-]{16,}")
 VOCABULARY_TOKEN = re.compile(r"\W.*\W|\W?", re.DOTALL)  # as in <pause> or [SEP]
 ASSIGNMENT = re.compile(
-    r"\b([\w-]{1,64})(=|['\"]?\s*[=:]\s*(?=['\"])|:\s*(?=[^{}]*\}))"  # the last is in an override's dictionary
-    r"('[^'=\n]*=*'|\"[^\"=\n]*=*\"|(?!['\"{])(?:(?!\b[\w-]+=)[^\s,])+=*)"
+    r"\b([\w-]{1,64})(=|['\"]?\s*[=:]\s*(?=['\"])|:\s*(?=[^{}]{0,200}\}))"  # the last is in an override's dictionary
+    r"('[^'\n]*'|\"[^\"\n]*\"|(?:(?!\b[\w-]+=)[^\s,])+=*)"
 )
 URL_PARTS = [
     re.compile(r"(://)[^/\s]+(?=@)"),
@@ -158,7 +158,8 @@ def _map_settings(value: Any, redact_text: Callable[[str], str]) -> Any:
 
 def _redact_text(text: str) -> str:
     def hide(found: re.Match[str]) -> str:
-        return found[1] + found[2] + HIDDEN if _is_secret(found[1], found[3].strip("'\")")) else found[0]
+        name, sign, value = found.groups()
+        return name + sign + (HIDDEN if _is_secret(name, value.strip("'\")")) else ASSIGNMENT.sub(hide, value))
 
     for pattern in URL_PARTS:
         text = pattern.sub(rf"\g<1>{HIDDEN}", text)

@@ -71,7 +71,15 @@ def test_an_issued_secret_is_found_under_any_name(secret):
     assert secret not in stored["value"] and is_hidden("", stored)
 
 
-@pytest.mark.parametrize("override", ["a.password='SECRET b'", "a={user:me,password:SECRET}", "a.openai_key=SECRET"])
+@pytest.mark.parametrize(
+    "override",
+    [
+        "a.password='a=b SECRET'",
+        "--variant='a.api_key=SECRET b=1'",
+        "a={user:me,password:SECRET}",
+        "a.openai_key=SECRET",
+    ],
+)
 def test_a_command_line_loses_its_secrets(override):
     assert PASSWORD not in redact(override.replace("SECRET", PASSWORD))
 
