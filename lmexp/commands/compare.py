@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lmexp.commands.common import add_json, parser, print_json
 from lmexp.compare import compare_runs, print_comparison, write_page
+from lmexp.compare.page import check_page
 
 
 def main(argv: list[str]) -> None:
@@ -18,6 +19,8 @@ def main(argv: list[str]) -> None:
     command.add_argument("--html", type=Path, metavar="FILE", help="also write a page with curves")
     add_json(command)
     args = command.parse_args(argv)
+    if args.html:
+        check_page(args.html)
 
     compare = compare_runs if args.json else print_comparison
     comparison = compare(args.folders, args.metric, args.higher)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lmexp.commands.common import add_json, parser, print_json
+from lmexp.compare.page import check_page
 from lmexp.errors import UserError
 from lmexp.scaling import fit_laws, read_points
 from lmexp.scaling.report import print_study, write_page
@@ -22,6 +23,8 @@ def main(argv: list[str]) -> None:
     args = command.parse_args(argv)
     if args.budget is not None and not 1 <= args.budget < 1e40:
         raise UserError(f"--budget is a number of FLOPs, such as 1e21, and is {args.budget:g}.")
+    if args.html:
+        check_page(args.html)
     report_on(args.source, args, {}, args.baseline, args.budget)
 
 

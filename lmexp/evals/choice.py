@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -18,6 +19,8 @@ from lmexp.errors import UserError
 from lmexp.evals.questions import ArcFields, Fields, HellaSwagFields, PiqaFields, Question
 from lmexp.evals.windows import Windows, choose_window, encode
 from lmexp.ranks import own_rank
+
+ANSWER = re.compile(rb'\{"answer": \d+, "choice": \w+, "choice_norm": \w+, "log_likelihoods": [^"]*\}\n')
 
 
 class HubSplit(NamedTuple):
@@ -140,6 +143,10 @@ def _checked_output(name: str, key: str) -> Path:
     file = Path(name).expanduser().absolute()
     if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
         raise UserError(f"Cannot write {key}={name}: name a file in a folder that exists.")
+    if file.is_file():  # by its contents, which covers every link to a file and every spelling
+        with file.open("rb") as existing:
+            if not all(ANSWER.fullmatch(line) for line in existing):
+                raise UserError(f"{key}={name} would replace a file that holds no earlier answers: name another.")
     return file
 
 
