@@ -1,6 +1,5 @@
 """Tune and train each variant at several sizes and lengths, and say whether it beats the baseline at scale."""
 
-import math
 import shlex
 from argparse import Namespace
 from pathlib import Path
@@ -10,6 +9,8 @@ from omegaconf import DictConfig
 
 from lmexp.commands.common import add_overrides, parser, print_json, stdout_reserved
 from lmexp.commands.scaling import add_outputs, report_on
+from lmexp.compare.measurement import check_alike
+from lmexp.compare.page import check_page
 from lmexp.config.composition import Composer, explained, overrides_of
 from lmexp.config.hydra_compat import isolated
 from lmexp.config.keys import key_of
@@ -21,6 +22,7 @@ from lmexp.launch.sweep import Sweep
 from lmexp.launch.sweeper import Sweeper, counted_grid, runs_side_by_side, sweep_folder
 from lmexp.scaling.ladder import Ladder
 from lmexp.scaling.plan import TUNING_LENGTH, TUNING_RUNS, Plan, Variant, merged
+from lmexp.scaling.points import MANIFEST, METRIC
 from lmexp.store.secrets import redact
 
 DEFAULT_BUDGET = 2.5e13
@@ -67,6 +69,8 @@ def _parse(argv: list[str]) -> Namespace:
         raise UserError(f"--budget is a number of FLOPs, such as 1e15, and is {args.budget:g}.")
     if not 3 <= args.sizes <= 12:
         raise UserError(f"A ladder has 3 to 12 sizes, and --sizes is {args.sizes}.")
+    if args.html:
+        check_page(args.html)
     return args
 
 
@@ -83,11 +87,15 @@ def _prepare(args: Namespace, composer: Composer, composed: DictConfig, typed: l
     keys = dict.fromkeys(
         [*(key for key in swept if key != "seed"), *(key_of(one) for each in added for one in each), *NAMING_KEYS]
     )
-    jobs = Sweep(Path(), list(keys), composer.config_dirs, runs_side_by_side(composed), searches=False, worst=math.inf)
+    jobs = Sweep(Path(), list(keys), composer.config_dirs, runs_side_by_side(composed), searches=False)
     sweeper = Sweeper(composer, composed, jobs, grid[0])
     folder = sweeper.launchers.on_leader(lambda: sweep_folder(composed.run.dir, "ladder_"))
+    if args.html and args.html.resolve() in (folder.resolve(), folder.resolve() / MANIFEST):
+        raise UserError(f"The ladder itself writes {args.html}: give --html another file.")
     jobs.group = folder.name
     variants = [Variant(redact(name), job, sweeper.run_of(job)) for name, job in named.items()]
+    measured = {each.name: (each.run.config, each.run.fingerprints) for each in variants}
+    check_alike(measured, METRIC, "Give the variants one tokenizer, one data.val_path and the same eval.loss keys.")
     seed_values = list(dict.fromkeys(sweeper.run_of([*grid[0], *each]).config["seed"] for each in seeds))
     ladder = Ladder(Plan(variants, seed_values, args.budget, args.sizes, sweeper.run_of), sweeper, typed, folder)
     sweeper.launchers.on_leader(ladder.check)

@@ -6,6 +6,9 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from lmexp.compare import print_comparison
+from lmexp.compare.comparison import HIGHER_IS_BETTER
+from lmexp.compare.measurement import UnlikeError, check_alike
 from lmexp.config.composition import Composer, overrides_of
 from lmexp.config.hydra_compat import IntervalSweep, Override, RangeSweep
 from lmexp.config.keys import key_of
@@ -16,6 +19,8 @@ from lmexp.launch.sweep import Sweep
 from lmexp.launch.sweeper import Sweeper, counted_grid, runs_side_by_side, sweep_folder
 from lmexp.store import RunFolder, is_run
 
+DIRECTION = "hydra.sweeper.direction"
+
 
 def sweep(typed: list[str], composer: Composer, composed: DictConfig) -> None:
     hydra = composed.hydra
@@ -24,23 +29,34 @@ def sweep(typed: list[str], composer: Composer, composed: DictConfig) -> None:
     swept = list(dict.fromkeys(key_of(each.get_key_element()) for each in overrides if each.is_sweep_override()))
     if "run.dir" in swept:
         raise UserError("Under -m, run.dir is the one folder that holds all the jobs: give a single value.")
-    maximises = "maximize" in str(hydra.sweeper.get("direction"))
     is_grid = hydra.sweeper._target_.endswith("BasicSweeper")
-    worst = -math.inf if maximises else math.inf
-    jobs = Sweep(Path(), swept, composer.config_dirs, runs_side_by_side(composed), searches=not is_grid, worst=worst)
+    jobs = Sweep(Path(), swept, composer.config_dirs, runs_side_by_side(composed), searches=not is_grid)
     grid = counted_grid(overrides) if is_grid else _samples(overrides)
     sweeper = Sweeper(composer, composed, jobs, grid[0])
 
-    def check_jobs() -> list[Path]:
+    def check_jobs() -> tuple[list[Path], str]:
         jobs.folder = sweep_folder(composed.run.dir)
-        return [sweeper.check(job) for job in grid]
+        folders = [sweeper.check(job) for job in grid]
+        metric, *others = dict.fromkeys(config["run"]["metric"] for config, _ in sweeper.measured.values())
+        if not is_grid:  # which steers by the metric
+            if others:
+                raise UserError(f"Some jobs would return {metric}, and others {others[0]}: set one run.metric.")
+            check_alike(sweeper.measured, metric, "Take that key out of the search, or choose another run.metric.")
+        return folders, metric
 
-    folders = sweeper.launchers.on_leader(check_jobs)
+    folders, metric = sweeper.launchers.on_leader(check_jobs)
+    higher_is_better = None
+    if "direction" in hydra.sweeper:
+        # Optuna's default is to minimise whatever it is given.
+        if DIRECTION not in map(key_of, typed) and HIGHER_IS_BETTER.search(metric):
+            typed = [*typed, f"{DIRECTION}=maximize"]
+        higher_is_better = f"{DIRECTION}=maximize" in typed or "maximize" in str(hydra.sweeper.direction)
+    jobs.worst = -math.inf if higher_is_better else math.inf
     with sweeper.launching():
         composer.multirun(jobs, [*typed, f"hydra.sweep.dir={quote(jobs.folder)}"])
     if sweeper.launchers.leads:
         folders = folders if is_grid else sorted(filter(is_run, jobs.folder.iterdir()))
-        _conclude(jobs.folder, folders, composed.run.metric)
+        _conclude(jobs.folder, folders, metric, higher_is_better)
 
 
 def _samples(overrides: list[Override]) -> list[list[str]]:
@@ -57,14 +73,15 @@ def _samples(overrides: list[Override]) -> list[list[str]]:
     return [[*fixed, *(f"{key}={axis[i % len(axis)]}" for key, axis in axes.items())] for i in range(count)]
 
 
-def _conclude(folder: Path, jobs: list[Path], metric: str) -> None:
-    from lmexp.compare import print_comparison
-
+def _conclude(folder: Path, jobs: list[Path], metric: str, higher_is_better: bool | None) -> None:
     results = {job: RunFolder(job).result or {"status": "failed", "metrics": {}} for job in jobs}
     if any(metric in result["metrics"] for result in results.values()):
         say()
-        print_comparison([folder], metric)
-    say(f"\nFor the curves: lmexp compare {shlex.quote(str(folder))} --html report.html")
+        try:
+            print_comparison([folder], None if higher_is_better is None else metric, higher_is_better)
+            say(f"\nFor the curves: lmexp compare {shlex.quote(str(folder))} --html report.html")
+        except UnlikeError as error:
+            say(f"{error}\nFor each job's value: lmexp runs {shlex.quote(str(folder))}")
     statuses = {job.name: result["status"] for job, result in results.items()}
     if bad := [f"{name} ({status})" for name, status in statuses.items() if status in ("failed", "diverged")]:
         raise RunError(f"{len(bad)} of {len(results)} jobs did not finish: {', '.join(bad)}. See their result.json.")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lmexp.compare.groups import Group
-from lmexp.compare.settings import Settings, label, moves_metrics, show
+from lmexp.compare.settings import Settings, label, show
 from lmexp.compare.trials import Trial, is_number
 from lmexp.compare.versions import CODE, DATA, differing
 
@@ -23,8 +23,6 @@ def cautions(groups: list[Group], metric: str) -> Iterator[str]:
         if any(score in trial.last for trial in counted):
             yield f"val/loss may rise as these runs learn: use --metric {score}, or train with run.metric={score}."
     yield from _unequal_ground(counted)
-    if keys := differing([_eval_settings(trial, metric) for trial in counted]):
-        yield f"The runs differ in how {show(metric)} is measured: {', '.join(map(show, keys))}."
     if _differ([trial for group in groups if DATA in group.settings for trial in group.trials], "train"):
         yield f"Runs with the same settings differ in their training data, so {DATA} tells them apart."
     for group in groups:
@@ -54,19 +52,6 @@ def _unequal_ground(trials: list[Trial]) -> Iterator[str]:
         yield f"The runs differ in their training tokens, from {min(tokens):,.0f} to {max(tokens):,.0f}."
     if files := differing([trial.code for trial in trials]):
         yield f"The runs differ in their code, and are never pooled across it: {', '.join(map(show, files))}."
-    if _differ(trials, "tokenizer"):
-        yield "The runs differ in their tokenizer, so losses do not compare: use --metric val/bits_per_byte."
-    if _differ(trials, "validation"):
-        yield "The runs differ in their validation data, or in how it is tokenized."
-
-
-def _eval_settings(trial: Trial, metric: str) -> Settings:
-    """Of the eval that reports `metric`."""
-    prefix = metric.partition("/")[0]
-    name = "loss" if prefix == "val" else prefix
-    node = trial.config.get("eval", {}).get(name) or {}
-    settings = {f"eval.{name}.{key}": value for key, value in node.items()}
-    return {key: value for key, value in settings.items() if moves_metrics(key)}
 
 
 def _within(group: Group) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from lmexp.compare.cautions import cautions
 from lmexp.compare.groups import Group
+from lmexp.compare.measurement import PER_BYTE, check_alike
 from lmexp.compare.settings import distinguish, identity, show
 from lmexp.compare.trials import Trial, find_trials
 from lmexp.compare.versions import split_by_versions
@@ -67,6 +68,8 @@ def compare_runs(
     """Compare the runs in or below `folders` by the last value of `metric`."""
     trials, problems = find_trials(folders)
     metric = _choose_metric(trials, metric)
+    advice = "Compare the runs of one line, or choose another --metric, or score them alike with `lmexp eval`."
+    check_alike({each.name: (each.config, each.data) for each in trials if each.counts(metric)}, metric, advice)
     if higher_is_better is None:
         higher_is_better = bool(HIGHER_IS_BETTER.search(metric))
 
@@ -86,7 +89,9 @@ def _choose_metric(trials: list[Trial], metric: str | None) -> str:
     if metric is None:
         own = {trial.config.get("run", {}).get("metric") for trial in trials}
         preferred = [*(own if len(own) == 1 else ()), "val/loss", "train/loss"]
-        return next((each for each in preferred if each in logged), "val/loss")
+        metric = next((each for each in preferred if each in logged), "val/loss")
+        several_tokenizers = len({trial.data.get("tokenizer") for trial in trials if trial.counts(metric)}) > 1
+        return PER_BYTE if metric == "val/loss" and several_tokenizers and PER_BYTE in logged else metric
     if logged and metric not in logged:
         raise UserError(f"No run has logged {metric}. Give --metric one of: {', '.join(map(show, logged))}.")
     return metric

@@ -42,7 +42,7 @@ class Sweep:
     config_dirs: list[str]
     side_by_side: bool  # jobs share this node's devices
     searches: bool  # the sweeper steers by what jobs return
-    worst: float  # what a job without a score returns
+    worst: float = math.inf  # what a job without a score returns
     group: str | None = None  # under which trackers list the jobs; by default the folder's name
     code: dict[Path, bytes] = field(default_factory=lambda: texts)  # the user's files as the sweep found them
 
@@ -63,8 +63,9 @@ class Sweep:
             if is_leader():
                 warn(redact(f"The job {label} {outcome['status']}. {outcome.get('error', '')}".rstrip()))
             return self.worst
-        metric, metrics = config["run"]["metric"], outcome["metrics"]
-        if metric not in metrics and (self.searches or metric != DEFAULT_METRIC):
+        metric = config["run"]["metric"] or RunFolder(outcome["folder"]).config["run"]["metric"]
+        metrics = outcome["metrics"]
+        if metric not in metrics and (self.searches or config["run"]["metric"] not in (None, DEFAULT_METRIC)):
             raise UserError(f"The job has no run.metric={metric}.{suggestion(metric, list(metrics))}")
         score = metrics.get(metric)
         return self.worst if score is None or not math.isfinite(score) else score

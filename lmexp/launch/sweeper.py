@@ -6,13 +6,15 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import cast
 
 import psutil
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from lmexp import signals
-from lmexp.config.composition import Composer
+from lmexp.config.composition import Composer, Config
 from lmexp.config.hydra_compat import IntervalSweep, Override, RangeSweep, grid_of
+from lmexp.config.keys import changed_values, flatten
 from lmexp.errors import UserError
 from lmexp.launch.jobs import local_setup
 from lmexp.launch.rendezvous import Solo
@@ -24,6 +26,8 @@ from lmexp.run import Run
 from lmexp.run.opening import check_against
 from lmexp.run.setup import Setup
 from lmexp.store import RunFolder, is_run
+from lmexp.store.outputs import answers_files
+from lmexp.store.secrets import redact_config
 
 SAVE_WAIT_SECONDS = 600
 MOST_JOBS = 10_000
@@ -35,6 +39,8 @@ class Sweeper:
     def __init__(self, composer: Composer, composed: DictConfig, jobs: Sweep, first_job: list[str]) -> None:
         self.composer, self.launcher, self.jobs = composer, composed.hydra.launcher, jobs
         self.has_launched = False
+        self.measured: dict[str, tuple[Config, dict[str, str]]] = {}  # each checked job's config and fingerprints
+        self.answers: dict[str, Path] = {}  # the job that writes each answers file
         with self._refusal_of(first_job):
             hardware = self._setup_of(first_job).hardware
         self.launchers = meet(hardware) if self.launcher._target_.endswith("BasicLauncher") else Solo()
@@ -50,6 +56,10 @@ class Sweeper:
         with self._refusal_of(job):
             folder = self.jobs.folder_of(run, job)
             check_against(run, RunFolder(folder))
+            for key, file in answers_files(run.config).items():
+                if self.answers.setdefault(file, folder) != folder:
+                    raise UserError(f"Another job also writes {file}: put what is swept in {key}, as in ${{seed}}.")
+        self.measured[self.jobs.label(job)] = run.config, run.fingerprints
         return folder
 
     @contextmanager
@@ -64,8 +74,15 @@ class Sweeper:
             yield
 
     def _setup_of(self, job: list[str]) -> Setup:
-        config = self.jobs.job_config(self.composer.resolve(self.composer.with_hydra(job)))
+        composed = self.composer.with_hydra(job)
+        config = self.jobs.job_config(self.composer.resolve(composed))
         if "submitit" in self.launcher._target_:
+            typed = OmegaConf.to_container(OmegaConf.masked_copy(composed, list(config.keys() & composed.keys())))
+            if keys := changed_values(flatten(cast(Config, typed)), flatten(redact_config(typed))):
+                key = next(iter(keys))
+                raise UserError(
+                    f"submitit stores each job's config, and {key} is a secret: use '{key}=${{oc.env:NAME}}'."
+                )
             return submitted_setup(config, self.launcher)
         with session(config["hw"]):
             return local_setup(config)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lmexp.compare.measurement import check_alike
 from lmexp.compare.settings import identity, label
 from lmexp.compare.trials import Trial, find_trials
 from lmexp.compare.versions import DATA, differing
@@ -146,10 +147,8 @@ def _run_points(variants: dict[str, list[Trial]], warnings: list[str]) -> tuple[
         )
     if not usable:
         raise UserError(" ".join(["No run can be fitted.", *warnings]))
-    if len({(each.data.get("validation"), each.data.get("tokenizer"), _eval_limit(each)) for each in usable}) > 1:
-        raise UserError(
-            "These runs were scored on different validation rows or tokens, so their losses do not compare."
-        )
+    measured = {str(each.folder): (each.config, each.data) for each in usable}
+    check_alike(measured, METRIC, "Give a folder with the runs of one line.")
     if (epochs := max(trial.value("epoch") or 0 for trial in usable)) > 1:
         warnings.append(f"The longest run reads its data {epochs:.3g} times, and the law is one for fresh tokens.")
     points = []
@@ -174,10 +173,6 @@ def _check_one_shape_a_size(trials: list[Trial]) -> None:
                 f"{other.name} and {trial.name} have one width and depth, and differ in {keys[0]}, so they lie on "
                 "different curves. Compare such shapes with `lmexp ladder`, or name their variants in a CSV."
             )
-
-
-def _eval_limit(trial: Trial) -> int | None:
-    return trial.config["eval"].get("loss", {}).get("limit")
 
 
 def _tokens_of(trials: list[Trial]) -> dict[Trial, float]:

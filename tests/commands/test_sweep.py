@@ -92,6 +92,27 @@ def test_optuna_gets_each_jobs_metric(lmexp, small):
     assert len(scores) == 3 and best["best_value"] == min(scores)
 
 
+def test_a_search_takes_its_direction_from_the_metric(lmexp, small):
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "optimizer.lr=interval(0.001,0.1)"]
+    lmexp("-m", *small, "train.steps=1", *search, f"run.metric={(metric := 'perf/tokens_per_second')}", "run.dir=sweep")
+    best = yaml.safe_load((lmexp.folder / "sweep" / "optimization_results.yaml").read_text())
+    scores = [read_result(run)["metrics"][metric] for run in jobs(lmexp.folder / "sweep").values()]
+    assert best["best_value"] == max(scores) > min(scores)
+
+
+def test_jobs_that_are_scored_otherwise_have_no_best(lmexp, small):
+    command = ["-m", *small, "train.steps=1", "eval.loss.limit=1,2", "run.dir=sweep"]
+    assert "differ in eval.loss.limit" in lmexp(*command, "hydra/sweeper=optuna", status=2).stderr
+    assert "differ in eval.loss.limit" in lmexp("ladder", "eval.loss.limit=1,2", status=2).stderr
+    done = lmexp(*command)
+    assert "differ in eval.loss.limit" in done.stdout and "best" not in done.stdout.rpartition("Job 2")[2].split()
+
+
+def test_submitit_is_given_no_secret_to_store(lmexp, small):
+    refused = lmexp("-m", *small, "hydra/launcher=submitit_local", f"run.name=hf_{'aB3' * 12}", status=2)
+    assert "run.name is a secret" in refused.stderr
+
+
 def test_a_misspelt_metric_does_not_leave_a_search_blind(lmexp, small):
     assert "Did you mean val/loss" in lmexp("-m", *small, "train.steps=1", "run.metric=val_loss", status=2).stderr
 

@@ -26,7 +26,7 @@ def write_run(tmp_path):
         run.write_config(config)
         for step in range(1, steps + 1):
             now = math.nan if value is None else value + (steps - step)
-            metrics = dict.fromkeys(["train/loss", "val/loss", "piqa/acc"], now)
+            metrics = dict.fromkeys(["train/loss", "val/loss", "val/bits_per_byte", "piqa/acc"], now)
             run.append_metrics({"step": step, "tokens": 100 * step} | metrics)
         if status:
             run.write_result(status)

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -146,27 +148,45 @@ def test_a_best_value_at_the_edge_of_its_own_grid_is_flagged(write_run, sweep, l
     assert [f"edge of the grid: try {advice}" in warning for warning in warnings] == [True] * bool(advice)
 
 
+PRINTS = {"train": "a", "validation": "b", "tokenizer": "c"}
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
-    [
-        ({"steps": 8}, "tokens, from 400 to 800"),
-        ({"fingerprints": {"tokenizer": "other"}}, "tokenizer"),
-        ({"fingerprints": {"validation": "other"}}, "validation data"),
-        ({"fingerprints": {"train": "other"}}, "training data"),
-    ],
+    [({"steps": 8}, "tokens, from 400 to 800"), ({"fingerprints": PRINTS | {"train": "other"}}, "training data")],
 )
-def test_unequal_ground_is_flagged(write_run, sweep, change, words):
-    write_run(1, 0, fingerprints={"train": "a", "validation": "b", "tokenizer": "c"})
-    write_run(2, 1, **change)
+def test_unequal_training_is_flagged(write_run, sweep, change, words):
+    write_run(1, 0, fingerprints=PRINTS)
+    write_run(2, 1, **{"fingerprints": PRINTS} | change)
     (warning,) = report(sweep)["warnings"]
     assert words in warning
 
 
-@pytest.mark.parametrize(("key", "flagged"), [("limit", True), ("every", False)])
-def test_a_metric_that_is_measured_otherwise_is_flagged(write_run, sweep, key, flagged):
-    for seed in (0, 1):
-        write_run(1 + seed, seed, {"eval": {"loss": {key: 10 + seed}}})
-    assert any(f"measured: eval.loss.{key}." in warning for warning in report(sweep)["warnings"]) == flagged
+@pytest.mark.parametrize(
+    ("metric", "prints", "keys", "cause"),
+    [
+        ("val/loss", {"tokenizer": "other"}, {}, "their tokenizer"),
+        ("val/loss", {"validation": "other"}, {}, "their validation data"),
+        ("val/loss", {}, {"eval.loss.limit": 10}, "eval.loss.limit"),
+        ("val/loss", {}, {"eval.loss.every": 10, "eval.piqa.limit": 10, "eval.loss.limit_alike": True}, None),
+        ("val/bits_per_byte", {"validation": "other"}, {}, "their validation data"),
+        ("val/bits_per_byte", {"validation": "other", "tokenizer": "other"}, {"data.path": "other"}, "data.path"),
+        ("train/loss", {"train": "other"}, {}, "their training data"),
+        ("piqa/acc", {}, {"eval.piqa.limit": 10}, "eval.piqa.limit"),
+        ("piqa/acc", {"validation": "other", "tokenizer": "other"}, {"eval.piqa.answers_file": "a"}, None),
+    ],
+)
+def test_runs_that_were_measured_otherwise_are_not_ranked(write_run, sweep, metric, prints, keys, cause):
+    write_run(1, 0, fingerprints=PRINTS)
+    write_run(2, 1, keys, fingerprints=PRINTS | prints)
+    with pytest.raises(UserError, match=f"differ in {cause}.*\n  job00\n  job01\n") if cause else nullcontext():
+        report(sweep, metric=metric)
+
+
+def test_tokenizers_are_ranked_by_bits_per_byte(write_run, sweep):
+    write_run(1, 0, fingerprints=PRINTS)
+    write_run(2, 0, fingerprints=dict.fromkeys(PRINTS, "other"))
+    assert report(sweep)["metric"] == "val/bits_per_byte"
 
 
 def test_a_run_reached_in_several_ways_is_read_once(grid):

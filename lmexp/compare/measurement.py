@@ -1,0 +1,62 @@
+"""Values of a metric compare only if they were measured alike."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from lmexp.compare.settings import Settings, identity, moves_metrics, show
+from lmexp.config import Config
+from lmexp.config.keys import flatten
+from lmexp.errors import UserError
+
+PER_BYTE = "val/bits_per_byte"
+OF_THE_OBJECTIVE = {  # the keys that set these metrics' scale
+    "val/preference_loss": ("objective.beta", "objective.variant"),
+    "val/margin": ("objective.beta", "objective.variant"),
+    "val/reward": ("objective.reward",),
+}
+CHOOSES_TEXT = ("._target_", ".path", ".val_path", ".val_fraction", ".subset", "split", ".column")
+
+Measured = Mapping[str, tuple[Config, Mapping[str, str]]]
+"""Each run's config and fingerprints, by its name."""
+
+
+class UnlikeError(UserError):
+    """The runs are sound, and cannot be ranked."""
+
+
+def check_alike(runs: Measured, metric: str, advice: str) -> None:
+    one_tokenizer = len({fingerprints.get("tokenizer") for _, fingerprints in runs.values()}) == 1
+    ways = {name: _way(*run, metric.removeprefix("ema/"), one_tokenizer) for name, run in runs.items()}
+    keys = dict.fromkeys(key for way in ways.values() for key in way)
+    if differing := [key for key in keys if len({identity(way.get(key)) for way in ways.values()}) > 1]:
+        alike = defaultdict(list)
+        for name, way in ways.items():
+            alike[identity([way.get(key) for key in differing])].append(show(name))
+        raise UnlikeError(
+            f"These runs' values of {show(metric)} do not compare, since the runs differ in "
+            f"{', '.join(map(show, differing))}. The runs on each line were measured alike:\n"
+            + "".join(f"  {', '.join(names[:4])}{', ...' * (len(names) > 4)}\n" for names in alike.values())
+            + advice
+            + f" {PER_BYTE} compares tokenizers, if eval.loss.limit is null." * ("their tokenizer" in differing)
+        )
+
+
+def _way(config: Config, fingerprints: Mapping[str, str], metric: str, one_tokenizer: bool) -> Settings:
+    flat, (prefix, _, name) = flatten(config), metric.partition("/")
+    keys = (f"eval.{'loss' if prefix == 'val' else prefix}.", *OF_THE_OBJECTIVE.get(metric, ()))
+    way = {key: value for key, value in flat.items() if key.startswith(keys) and moves_metrics(key)}
+    if not (limited := way.get("eval.loss.limit")):
+        way.pop("eval.loss.limit_alike", None)
+    elif not way.get("eval.loss.limit_alike"):  # it counts rows
+        way["data.seq_len"] = flat.get("data.seq_len")
+    if metric == PER_BYTE and not (one_tokenizer or limited):  # a fingerprint is of tokens, so go by the files' names
+        return way | {
+            key: value for key, value in flat.items() if key.startswith("data.") and key.endswith(CHOOSES_TEXT)
+        }
+    if prefix == "val":
+        way["their validation data"] = fingerprints.get("validation")
+    if metric in ("train/loss", "train/perplexity"):
+        way |= {"their training data": fingerprints.get("train"), "their objective": flat.get("objective._target_")}
+    if prefix == "val" or name in ("loss", "perplexity") or metric == "perplexity/value":
+        way["their tokenizer"] = fingerprints.get("tokenizer")
+    return way
