@@ -4,11 +4,11 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import torch.distributed as dist
-from pydantic import ConfigDict, PositiveInt, with_config
+from pydantic import ConfigDict, Field, with_config
 from torch import Tensor
 from torch.optim.adamw import adamw
 from typing_extensions import TypedDict
@@ -62,7 +62,7 @@ class Muon(torch.optim.Optimizer):
         momentum: Momentum = 0.95,
         weight_decay: Rate = 0.0,
         nesterov: bool = True,
-        iterations: PositiveInt = 5,
+        iterations: Annotated[int, Field(gt=0, le=1000)] = 5,
         adamw: AdamWOptions = ADAMW_DEFAULTS,
         compute_dtype: torch.dtype = torch.float32,
     ) -> None:

@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Steps = Annotated[int, Field(ge=0, le=10**12)]
+Interval = Annotated[int, Field(gt=0, le=10**12)]
 
 DEFAULT_WARMUP_FRACTION = 0.02
 
@@ -24,7 +26,7 @@ class Constant:
     """A linear warm-up, then the peak rate."""
 
     total_steps: int
-    warmup_steps: NonNegativeInt | None = None
+    warmup_steps: Steps | None = None
     warmup_fraction: Fraction | None = None
 
     def __call__(self, step: int) -> float:

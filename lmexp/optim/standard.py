@@ -8,7 +8,7 @@ from pydantic import Field
 from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
 Parameters = Iterable[Any]  # tensors, or groups of them
-Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Rate = Annotated[float, Field(ge=0, le=1e12)]  # far above any that trains; its square still fits in fp32
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Betas = tuple[Momentum, Momentum]
 

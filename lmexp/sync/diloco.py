@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor
 
 from lmexp.contracts import SavedState
 from lmexp.optim import SGD
+from lmexp.optim.schedules import Interval
 from lmexp.shards import local, mesh_of
 from lmexp.sync.peers import Peers, ring_bytes
 
@@ -22,7 +22,7 @@ class DiLoCo:
 
     order = 1  # last, so that replicas leave an outer step equal
 
-    def __init__(self, every: PositiveInt = 500, outer: Callable[..., Any] = NESTEROV) -> None:
+    def __init__(self, every: Interval = 500, outer: Callable[..., Any] = NESTEROV) -> None:
         self.every, self.make_outer = every, outer
 
     def start(self, weights: dict[str, Tensor], peers: Peers, saved: SavedState | None) -> None:

@@ -9,12 +9,12 @@ from itertools import product
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field
 from torch import Tensor
 
 from lmexp.contracts import SavedState, derive_seed
 from lmexp.errors import UserError
-from lmexp.optim.schedules import half_cosine
+from lmexp.optim.schedules import Interval, Steps, half_cosine
 from lmexp.optim.standard import Momentum, Rate
 from lmexp.shards import local
 from lmexp.sync.partition import Partition
@@ -35,15 +35,15 @@ class Sparta:
 
     total_steps: int
     seed: int
-    p: Annotated[float, Field(gt=0, le=1)] = 0.05
-    every: PositiveInt = 1
-    delay: NonNegativeInt = 0
+    p: Annotated[float, Field(ge=1e-6, le=1)] = 0.05
+    every: Interval = 1
+    delay: Steps = 0
     method: Literal["avg", "weight_update", "ema"] = "ema"
     correction: Rate = 1.0
     momentum: Momentum = 0.5
     nesterov: bool = False
     adaptive_momentum: bool = False
-    momentum_warmup: NonNegativeInt = 1000
+    momentum_warmup: Steps = 1000
     offload: bool = False
 
     order = 0  # before DiLoCo

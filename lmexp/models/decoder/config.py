@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from lmexp.contracts import Offers
 from lmexp.errors import UserError
@@ -21,6 +21,8 @@ Heads = Annotated[int, Field(gt=0, le=2**12)]
 Width = Annotated[int, Field(gt=0, le=2**17)]
 InnerWidth = Annotated[int, Field(gt=0, le=2**20)]
 Count = Annotated[int, Field(gt=0, le=2**25)]
+Factor = Annotated[float, Field(gt=0, le=1e9)]
+RotaryBase = Annotated[float, Field(ge=1, le=1e15)]
 
 Part = Annotated[Callable[..., Any] | None, Offers(("config", "layer_index"))]
 Norm = Annotated[Literal["rms", "layer"] | Callable[..., Any], Offers(("config", "width"))]
@@ -46,14 +48,14 @@ class DecoderConfig:
     mlp_width: InnerWidth | None = None
     positions: Literal["rotary", "learned", "sinusoidal"] = "rotary"
     context_length: Count | None = None
-    rotary_base: PositiveFloat = 10000.0
-    rotary_scaling: dict[str, str | PositiveFloat] | None = None
+    rotary_base: RotaryBase = 10000.0
+    rotary_scaling: dict[str, str | Factor] | None = None
     sliding_window: Count | None = None
-    full_attention_layers: PositiveInt | list[NonNegativeInt] | None = None
-    sliding_rotary_base: PositiveFloat | None = None
-    attention_scale: PositiveFloat | None = None
+    full_attention_layers: Layers | list[NonNegativeInt] | None = None
+    sliding_rotary_base: RotaryBase | None = None
+    attention_scale: Factor | None = None
     norm: Norm = "rms"
-    norm_eps: PositiveFloat = 1e-5
+    norm_eps: Factor = 1e-5
     post_norm: bool = False
     branch_norms: Literal["before", "after", "both"] = "before"
     qk_norm: bool | Literal["all_heads"] = False
@@ -64,11 +66,11 @@ class DecoderConfig:
     scale_embeddings: bool = False
     dropout: Probability = 0.0
     attention_dropout: Probability = 0.0
-    init_std: PositiveFloat = INIT_STD
+    init_std: Factor = INIT_STD
     zero_init_outputs: bool = False
     base_width: Width | None = None
     base_layers: Layers | None = None
-    base_final_gain: PositiveFloat | None = None
+    base_final_gain: Factor | None = None
     seq_len: PositiveInt | None = None
     attention: Part = None
     mlp: Part = None
