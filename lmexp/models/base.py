@@ -51,7 +51,8 @@ class LanguageModel(nn.Module):
     needs_positions = False  # even in rows of one document, to tell where the padding begins
     quantized = False  # set by a `quantize` mode
     may_merge_tokens = False  # set by a strategy: whether its blocks may be given just one of the tokens that are alike
-    keeps_initial_values = False  # whether what its constructor sets is where a parameter starts
+    # Which parameters start as the constructor leaves them: all, none, or by default those that it sets on purpose.
+    keeps_initial_values: bool | None = None
     pieces: Mapping[str, Piece] = MappingProxyType({})  # by parameter: those whose constructors' values are kept
     reports_values = False  # whether its blocks may have auxiliary losses
     # Given the model, opens the weights that it starts from instead of drawn ones.

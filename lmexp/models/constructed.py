@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -98,23 +97,35 @@ class RealInit(MetaInit):
         return super().__torch_function__(func, types, args, kwargs)
 
 
-def dropped_values(model: LanguageModel) -> list[str]:
-    """The parameters that will not start as the model's constructor set them. Of each block's alike, the first."""
-    has_own_rule = type(model).initial_weight not in (LanguageModel.initial_weight, Decoder.initial_weight)
-    dropped, seen = [], set()
-    for name, _ in () if model.keeps_initial_values else model.named_parameters():
+def names_set_on_purpose(model: LanguageModel) -> list[str]:
+    """The parameters that have to start as the model's constructor sets them, and not by `initial_weight`."""
+    inherited = Decoder.initial_weight if isinstance(model, Decoder) else LanguageModel.initial_weight
+
+    def is_kept(name: str) -> bool:
         path, _, leaf = name.rpartition(".")
-        owner, kind = model.get_submodule(path), re.sub(r"\d+", "", name)
-        if set_on_purpose(owner, leaf) and kind not in seen:
-            seen.add(kind)
-            constant = constructor_constant(owner, leaf)
-            if not (has_own_rule if constant is None else _starts_at(model, name, constant)):
-                dropped.append(name)
-    return dropped
+        owner = model.get_submodule(path)
+        has_no_rule = isinstance(owner, nn.RNNBase | nn.RNNCellBase) and leaf.startswith("bias_")
+        if not (set_on_purpose(owner, leaf) or has_no_rule):
+            return False
+        constant, has_own_rule = constructor_constant(owner, leaf), type(model).initial_weight is not inherited
+        if (constant is None and not has_own_rule) or (
+            value := _drawn(type(model).initial_weight, model, name)
+        ) is None:
+            return True
+        if has_own_rule and ((usual := _drawn(inherited, model, name)) is None or not value.equal(usual)):
+            return False  # it has the last word, wherever it says something else than the inherited one
+        # Where both agree, nothing has to be built. A single number may have been drawn, though.
+        return constant is None or value.numel() == 1 or not (value == constant).all()
+
+    return [name for name, _ in model.named_parameters() if is_kept(name)]
 
 
-def _starts_at(model: LanguageModel, name: str, constant: float) -> bool:
+def _drawn(rule: Callable[..., Tensor], model: LanguageModel, name: str) -> Tensor | None:
     try:
-        return bool((model.initial_weight(name, torch.Generator()) == constant).all())
+        return rule(model, name, torch.Generator().manual_seed(0))
     except UserError:
-        return False
+        return None
+
+
+def dropped_values(model: LanguageModel) -> list[str]:
+    return []

@@ -1,8 +1,10 @@
 """Build a model without memory for its parameters, and remember what its constructor wrote into them."""
 
+import itertools
 import math
 import random
 import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 # A module's attributes, so that they survive copies and sharding.
@@ -60,6 +63,21 @@ def seeded(seed: int) -> Iterator[None]:
             np.random.set_state(states[1])
 
 
+class FixedDraws(TorchDispatchMode):
+    """Every random number is a half. A seed would not do: experts draw for their tokens in the order of the routing."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        is_drawn = torch.Tag.nondeterministic_seeded in func.tags and isinstance(result, Tensor)
+        return result.fill_(0.5) if is_drawn and result.is_floating_point() else result
+
+
+@contextmanager
+def without_chance() -> Iterator[None]:
+    with seeded(0), FixedDraws():
+        yield
+
+
 class MetaInit(TorchFunctionMode):
     """Follows what constructors write into their parameters."""
 
@@ -94,6 +112,8 @@ class MetaInit(TorchFunctionMode):
             if getattr(func, "__module__", None) == nn.init.__name__ or func.__name__ == "__set__":
                 return target  # drawing into it does nothing, but takes seconds of imports the first time
             args, kwargs = tree_map_only(Tensor, lambda each: each.to("meta") if each.ndim else each, (args, kwargs))
+        if func == Tensor.is_meta.__get__ and _called_by_init():  # type: ignore[attr-defined]
+            self._note_write(args[0], "", None)  # such as orthogonal_, which skips a meta tensor
         if func is torch.empty:  # a layer reserves its weight before registering it, which a capped process may not
             shaped = func(*args, **kwargs | {"device": "meta"})
             if shaped.numel() > LARGEST_BUFFER:
@@ -128,6 +148,11 @@ def called_by_torch_layer() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def _called_by_init() -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") == nn.init.__name__ for frame, _ in itertools.islice(frames, 5))
 
 
 def is_uninitialised(values: Tensor) -> bool:

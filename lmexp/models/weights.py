@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lmexp.contracts import Weights, derive_seed
 from lmexp.errors import UserError
 from lmexp.models.base import LanguageModel, Piece
-from lmexp.models.constructed import constructed_values
+from lmexp.models.constructed import constructed_values, names_set_on_purpose
 
 Model = TypeVar("Model", bound=LanguageModel)
 
@@ -26,7 +26,7 @@ def starting_weights(
     """A function from a canonical name to its whole tensor, still right after `model` is cut or sharded.
 
     The tensors are `source`'s, else the model's own pretrained ones, else drawn from the seed and the name.
-    `build` makes the model anew, as one that `keeps_initial_values` needs.
+    `build` makes the model anew, to find the values that a whole model's constructor sets.
     """
     if source is None and model.open_pretrained:
         source = model.open_pretrained(model)
@@ -65,7 +65,11 @@ class NewWeights:
 
     def __init__(self, model: LanguageModel, seed: int, build: Callable[[], nn.Module] | None) -> None:
         self.model, self.seed, self.shapes = model, seed, model.parameter_shapes()
-        self.pieces = _by_block(model, build) if model.keeps_initial_values else model.pieces
+        self.pieces = dict(model.pieces)
+        by_default = names_set_on_purpose(model) if build and model.keeps_initial_values is None else []
+        rebuilt = list(self.shapes) if model.keeps_initial_values else by_default
+        self.wholes = _by_block(model, build) if rebuilt else {}
+        self.pieces |= {name: self.wholes[name] for name in rebuilt}
         self.unread: dict[str, Tensor] = {}  # of the last piece that was built
 
     def __call__(self, name: str) -> Tensor:
@@ -78,12 +82,15 @@ class NewWeights:
         return self.model.initial_weight(name, generator_for(self.seed, name))
 
     def _construct(self, piece: Piece) -> dict[str, Tensor]:
-        names = [name for name, each in self.pieces.items() if each is piece and name in self.shapes]
+        """A value may be made from another of the piece's, so all of them are built."""
+        named = [*self.wholes.items(), *self.model.pieces.items()]
+        names = [name for name, each in named if each is piece and name in self.shapes]
         shapes = {name.removeprefix(piece.prefix): self.shapes[name] for name in names}
         seed = derive_seed(self.seed, "constructor", names[0])
         buffers = {name.removeprefix(piece.prefix): each for name, each in self.model.named_buffers()}
         values = constructed_values(piece, shapes, buffers, lambda name: self._draw(piece.prefix + name), seed)
-        return {piece.prefix + name: value for name, value in values.items()}
+        values = {piece.prefix + name: value for name, value in values.items()}
+        return {name: value for name, value in values.items() if self.pieces.get(name) is piece}
 
 
 def _by_block(model: LanguageModel, build: Callable[[], nn.Module] | None) -> dict[str, Piece]:

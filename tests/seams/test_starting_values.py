@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ from torch import nn
 
 from lmexp.config import compose
 from lmexp.models import MLP, Decoder, LanguageModel, materialise, meta_parameters, starting_weights
-from lmexp.models.constructed import dropped_values
+from lmexp.models.constructed import names_set_on_purpose
 from lmexp.run import Run
+from tests.harness import read_checkpoint
 
 SHAPE = {"vocab_size": 37, "width": 16, "layers": 3, "heads": 2}
 
@@ -47,6 +49,8 @@ class Deliberate(nn.Module):
         self.norm, self.recurrent = nn.LayerNorm(16), nn.GRUCell(16, 16)
         self.reset = nn.Linear(16, 16)
         self.reset.reset_parameters()
+        self.truncated = nn.Linear(16, 16)
+        nn.init.trunc_normal_(self.truncated.weight, mean=1, std=0.1)
 
 
 def assert_deliberate(part, layer_index):
@@ -64,6 +68,7 @@ def assert_deliberate(part, layer_index):
     assert part.wide.weight.std().item() == pytest.approx(3, rel=0.25) and part.copied.weight.equal(part.wide.weight.T)
     torch.testing.assert_close(part.orthogonal.weight @ part.orthogonal.weight.T, torch.eye(16))
     assert (part.matrix == 0.1).all() and part.depth == layer_index + 0.5 and (part.norm.weight == 1).all()
+    assert part.truncated.weight.mean().item() == pytest.approx(1, abs=0.05)
     assert 0.2 < part.reset.weight.abs().max() <= 0.25
     assert 0.1 < part.recurrent.bias_ih.abs().max() <= 0.25
 
@@ -87,16 +92,17 @@ class OptedIn(Whole):
     keeps_initial_values = True
 
 
-def test_a_whole_model_may_opt_in():
-    model = started(OptedIn)
+@pytest.mark.parametrize("kind", [Whole, OptedIn])
+def test_a_whole_model_starts_as_its_constructor_says(kind):
+    model = started(kind)
     assert (model.tokens.weight == 0.5).all()
     for index, block in enumerate(model.blocks):
         assert_deliberate(block, index)
-    with meta_parameters():
-        assert dropped_values(OptedIn()) == []
 
 
-@pytest.mark.parametrize("build", [lambda: Decoder(**SHAPE, mlp=Deliberate), OptedIn], ids=["part", "whole"])
+@pytest.mark.parametrize(
+    "build", [lambda: Decoder(**SHAPE, mlp=Deliberate), Whole, OptedIn], ids=["part", "whole", "all"]
+)
 def test_draws_follow_the_seed_and_the_layer_and_nothing_else(build):
     with meta_parameters():
         model = build()
@@ -130,7 +136,7 @@ def test_a_random_buffer_is_the_same_in_every_build_and_in_the_weights_made_from
 
 
 def test_quantizing_drops_nothing_that_was_set(small):
-    assert dropped_values(Run(compose([*small, "quantize=int8_weights", "optimizer=adamw_8bit"])).model) == []
+    assert names_set_on_purpose(Run(compose([*small, "quantize=int8_weights", "optimizer=adamw_8bit"])).model) == []
 
 
 def test_only_one_block_has_memory_at_a_time():
@@ -152,30 +158,48 @@ def test_only_one_block_has_memory_at_a_time():
     assert max(most) == 1
 
 
-class Careless(Decoder):
+class Subclass(Decoder):
     def __post_init__(self):
         super().__post_init__()
         for block in self.block_modules():
             nn.init.zeros_(block.mlp.down.weight)
             nn.init.normal_(block.mlp.up.weight, std=1)
-            block.gain = nn.Parameter(torch.full((16,), 0.1))  # which today's rule keeps
+            block.gain = nn.Parameter(torch.full((16,), 0.1))
 
 
-class Careful(Careless):
+class WithRule(Subclass):
     def initial_weight(self, name, generator):
-        return super().initial_weight(name, generator) * (0 if "down" in name else 1)
+        return super().initial_weight(name, generator) + ("down" in name)
 
 
-def test_a_whole_model_is_told_of_the_values_that_it_loses():
-    with meta_parameters():
-        models = Decoder(**SHAPE), Careless(**SHAPE), Careless(**SHAPE, mlp=MLP), Careful(**SHAPE)
-    lost = ["blocks.0.mlp.up.weight", "blocks.0.mlp.down.weight"]
-    assert [dropped_values(model) for model in models] == [[], lost, lost, []]
-    assert started(lambda: Careless(**SHAPE)).blocks["0"].mlp.down.weight.any()
+class OptedOut(Subclass):
+    keeps_initial_values = False
+
+
+@pytest.mark.parametrize("parts", [{}, {"mlp": MLP}])
+def test_a_subclass_of_the_decoder_keeps_what_it_sets_and_draws_the_rest_as_the_decoder(parts):
+    plain, own = (started(partial(kind, **SHAPE, **parts)) for kind in (Decoder, Subclass))
+    for block in own.block_modules():
+        assert not block.mlp.down.weight.any() and (block.gain == 0.1).all()
+        assert block.mlp.up.weight.std().item() == pytest.approx(1, rel=0.1)
+    others = [name for name in plain.parameter_shapes() if not name.endswith(("up.weight", "down.weight"))]
+    assert all(own.get_parameter(name).equal(plain.get_parameter(name)) for name in others)
+
+
+def test_a_rule_of_its_own_has_the_last_word_only_where_it_says_something():
+    mlp = started(partial(WithRule, **SHAPE)).blocks["0"].mlp
+    assert (mlp.down.weight.mean().item(), mlp.up.weight.std().item()) == pytest.approx((1, 1), rel=0.1)
+
+
+def test_a_model_may_leave_every_value_to_the_rule():
+    plain, own = (started(partial(kind, **SHAPE)) for kind in (Decoder, OptedOut))
+    assert all(own.get_parameter(name).equal(weight) for name, weight in plain.named_parameters())
 
 
 @pytest.mark.slow
-def test_the_warning_reaches_the_user_once(lmexp, small):
-    command = [*small, f"model._target_={__name__}.Careless", "model.width=16", "train.steps=1"]
-    for arguments in (["plan", *command], [*command, "parallel=ddp"]):
-        assert lmexp(*arguments).stderr.count("keeps_initial_values = True") == 1
+def test_a_run_starts_from_them_under_any_layout(lmexp, small):
+    command = [*small, f"model._target_={__name__}.Subclass", "model.width=16", "optimizer=sgd", "optimizer.lr=0"]
+    assert "warning" not in lmexp(*command, "train.steps=1", "parallel=fsdp", "run.dir=run").stderr
+    weights = read_checkpoint(lmexp.folder / "run")
+    assert not weights["blocks.2.mlp.down.weight"].any()
+    assert weights["blocks.2.mlp.up.weight"].std().item() == pytest.approx(1, rel=0.1)
