@@ -12,5 +12,5 @@ trust_remote_code: false
 vocab_size: null # a lower bound: the embeddings grow for added tokens
 config: null # frozen as the model's config.json
 wrapped: null # true runs it in transformers' own code, even where the built-in decoder computes the same
-balance: null # of a mixture of experts: row (the default), previous_step or none
+balance: auto # of a mixture of experts: row, which auto means, previous_step or none
 balance_weight: null # its router_aux_loss_coef times the experts of a token

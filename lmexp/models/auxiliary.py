@@ -49,6 +49,18 @@ class TrainingPass:
     def log(self, name: str, total: Tensor) -> None:
         self.sums[name] = self.sums[name] + total.detach() if name in self.sums else total.detach()
 
+    def attach(self, output: Tensor, reported: Reported) -> Tensor:
+        """Logs the values. Those that have a gradient are minimised when the backward pass reaches `output`."""
+        losses = []
+        for name, values in reported:
+            if callable(values) and (values := values(self)) is None:
+                continue
+            check_values(name, values, self.targets.shape, "[rows, length]")
+            total = values.float().where(self.targets != IGNORED, 0).sum()
+            self.log(name, total)
+            losses += [total] * total.requires_grad
+        return WithLoss.apply(output, torch.stack(losses).sum() * self.scale) if losses else output
+
     @contextmanager
     def entered(self) -> Iterator[None]:
         token = current_pass.set(self)
@@ -109,17 +121,7 @@ class ReportedValues:
 
     def _attach(self, block: nn.Module, inputs: Any, result: tuple[Tensor, Reported]) -> Tensor:
         hidden, reported = result
-        if not (training := current_pass.get()):
-            return hidden
-        losses = []
-        for name, values in reported:
-            if callable(values) and (values := values(training)) is None:
-                continue
-            check_values(name, values, training.targets.shape, "[rows, length]")
-            total = values.float().where(training.targets != IGNORED, 0).sum()
-            training.log(name, total)
-            losses += [total] * total.requires_grad
-        return WithLoss.apply(hidden, torch.stack(losses).sum() * training.scale) if losses else hidden
+        return training.attach(hidden, reported) if (training := current_pass.get()) else hidden
 
 
 def tensors_in(reported: Reported) -> Reported:

@@ -102,8 +102,8 @@ def test_options_that_contradict_are_refused(options, message):
 
 def test_a_router_that_cannot_learn_gets_a_warning(lmexp):
     single = ["plan", "model/mlp=moe", "model.mlp.top_k=1"]
-    assert "router learns nothing" in lmexp(*single).output
-    assert "router learns nothing" not in lmexp(*single, "model.mlp.renormalize=false").output
+    assert "router learns nothing" in lmexp(*single, "model.mlp.renormalize=true").output
+    assert "router learns nothing" not in lmexp(*single).output
 
 
 def test_padding_the_groups_changes_no_output_or_gradient():

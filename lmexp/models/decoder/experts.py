@@ -5,7 +5,7 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -18,6 +18,7 @@ from lmexp.models.decoder.layers import ACTIVATIONS
 from lmexp.models.kernels.grouped import GroupedLinear, Permute, in_recurring_sizes, sorting
 
 Balance = Literal["row", "previous_step", "bias", "none"]
+LossWeight = Annotated[float, Field(ge=0, le=1e6)]
 
 
 class MoE(nn.Module):
@@ -26,14 +27,14 @@ class MoE(nn.Module):
         config: DecoderConfig,
         experts: Annotated[int, Field(gt=0, le=2**12)] = 8,
         top_k: PositiveInt = 2,
-        renormalize: bool = True,
+        renormalize: bool | Literal["auto"] = "auto",
         balance: Balance = "row",
-        balance_weight: NonNegativeFloat = 0.01,
+        balance_weight: LossWeight = 0.01,
     ) -> None:
         super().__init__()
         if top_k > experts:
             raise UserError(f"model.mlp.top_k={top_k} is more than model.mlp.experts={experts}: lower it.")
-        self.top_k, self.renormalize = top_k, renormalize
+        self.top_k, self.renormalize = top_k, renormalizes(top_k, renormalize)
         self.router = Router(config.width, experts, balance, balance_weight / config.layers)
         self.experts = Experts(config, experts)
 
@@ -87,12 +88,16 @@ class Router(nn.Linear):
     def balance_loss(self, probabilities: Tensor, chosen: Tensor, training: TrainingPass) -> Tensor | None:
         if not torch.is_grad_enabled():  # an eval
             return None
-        assigned = torch.zeros_like(probabilities, dtype=torch.int32).scatter_(-1, chosen, 1)
+        assigned = assignments_of(probabilities, chosen)
         self.assignments = self.assignments + (assigned * (training.targets != IGNORED)[..., None]).sum(dim=(0, 1))
         if self.balance in ("bias", "none"):
             return None
         load = load_of(training.row_sums(assigned)) if self.balance == "row" else self.previous_load
         return self.loss_weight * (load * probabilities).sum(dim=-1)
+
+
+def assignments_of(probabilities: Tensor, chosen: Tensor) -> Tensor:
+    return torch.zeros_like(probabilities, dtype=torch.int32).scatter_(-1, chosen, 1)
 
 
 def load_of(assignments: Tensor) -> Tensor:
@@ -123,7 +128,13 @@ def moe_options(config: DecoderConfig) -> dict[str, Any] | None:
     factory = partial(config.mlp) if config.mlp else None
     if factory is None or factory.func is not MoE:
         return None
-    return {name: each.default for name, each in inspect.signature(factory).parameters.items() if name != "config"}
+    options = {name: each.default for name, each in inspect.signature(factory).parameters.items() if name != "config"}
+    return options | {"renormalize": renormalizes(options["top_k"], options["renormalize"])}
+
+
+def renormalizes(top_k: int, asked: bool | str) -> bool:
+    """A lone expert's weight would always be 1, and the router would get no gradient from it."""
+    return top_k > 1 if asked == "auto" else bool(asked)
 
 
 def expert_weights(model: nn.Module) -> set[nn.Parameter]:

@@ -1,13 +1,16 @@
 """Any other causal model of transformers, run by its own code."""
 
 import math
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lmexp.errors import UserError
+from lmexp.models.auxiliary import TrainingPass, current_pass
 from lmexp.models.base import LanguageModel
+from lmexp.models.decoder.experts import assignments_of, load_of
 from lmexp.models.hub.dynamic_rope import scale_by_document, unscaled_length
 from lmexp.models.hub.library import load_modeling_code
 from lmexp.models.kernels.loss import chunked_loss
@@ -22,6 +25,8 @@ ISOLATES_BY_POSITION = {
 
 
 class HFCausalLM(LanguageModel):
+    balance_weight = 0.0  # of a mixture of experts that `reports_values`
+
     def __init__(self, config: Any, trust_remote_code: bool = False) -> None:
         from transformers import AutoModelForCausalLM
 
@@ -67,31 +72,56 @@ class HFCausalLM(LanguageModel):
                 f"would change the loss. Keep data.seq_len and each eval's window at {self.unscaled_length} or less"
                 + (", or set model.trust_remote_code=false." if self.trust_remote_code else ".")
             )
+        training = current_pass.get() if self.reports_values and torch.is_grad_enabled() else None
         # With a cache, transformers would ignore the document boundaries.
-        if positions is None:
-            logits = self.transformer(input_ids=inputs, use_cache=False).logits
-        elif self.packs:
-            logits = self.transformer(input_ids=inputs, position_ids=positions, use_cache=False).logits
-        else:
-            logits = self._logits_by_document(inputs, positions)
-        if targets is None:
-            return logits
-        return chunked_loss(nn.Identity(), self.vocab_size, logits, targets, per_row)
+        options = {"use_cache": False} | ({"output_router_logits": True} if training else {})
+        rows = self._rows_for(inputs, positions)
+        output = self.transformer(**rows, **options)
+        result = self.in_input_order(output.logits, positions)
+        if targets is not None:
+            result = chunked_loss(nn.Identity(), self.vocab_size, result, targets, per_row)
+        if not training:
+            return result
+        routers = [each.reshape(*rows["input_ids"].shape, -1) for each in output.router_logits]
+        losses = [self._balance_loss(self.in_input_order(each, positions), training) for each in routers]
+        return training.attach(result, [("balance", self.balance_weight * torch.stack(losses).mean(dim=0))])
+
+    def _balance_loss(self, router_logits: Tensor, training: TrainingPass) -> Tensor:
+        """As the built-in mixture's. transformers' own loss takes the load from the micro-batch, with its padding."""
+        probabilities = router_logits.float().softmax(dim=-1)
+        assigned = assignments_of(probabilities, probabilities.topk(self.top_k, dim=-1).indices)
+        return (load_of(training.row_sums(assigned)) * probabilities).sum(dim=-1)
+
+    def balance_by_row(self, weight: float | None) -> bool:
+        """Whether it can. A family without a coefficient was balanced otherwise, as by a bias, or not at all."""
+        text = self.transformer.config.get_text_config()
+        coefficient = getattr(text, "router_aux_loss_coef", getattr(text, "aux_loss_coef", None))
+        if weight is None and coefficient is not None:
+            weight = coefficient * self.top_k
+        if weight is not None and self.gives_router_logits:
+            self.balance_weight, self.reports_values = weight, True
+        return self.reports_values
+
+    @property
+    def gives_router_logits(self) -> bool:
+        recorded = (getattr(each, "can_record_outputs", {}) for each in self.modules())
+        return any("router_logits" in each for each in recorded)
 
     @property
     def applies_objective(self) -> bool:
         return type(self).forward is HFCausalLM.forward
 
-    def _logits_by_document(self, inputs: Tensor, positions: Tensor) -> Tensor:
-        """Each document in a padded row of its own, which isolates it in any causal model."""
+    def _rows_for(self, inputs: Tensor, positions: Tensor | None) -> dict[str, Tensor]:
+        """Unless it packs, each document gets a padded row of its own, which isolates it in any causal model."""
+        if positions is None or self.packs:
+            return {"input_ids": inputs} | ({} if positions is None else {"position_ids": positions})
         document, offset = _places_by_document(positions)
         rows = inputs.new_zeros(int(document[-1]) + 1, int(offset.max()) + 1)
         rows[document, offset] = inputs.flatten()
-        lengths = {}
-        if self.needs_positions:  # padding, at position 0, then adds nothing to a document's length
-            lengths["position_ids"] = torch.zeros_like(rows).index_put_((document, offset), offset)
-        logits = self.transformer(input_ids=rows, use_cache=False, **lengths).logits
-        return logits[document, offset].unflatten(0, inputs.shape)
+        if not self.needs_positions:
+            return {"input_ids": rows}
+        # Padding, at position 0, adds nothing to a document's length.
+        return {"input_ids": rows, "position_ids": torch.zeros_like(rows).index_put_((document, offset), offset)}
 
     def in_input_order(self, hidden: Tensor, positions: Tensor | None) -> Tensor:
         if positions is None or self.packs:
@@ -138,15 +168,24 @@ class HFCausalLM(LanguageModel):
 
     @property
     def experts(self) -> int:
-        """Of each mixture; 1 in a dense model."""
+        """Of each mixture; 1 in a dense model, whose config may still have a count."""
+        if not any(re.search("expert|router|moe", name) for name, _ in self.named_parameters()):
+            return 1
+        return self._count("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts") or 1
+
+    @property
+    def top_k(self) -> int:
+        return self._count("num_experts_per_tok", "moe_top_k", "moe_topk", "top_k_experts") or self.experts
+
+    def _count(self, *keys: str) -> int | None:
         text = self.transformer.config.get_text_config()
-        counts = (getattr(text, key, None) for key in ("num_local_experts", "num_experts", "n_routed_experts"))
-        return next((count for count in counts if isinstance(count, int) and count), 1)
+        counts = (getattr(node, key, None) for node in (text, getattr(text, "ffn_config", None)) for key in keys)
+        return next((count for count in counts if isinstance(count, int) and count), None)
 
     def flops_per_token(self, seq_len: int) -> float:
         text = self.transformer.config.get_text_config()
         blocks = self.block_modules()
-        active = (getattr(text, "num_experts_per_tok", None) or self.experts) / self.experts
+        active = self.top_k / self.experts
         weights = sum(
             weight.numel() * (active if "experts." in name else 1)
             for block in blocks

@@ -1,5 +1,6 @@
 """Open someone else's checkpoint as a model's weights, strictly and one tensor at a time."""
 
+import math
 import shlex
 from collections.abc import Collection
 from functools import partial
@@ -8,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lmexp.console import warn
 from lmexp.contracts import Weights
 from lmexp.errors import UserError
 from lmexp.models.base import LanguageModel
@@ -46,6 +46,7 @@ def open_weights(name: str, model: LanguageModel, revision: str | None = None, m
         if not (isinstance(model, Decoder) and model.positions == "rotary" and model.gated):
             raise UserError(f"{name} holds a Llama's layers: choose a Llama shape, such as model=llama_7b.")
         stored = {f"{path.name}:{key}": value for path in layers for key, value in open_tensors(path).items()}
+        _check_frequencies(stored, model, name, meant)
         return _arrange(stored, model, "layers", name)
     raw = repository.config()
     if raw.get("model_type") == own_format.OWN_TYPE:
@@ -87,8 +88,18 @@ def _check_decoder(options: dict[str, Any] | None, model: LanguageModel, name: s
         raise UserError(
             f"{name} is not this model: it was trained with {overrides}. Match these, or use {_choosing(name)}."
         )
-    if theirs.norm_eps != model.norm_eps:
-        warn(f"{name} was trained with model.norm_eps={theirs.norm_eps}, and this model has {model.norm_eps}.")
+
+
+def _check_frequencies(stored: dict[str, StoredTensor], model: Decoder, name: str, meant: Collection[str]) -> None:
+    """DeepSpeed's layer files have no config, but RoPE's frequencies give away the head size and the base."""
+    key = next((key for key in stored if key.endswith(".inv_freq")), None)
+    if key is None or len(frequencies := stored[key].read().double()) < 2:
+        return
+    if (size := 2 * len(frequencies)) != model.head_size:
+        raise UserError(f"{name} was trained with heads of width {size}: set model.heads={model.query_width // size}.")
+    base = float(frequencies[len(frequencies) // 2] ** (-len(frequencies) / (len(frequencies) // 2)))
+    if "rotary_base" not in meant and not math.isclose(base, model.rotary_base, rel_tol=0.05):  # they may be in bf16
+        raise UserError(f"{name} was trained with a rotary base near {base:.2g}: set model.rotary_base to it.")
 
 
 def _choosing(name: str) -> str:

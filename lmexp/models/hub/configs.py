@@ -103,6 +103,7 @@ def _family_options(config: Any, family: Family) -> dict[str, Any] | None:
         options["attention_scale"] = getattr(config, family.score_key) ** -0.5
     if family.moe_keys:
         moe = {ours: getattr(config, theirs) for ours, theirs in family.moe_keys.items()}
+        moe.setdefault("renormalize", True)
         # Their loss counts each of a token's experts in full.
         options["mlp"] = partial(MoE, **moe, balance_weight=config.router_aux_loss_coef * moe["top_k"])
     return options

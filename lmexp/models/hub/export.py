@@ -155,6 +155,8 @@ def _describe(model: LanguageModel, weights: Weights) -> tuple[dict[str, Any], T
             return None
     if not (known := configs.transformers_config(model)):
         return own_format.own_config(model), _as_named(weights)
+    if model.positions == "rotary" and model.trained_length:  # which may be that of the weights that it started from
+        known["max_position_embeddings"] = model.context_length or model.trained_length
     if original := model.resolved_config.get("config"):  # keep its family and everything that other tools read in it
         kind = original["model_type"]
         classes = [FAMILIES[kind].architecture] if kind in FAMILIES else known["architectures"]

@@ -6,12 +6,11 @@ import shlex
 from functools import partial
 from typing import Any, Literal
 
-from pydantic import NonNegativeFloat, PositiveInt
-
 from lmexp.errors import UserError
 from lmexp.models.base import LanguageModel
 from lmexp.models.decoder import Decoder
-from lmexp.models.decoder.config import Probability
+from lmexp.models.decoder.config import Count, Probability
+from lmexp.models.decoder.experts import LossWeight
 from lmexp.models.hub import configs, own_format
 from lmexp.models.hub.causal_lm import HFCausalLM
 from lmexp.models.hub.checkpoints import open_weights
@@ -27,32 +26,39 @@ def hugging_face(
     freeze_embeddings: bool = False,
     dropout: Probability | None = None,
     trust_remote_code: bool = False,
-    vocab_size: PositiveInt | None = None,
+    vocab_size: Count | None = None,
     revision: str | None = None,
     config: dict[str, Any] | None = None,
     wrapped: bool | None = None,
-    balance: Literal["row", "previous_step", "none"] | None = None,
-    balance_weight: NonNegativeFloat | None = None,
+    balance: Literal["auto", "row", "previous_step", "none"] | None = "auto",
+    balance_weight: LossWeight | None = None,
 ) -> LanguageModel:
-    """`vocab_size` is a lower bound. Given `config`, only the pretrained weights need `name` to exist."""
+    """`vocab_size` is a lower bound. Given `config`, only the pretrained weights need `name` to exist.
+
+    A frozen `balance` of None is `row` for the built-in decoder, and `none` for a wrapped model.
+    """
     repository = Repository(name, revision)
     if config is None:
-        repository = repository.pinned()
+        repository, balance = repository.pinned(), balance or "auto"
         config = repository.config()
         if active := ACTIVE_IN_YAML.search(json.dumps(config)):
             raise UserError(f"The config.json of {name} contains {active[0]}, which could run code: remove it.")
     balancing = {"balance": balance, "balance_weight": balance_weight}
-    balancing = {key: value for key, value in balancing.items() if value is not None}
+    balancing = {key: value for key, value in balancing.items() if value not in (None, "auto")}
     if config.get("model_type") == own_format.OWN_TYPE:
         model: LanguageModel = _decoder(_options_of_export(config, name, vocab_size or 0, dropout), balancing)
     else:
         parsed = configs.parse_config(config, repository, trust_remote_code)
         model = _from_transformers(parsed, vocab_size or 0, dropout, trust_remote_code, bool(wrapped), balancing)
-    if balancing and not (isinstance(model, Decoder) and model.mlp):
-        raise UserError(
-            f"model.{min(balancing)} is for a mixture of experts that runs as the built-in decoder, and {name} does "
-            "not: set it to null."
-        )
+    if isinstance(model, HFCausalLM) and model.experts > 1:
+        if balance == "previous_step":
+            raise UserError(f"{name} runs in transformers' own code, where model.balance is row or none.")
+        if balance in ("auto", "row") and model.balance_by_row(balance_weight):
+            balance = "row"
+    elif balancing and not (isinstance(model, Decoder) and model.mlp):
+        raise UserError(f"model.{min(balancing)} is for a mixture of experts, and {name} is none: leave it out.")
+    elif balance == "auto":
+        balance = None
     if freeze_embeddings:
         tokens = model.transformer.get_input_embeddings() if isinstance(model, HFCausalLM) else None
         (tokens or model.get_submodule("embedding.tokens")).requires_grad_(False)
@@ -65,6 +71,7 @@ def hugging_face(
         "vocab_size": model.vocab_size,
         "config": config,
         "wrapped": bool(wrapped),
+        "balance": balance,
     }
     return model
 
