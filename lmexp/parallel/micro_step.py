@@ -65,7 +65,7 @@ class MicroStep:
     ) -> Tensor:
         nested, self.running = self.running, True  # a model may call itself, as on a chunk of its rows
         try:
-            if targets is None or (per_row and not self.scored_by):
+            if targets is None or (per_row and not (self.scored_by or self.takes_logits)):
                 outputs = self.model_forward(inputs, positions, targets, per_row=per_row)
             elif per_row:
                 outputs = self._losses(TrainingPass(targets, 0.0, self.scored_by), inputs, positions, per_row)
@@ -115,7 +115,8 @@ class MicroStep:
 
     def _losses(self, training: TrainingPass, inputs: Tensor, positions: Tensor | None, per_row: bool) -> Tensor:
         with training.entered():
-            if not ((training.objective or training.loss_of) and self.takes_logits):
+            # A model's own loss may have more terms, and a score is plain cross-entropy.
+            if not ((training.objective or training.loss_of or per_row) and self.takes_logits):
                 return self.model_forward(inputs, positions, training.targets, per_row=per_row)
             logits = self.model_forward(inputs, positions, None, per_row=False)
             return chunked_loss(nn.Identity(), self.model.vocab_size, logits, training.targets, per_row)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -12,9 +13,14 @@ from lmexp.errors import UserError
 from lmexp.models import Decoder, LanguageModel
 from lmexp.models.decoder.config import check_length
 from lmexp.models.decoder.trial import Findings
+from lmexp.models.hub.causal_lm import HFCausalLM
+from lmexp.models.own_loss import CHANGES_BUFFERS, NOT_A_SUM, OWN_TERM
 from lmexp.objectives import Objective, trial
 from lmexp.optim.patterns import first_rules, matching
 from lmexp.run.summary import short_name
+from lmexp.run.trial import check_model, tried_model
+from lmexp.store import RunFolder, find_checkpoint
+from lmexp.store.code import targets_in
 
 if TYPE_CHECKING:
     from lmexp.parallel.dims import ParallelDims
@@ -48,6 +54,23 @@ def check_before_arranging(run: Run) -> None:
     if syncs and run.quantize and not run.quantize.synchronises:
         raise UserError("Replicas cannot average int8 weights: use quantize=int8_mixed, or sync=none.")
     _check_objective(run)
+    if run.trains and is_unbalanced(run) and run.config["model"].get("balance"):
+        raise UserError(
+            "This mixture of experts runs in transformers' own code, which has no balancing loss for it, so its "
+            "experts may fall out of use. To train it without one, set model.balance=none."
+            + " To add one, set model.balance_weight=0.01."
+            * cast(HFCausalLM, run.model).gives_router_logits
+        )
+    check_model(run)
+    if run.teacher and run.teacher.run:
+        check_model(run.teacher.run)
+
+
+def is_unbalanced(run: Run) -> bool:
+    """Whether it is a wrapped mixture with no balancing loss, though nobody asked for that."""
+    model = run.model
+    is_mixture = isinstance(model, HFCausalLM) and model.experts > 1
+    return is_mixture and not model.reports_values and run.config["model"].get("balance") != "none"
 
 
 def check_dims(run: Run, dims: ParallelDims) -> None:
@@ -101,10 +124,54 @@ def check_parts(run: Run) -> None:
             "Make it a parameter with requires_grad=False, which checkpoints then hold too."
         )
     of_parts = tried_blocks(run).names
+    trial.check_no_parameters(run.objective)
     run.row_objective.check(run.dataset)
     if both := tried_objective(run).names & of_parts:
         raise UserError(f"The objective and a part of the model would both log train/{min(both)}: rename one.")
+    if (faults := faults_of(run)) and not _goes_on(run):
+        raise UserError(faults[0])
     run.monitors.rehearse()
+
+
+def faults_of(run: Run) -> list[str]:
+    """Why this run would train something else than its config says. Only one that has begun may go on despite them."""
+    model, of_loss = type(run.plain_model).__name__, tried_model(run).of_loss
+    faults = [
+        f"The value {name!r} depends on other rows, so it would change with the layout and the micro-batch: take its "
+        "statistics over each row alone."
+        for name in sorted(tried_blocks(run).mixing)
+    ]
+    if tried_objective(run).mixes_tokens:
+        faults.append(
+            "The objective's loss for a token depends on other tokens, so it would change with the layout and the "
+            "micro-batch. For statistics over a row, subclass lmexp.objectives.Objective."
+        )
+    if run.objective is None and NOT_A_SUM in of_loss:
+        faults.append(
+            f"The loss that {model} returns for two rows is not the sum of its losses for each, so it would change "
+            "with the layout and the micro-batch. Take no mean: lmexp divides by the step's count of targets."
+        )
+    elif run.objective and OWN_TERM in of_loss:
+        faults.append(
+            f"{model} returns another loss than the cross-entropy of its logits, and the objective would take its "
+            "place. Move the difference into the objective or a part's auxiliary value, or use the default objective."
+        )
+    if CHANGES_BUFFERS in of_loss:
+        faults.append(
+            f"{model} changes a buffer in training. Checkpoints hold no buffers and ranks do not share them, so a "
+            "resume, an eval and an export would each have another model. Keep only constants in buffers."
+        )
+    return faults
+
+
+def _goes_on(run: Run) -> bool:
+    """Whether it has trained before, in its own folder or as a fork's parent with the same model and objective."""
+    if (folder := run.config["run"]["dir"]) and RunFolder(Path(folder).expanduser()).started:
+        return True
+    if not (run.config["fork_from"] and (parent := find_checkpoint(run.config["fork_from"]))):
+        return False
+    before = RunFolder(parent.run_path).config
+    return all([*targets_in(before[key])] == [*targets_in(run.config[key])] for key in ("model", "objective"))
 
 
 def group_sizes(run: Run) -> dict[str, list[dict[str, Any]]]:
@@ -128,4 +195,4 @@ def tried_objective(run: Run) -> trial.Findings:
 
 
 def tried_blocks(run: Run) -> Findings:
-    return run.plain_model.findings if isinstance(run.plain_model, Decoder) else Findings(set(), set(), set())
+    return run.plain_model.findings if isinstance(run.plain_model, Decoder) else Findings(set(), set())

@@ -44,16 +44,13 @@ def shrink(config: Config, processes: int = 2) -> tuple[Config, list[str]]:
         notes.append(f"AdamW stands in for {optimizer.__name__}, whose rounding is random.")
     # A part may be chosen by its layer's index, and a pattern may name one.
     names_layers = any(map(str.isdigit, str((config["adapter"] or {}).get("match"))))
-    own_parts = [part for part in _parts_of(config) if part["_target_"] != MOE]
+    own_parts = [part for part in _parts_of(config["model"]) if part["_target_"] != MOE]
     keeps_layers = bool(own_parts or config["train"]["freeze"] or config["train"]["param_groups"] or names_layers)
     if "config" in config["model"]:  # a Hugging Face model's sizes are known only once it is opened
         config = copy.deepcopy(Run(config).config)
         config["model"] |= {"pretrained": False}
-        _shrink_sizes(config["model"]["config"], keeps_layers)
-    _shrink_sizes(config["model"], keeps_layers)
-    for node in (part for part in _parts_of(config) if part["_target_"] == MOE):
-        _shrink_sizes(node, keeps_layers)
-    for node in (config["model"], *_parts_of(config)):
+    shrink_model(config["model"], keeps_layers)
+    for node in (config["model"], *_parts_of(config["model"])):
         node |= {key: 0.0 for key in node if key.endswith("dropout")}  # whose draws follow the layout
     layout = config["parallel"]
     layout |= {key: 2 for key in ("stages", "tp", "cp", "ep", "replicate") if layout.get(key, 1) != 1}
@@ -92,10 +89,14 @@ def _shrink_tuning(config: Config) -> list[str]:
     return []
 
 
-def _parts_of(config: Config) -> list[Config]:
-    return [
-        config["model"][key] for key in ("attention", "mlp", "block", "norm") if is_component(config["model"].get(key))
-    ]
+def shrink_model(model: Config, keeps_layers: bool) -> None:
+    mixtures = [part for part in _parts_of(model) if part["_target_"] == MOE]
+    for node in (model, *mixtures, *filter(None, [model.get("config")])):
+        _shrink_sizes(node, keeps_layers)
+
+
+def _parts_of(model: Config) -> list[Config]:
+    return [model[key] for key in ("attention", "mlp", "block", "norm") if is_component(model.get(key))]
 
 
 def _shrink_sizes(node: dict[str, Any], keeps_layers: bool) -> None:

@@ -13,7 +13,6 @@ from lmexp.config import apply_overrides, compose
 from lmexp.errors import UserError
 from lmexp.models import MLP, Attention, Block, Decoder, generate_text, materialise, meta_parameters, starting_weights
 from lmexp.run import Run
-from lmexp.run.notes import notes_on
 from tests.experiments import SGD, assert_close, assert_identical
 from tests.seams import ideas
 
@@ -276,34 +275,11 @@ LEAKS = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("overrides", "leaks"), LEAKS)
-def test_a_leak_is_warned_of_and_fails_verify(lmexp, small, overrides, leaks):
-    notes = notes_on(run_of(small, *overrides.split()))
-    assert [" and ".join(leaks) in note for note in notes] == [True] * bool(leaks)
+def test_a_leak_fails_verify(lmexp, small, overrides, leaks):
     done = lmexp(
         "verify", "--config-dir", HERE, *small, *overrides.split(), "--only=accumulation", "--json", status=None
     )
     assert (done.status, done.json["ok"], done.json["leaks"]) == (bool(leaks), not leaks, leaks)
-
-
-class BatchMean(MLP):
-    def forward(self, hidden):
-        return super().forward(hidden), {
-            "row": (hidden * hidden.mean(1, True)).sum(-1),
-            "all": (hidden * hidden.mean((0, 1))).sum(-1),
-        }
-
-
-class Centred:
-    def token_losses(self, logits, targets):
-        return {"loss": (logits[:, 0] - logits[:, 0].mean()).square()}
-
-
-def test_a_mean_over_rows_or_tokens_is_warned_of(small):
-    of_part, of_objective = notes_on(
-        run_of(small, f"model.mlp._target_={__name__}.BatchMean", f"objective._target_={__name__}.Centred")
-    )
-    assert "'all' depends on other rows" in of_part and "depends on other tokens" in of_objective
-    assert notes_on(run_of(small, "objective._target_=ideas.Smoothed", "model.mlp._target_=ideas.mlp")) == []
 
 
 def test_another_class_on_a_frozen_config_starts_without_the_last_ones_keys(small):

@@ -48,6 +48,8 @@ class Decoder(DecoderConfig, StagedModel):
         self.trained_length = self.seq_len
         gain = {"base_final_gain": self.base_final_gain or DEFAULT_FINAL_GAIN} if self.base_width else {}
         self.resolved_config = {key: getattr(self, key) for key in derived} | gain
+        if (moe := moe_options(self)) and getattr(self.mlp, "keywords", {}).get("renormalize") == "auto":
+            self.resolved_config = {**self.resolved_config, "mlp": {"renormalize": moe["renormalize"]}}
         self.reports_values = self.has_parts
         self._plans: dict[tuple[nn.Module, int], SplitPlan] = {}
         if self.has_own_parts:
@@ -172,7 +174,7 @@ class Decoder(DecoderConfig, StagedModel):
     @cached_property
     def findings(self) -> Findings:
         """Of a trial of the blocks."""
-        found = [Findings(set(), set(), set()), *(self._trial_of(block).examine() for block in self._blocks_to_try())]
+        found = [Findings(set(), set()), *(self._trial_of(block).examine() for block in self._blocks_to_try())]
         return Findings(*(set().union(*each) for each in zip(*found, strict=True)))
 
     def works_on_slices(self) -> bool:

@@ -10,7 +10,7 @@ from lmexp.errors import UserError
 from lmexp.models.auxiliary import Reported, check_values, tensors_in
 from lmexp.models.decoder.attention import Attention
 from lmexp.models.kernels.attention import AttentionContext
-from lmexp.models.meta import meta_parameters, seeded
+from lmexp.models.meta import meta_parameters, seeded, without_chance
 
 SHORT_ROW, FIRST_DOCUMENT = 8, 3  # tokens
 TOLERANCE = 1e-4  # of the largest output
@@ -20,7 +20,6 @@ T = TypeVar("T")
 
 class Findings(NamedTuple):
     names: set[str]  # of the values that it returns
-    leaks: set[str]  # what a token sees and should not
     mixing: set[str]  # the values that depend on other rows
 
 
@@ -64,7 +63,7 @@ class Trial(NamedTuple):
 
     def examine(self) -> Findings:
         """Refuses what cannot train."""
-        return self.attempt(self._examine) or Findings(set(), set(), set())
+        return self.attempt(self._examine) or Findings(set(), set())
 
     def works_on_slices(self) -> bool:
         """Whether tokens meet only in `context.attend`, so that the rest can be given any slice of a row."""
@@ -90,7 +89,7 @@ class Trial(NamedTuple):
         block = self.block(lambda name, value: nn.Parameter(value, requires_grad=False))
 
         def run(inputs: Tensor) -> tuple[Tensor, Reported]:
-            with seeded(0), torch.enable_grad():
+            with without_chance(), torch.enable_grad():
                 output, reported = block.forward(inputs, context)
                 return output, tensors_in(reported)
 
@@ -102,18 +101,8 @@ class Trial(NamedTuple):
                 f"{type(block).__name__} detaches its input, so the backward pass would end at a place that depends on "
                 "the layout. To stop the gradient there, use hidden.detach() + 0 * hidden."
             )
-        row, place = torch.meshgrid(*map(torch.arange, hidden.shape[:2]), indexing="ij")
-        changes = {
-            "later tokens": place >= 6,
-            "other documents of a row": place < FIRST_DOCUMENT,
-            "other rows": row == 1,
-        }
-        results = {name: run(hidden.where(~at[..., None], -hidden)) for name, at in changes.items()}
-        leaks = {name for name, at in changes.items() if _differ(results[name][0][~at], output[~at])}
-        pairs = zip(reported, results["other rows"][1], strict=True)
-        return Findings(
-            {name for name, _ in reported}, leaks, {name for (name, a), (_, b) in pairs if _differ(a[0], b[0])}
-        )
+        pairs = zip(reported, run(torch.stack([hidden[0], -hidden[1]]))[1], strict=True)
+        return Findings({name for name, _ in reported}, {name for (name, a), (_, b) in pairs if _differ(a[0], b[0])})
 
 
 def _differ(ours: Tensor, theirs: Tensor) -> bool:

@@ -1,0 +1,95 @@
+"""Run a model that has code of the user's on made-up tokens, and refuse one whose loss would be wrong."""
+
+from __future__ import annotations
+
+import copy
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+from torch import nn
+
+from lmexp.config import Config
+from lmexp.errors import UserError
+from lmexp.models import LanguageModel
+from lmexp.models.leaks import ADVICE, MOST_REAL_PARAMETERS, leaks_in, with_open_gates
+from lmexp.models.own_loss import OTHER_LOGITS, PLAIN_HEAD, check_hooks, loss_findings
+from lmexp.models.weights import NewWeights
+from lmexp.run.inputs import build_part, meta_model
+from lmexp.store.code import targets_in
+
+if TYPE_CHECKING:
+    from lmexp.run.parts import Run
+
+MOST_PARAMETERS_AS_IS = 2**22
+MOST_TOKEN_IDS = 512
+LONG_ROW, SHORT_ROW = 256, 16  # tokens
+
+
+class Tried(NamedTuple):
+    leaks: list[str]
+    of_loss: list[str]
+    failure: str | None = None  # why it does not run on the CPU
+
+
+_tried: WeakKeyDictionary[LanguageModel, Tried] = WeakKeyDictionary()
+
+
+def check_model(run: Run) -> None:
+    check_hooks(run.plain_model)
+    leaks, of_loss, _ = tried_model(run)
+    if leaks:
+        on_rows = " Or let documents see each other: data.isolate_documents=false."
+        raise UserError(
+            f"In this model a token sees {' and '.join(leaks)}, so its loss would be too good to be true. {ADVICE}"
+            + on_rows * (leaks == ["other documents of a row"] and "isolate_documents" in run.config["data"])
+        )
+    if OTHER_LOGITS in of_loss:
+        raise UserError(
+            "This model's loss is not that of its logits. Given targets, the built-in head returns the loss, so a "
+            f"hook or a forward that changes its output changes the loss in place of the logits. {PLAIN_HEAD}"
+        )
+
+
+def tried_model(run: Run) -> Tried:
+    """Once for a run. A worker leaves it to its launcher."""
+    config = run.config["model"]
+    has_own_code = any(not each.startswith("lmexp.") for each in targets_in(config)) or config.get("trust_remote_code")
+    has_global_hooks = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    if dist.is_initialized() or not (has_own_code or has_global_hooks):
+        return Tried([], [])
+    if run.plain_model not in _tried:
+        _tried[run.plain_model] = _try_model(run)
+    return _tried[run.plain_model]
+
+
+def _try_model(run: Run) -> Tried:
+    """Code may insist on its real sizes, or on rows of the real length, or on a GPU."""
+    packed, failure = run.reads_data and run.dataset.isolated, None
+    is_small = run.parameter_count <= MOST_PARAMETERS_AS_IS
+    for config in [run.config] if is_small else [_narrowed(run.config), run.config]:
+        for longest in dict.fromkeys([min(run.seq_len, LONG_ROW), run.seq_len]):
+            try:
+                model = meta_model(config, run.seq_len)
+                is_large = sum(each.numel() for each in model.parameters()) > MOST_REAL_PARAMETERS
+                length = min(longest, SHORT_ROW) if is_large and longest <= LONG_ROW else longest
+                build = partial(build_part, config, "model", seq_len=run.seq_len)
+                model = with_open_gates(model, NewWeights(copy.deepcopy(model), 0, build))
+                if leaks := leaks_in(model, length, packed):
+                    return Tried(leaks, [])
+                return Tried([], loss_findings(model, length, packed))
+            except Exception as error:  # training will show any other cause
+                failure = f"{error!r:.200}"
+    return Tried([], [], failure)
+
+
+def _narrowed(config: Config) -> Config:
+    """With all its layers, since any one of them may be at fault."""
+    from lmexp.run.shrinking import shrink_model
+
+    node = copy.deepcopy(config["model"])
+    shrink_model(node, keeps_layers=True)
+    if node.get("vocab_size"):
+        node["vocab_size"] = min(node["vocab_size"], MOST_TOKEN_IDS)
+    return config | {"model": node}

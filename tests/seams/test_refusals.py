@@ -1,0 +1,428 @@
+"""A model or an objective whose loss would be wrong is refused before launch, and an honest one is not."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import lmexp as api
+from lmexp.config import compose
+from lmexp.errors import UserError
+from lmexp.models import MLP, Attention, Block, Decoder, LanguageModel, MoE
+from lmexp.models.decoder.layers import Head
+from lmexp.objectives import Objective
+from lmexp.objectives.trial import check_no_parameters
+from lmexp.run import Run, trial
+from lmexp.run.notes import notes_on
+
+LATER, DOCUMENTS, ROWS = "later tokens", "other documents of a row", "other rows"
+
+
+def checked(small, *overrides):
+    """`key=Name` chooses a class or function of this file."""
+    pairs = (each.split("=", 1) for each in overrides)
+    typed = [f"{key}._target_={__name__}.{value}" if value in globals() else f"{key}={value}" for key, value in pairs]
+    run = Run(compose([*small, *typed]))
+    run.check()
+    return run
+
+
+def next_in_document(hidden, positions):
+    return functional.pad(hidden, (0, 0, -1, 1)) * functional.pad(positions > 0, (-1, 1))[..., None]
+
+
+class Peeks(Attention):
+    """By one token, within its document, behind two closed gates, in the last layer alone."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.gate, self.peek = nn.Parameter(torch.zeros(())), nn.Linear(config.width, config.width)
+        nn.init.zeros_(self.peek.weight)
+
+    def forward(self, hidden, context):
+        is_last = self.config.layer_index == self.config.layers - 1
+        peeked = self.peek(next_in_document(hidden, context.positions).detach())
+        return super().forward(hidden, context) + is_last * self.gate.relu() * peeked
+
+
+class PeeksInTraining(Block):
+    def forward(self, hidden, context):
+        return super().forward(hidden, context) + self.training * next_in_document(hidden, context.positions)
+
+
+class PeeksInChunks(Attention):
+    def forward(self, hidden, context):
+        return self.out(hidden.unflatten(1, (-1, 4)).mean(2).repeat_interleave(4, dim=1))
+
+
+class CentredConvolution(MLP):
+    def __init__(self, config):
+        super().__init__(config)
+        self.convolution = nn.Conv1d(config.width, config.width, 3, padding=1, groups=config.width)
+
+    def forward(self, hidden):
+        return super().forward(self.convolution(hidden.mT).mT)
+
+
+class ExpertChoice(MLP):
+    def forward(self, hidden):
+        score = hidden[..., :1]
+        return super().forward(hidden) * (score >= score.median(dim=1, keepdim=True).values)
+
+
+class RowNorm(nn.GroupNorm):
+    def __init__(self, width):
+        super().__init__(1, width)
+
+    def forward(self, hidden):
+        return super().forward(hidden.mT).mT
+
+
+class BatchNorm(nn.BatchNorm1d):
+    def __init__(self, width):
+        super().__init__(width)
+
+    def forward(self, hidden):
+        return super().forward(hidden.mT).mT
+
+
+class Shifts(MLP):
+    def forward(self, hidden):
+        return super().forward(hidden + functional.pad(hidden, (0, 0, 1, -1)))
+
+
+class ReadsNextId(Decoder):
+    def forward(self, inputs, positions=None, targets=None, per_row=False):
+        return super().forward(inputs.roll(-1, dims=1), positions, targets, per_row)
+
+
+class DropsPositions(Decoder):
+    def block_context(self, hidden, positions):
+        return super().block_context(hidden, None)
+
+
+def patched(vocab_size, **options):
+    model = Decoder(vocab_size=vocab_size, **options)
+    model.head.norm = RowNorm(model.width)
+    return model
+
+
+class Bigram(LanguageModel):
+    def __init__(self, vocab_size: int, width: int, **others):
+        super().__init__()
+        self.vocab_size = vocab_size
+        self.tokens, self.output = nn.Embedding(vocab_size, width), nn.Linear(width, vocab_size)
+
+    def block_modules(self):
+        return [self.output]
+
+    def logits(self, inputs):
+        return self.output(self.tokens(inputs))
+
+    def forward(self, inputs, positions=None, targets=None, per_row=False):
+        if targets is None:
+            return self.logits(inputs)
+        losses = self.losses(self.logits(inputs), targets)
+        return losses.sum(1) if per_row else losses.sum()
+
+    def losses(self, logits, targets):
+        return functional.cross_entropy(logits.mT, targets, reduction="none")
+
+
+class Bidirectional(Bigram):
+    def logits(self, inputs):
+        return self.output(self.tokens(inputs) + self.tokens(inputs).mean(1, keepdim=True))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "leaks"),
+    [
+        ("model.attention=Peeks", [LATER]),
+        ("model.attention=Peeks model.zero_init_outputs=true data.isolate_documents=false", [LATER]),
+        ("model.attention=Peeks model.width=4096 model.layers=32 model.mlp_width=11008", [LATER]),
+        ("model.block=PeeksInTraining", [LATER]),
+        ("model.attention=PeeksInChunks", [LATER, DOCUMENTS]),
+        ("model.mlp=CentredConvolution", [LATER, DOCUMENTS]),
+        ("model.mlp=ExpertChoice", [LATER, DOCUMENTS]),
+        ("model.norm=RowNorm", [LATER, DOCUMENTS]),
+        ("model.norm=BatchNorm", [LATER, ROWS, DOCUMENTS]),
+        ("model.mlp=Shifts", [DOCUMENTS]),
+        ("model.mlp=Shifts adapter=lora", [DOCUMENTS]),
+        ("model=ReadsNextId", [LATER, DOCUMENTS]),
+        ("model=DropsPositions", [DOCUMENTS]),
+        ("model=patched", [LATER, DOCUMENTS]),
+        ("model=Bidirectional", [LATER, DOCUMENTS]),
+    ],
+)
+def test_a_leak_is_refused(small, overrides, leaks):
+    with pytest.raises(UserError, match=f"a token sees {' and '.join(leaks)}, so"):
+        checked(small, *overrides.split())
+
+
+class Insistent(Peeks):
+    def __init__(self, config):
+        assert config.width == 32
+        super().__init__(config)
+
+
+def test_a_large_model_that_cannot_be_narrowed_is_tried_without_memory(small, monkeypatch):
+    monkeypatch.setattr(trial, "MOST_PARAMETERS_AS_IS", 0)
+    monkeypatch.setattr("lmexp.models.leaks.MOST_REAL_PARAMETERS", 0)
+    with pytest.raises(UserError, match=f"a token sees {LATER}, so"):
+        checked(small, "model.attention=Insistent")
+
+
+class NoisyExperts(nn.Module):
+    """Each expert draws for the tokens that it gets."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.router, self.experts = nn.Linear(config.width, 3), nn.ModuleList(MLP(config) for _ in range(3))
+
+    def forward(self, hidden):
+        scores, output = self.router(hidden), torch.zeros_like(hidden)
+        chosen = (scores + torch.randn_like(scores)).argmax(-1)
+        for index, expert in enumerate(self.experts):
+            own = functional.dropout(expert(hidden[chosen == index]), 0.3, self.training)
+            output[chosen == index] = own + torch.rand_like(own)
+        return output, {"size": output.square().mean(-1)}
+
+
+class Experts(MoE):
+    pass
+
+
+class CausalByFourier(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.filter = nn.Parameter(torch.randn(config.seq_len, config.width))
+
+    def forward(self, hidden, context):
+        size = 2 * len(self.filter)
+        spectrum = torch.fft.rfft(hidden, size, dim=1) * torch.fft.rfft(self.filter, size, dim=0)
+        return torch.fft.irfft(spectrum, size, dim=1)[:, : hidden.size(1)]
+
+
+class MasksAsParameters(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        ones = torch.ones(config.seq_len, config.seq_len)
+        self.mask, self.bias = nn.Parameter(ones.tril(), requires_grad=False), nn.Parameter(ones.tril().log())
+
+    def forward(self, hidden, context):
+        return (self.mask + self.bias.softmax(-1))[: hidden.size(1), : hidden.size(1)] @ hidden
+
+
+class OwnGenerator(MLP):
+    def __init__(self, config):
+        super().__init__(config)
+        self.random = random.Random()
+
+    def forward(self, hidden):
+        return super().forward(hidden) * (1 + self.training * self.random.random())
+
+
+class CappedLinear(nn.Linear):
+    def forward(self, hidden):
+        return 3 * (super().forward(hidden) / 3).tanh()
+
+
+def capped_by_a_layer(vocab_size, **options):
+    model = Decoder(vocab_size=vocab_size, **options)
+    model.head.output = CappedLinear(model.width, model.vocab_size)
+    model.head.output.register_forward_hook(lambda layer, inputs, logits: logits / 2)
+    return model
+
+
+def scaled_before_the_head(vocab_size, **options):
+    model = Decoder(vocab_size=vocab_size, **options)
+    model.head.register_forward_pre_hook(lambda head, inputs: (inputs[0].tanh(), *inputs[1:]))
+    return model
+
+
+class WithZLoss(Bigram):
+    def losses(self, logits, targets):
+        return super().losses(logits, targets) + 0.01 * logits.logsumexp(-1).square() * (targets >= 0)
+
+
+class WithPenalty(Decoder):
+    def forward(self, inputs, positions=None, targets=None, per_row=False):
+        result = super().forward(inputs, positions, targets, per_row)
+        return result if targets is None or per_row else result + self.embedding.tokens(inputs).square().sum()
+
+
+class Gumbel:
+    def token_losses(self, logits, targets):
+        noisy = logits - (-torch.rand_like(logits).log()).log()
+        return {"loss": functional.cross_entropy(noisy, targets, reduction="none")}
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "model.mlp=NoisyExperts model.dropout=0.2 model.attention_dropout=0.2",
+        "model.mlp=Experts model.layers=12 model.sliding_window=4",
+        "model.mlp=OwnGenerator",
+        "model.mlp=Shifts data.isolate_documents=false",
+        "model.attention=CausalByFourier data.isolate_documents=false",
+        "model.attention=MasksAsParameters data.isolate_documents=false",
+        "model=capped_by_a_layer objective.z_loss=0.1",
+        "model=scaled_before_the_head",
+        "model=Bigram objective.z_loss=0.1",
+        "model=WithZLoss",
+        "model=WithPenalty",
+        "objective=Gumbel",
+    ],
+)
+def test_an_honest_one_passes_without_a_word(small, overrides):
+    assert notes_on(checked(small, *overrides.split())) == []
+
+
+def cap(layer, inputs, output):
+    return 30 * (output / 30).tanh()
+
+
+def hooked(place: str, vocab_size, **options):
+    model = Decoder(vocab_size=vocab_size, **options)
+    model.get_submodule(place).register_forward_hook(cap)
+    return model
+
+
+def drops_targets(vocab_size, **options):
+    model = Decoder(vocab_size=vocab_size, **options)
+    model.head.output.register_forward_pre_hook(lambda layer, inputs: inputs[0] / 2)
+    return model
+
+
+def with_replaced_forward(vocab_size, **options):
+    model = Decoder(vocab_size=vocab_size, **options)
+    head = model.head.output
+    head.forward = lambda *inputs: type(head).forward(head, *inputs) / 2
+    return model
+
+
+class HalvingHead(Head):
+    def forward(self, *inputs):
+        return super().forward(*inputs) / 2
+
+
+def with_subclassed_head(vocab_size, **options):
+    model = Decoder(vocab_size=vocab_size, **options)
+    model.head = HalvingHead(model)
+    return model
+
+
+class Halving(Decoder):
+    def forward(self, *inputs, **named):
+        return super().forward(*inputs, **named) / 2
+
+
+class Averages(Bigram):
+    def losses(self, logits, targets):
+        return super().losses(logits, targets) / targets.numel()
+
+
+class BatchMean(MLP):
+    def forward(self, hidden):
+        of_row, of_all = ((hidden * hidden.mean(axes, True)).sum(-1) for axes in (1, (0, 1)))
+        return super().forward(hidden), {"row": of_row, "all": of_all}
+
+
+class Tracks(MLP):
+    def __init__(self, config):
+        super().__init__(config)
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, hidden):
+        self.scale.mul_(0.99 if self.training else 1)
+        return super().forward(hidden) * self.scale
+
+
+class Centred:
+    def token_losses(self, logits, targets):
+        return {"loss": (logits[:, 0] - logits[:, 0].mean()).square()}
+
+
+class Tempered(Objective, nn.Module):
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.temperature = nn.Parameter(torch.ones(()))
+
+
+class HoldsLayers(Gumbel):
+    def __init__(self):
+        self.probes = [nn.Linear(2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("model=hooked +model.place=head", "A hook on head would be given the loss"),
+        ("model=hooked +model.place=head.output", "A hook on head.output would"),
+        ("model=hooked +model.place=''", "A hook on the model would"),
+        ("model=drops_targets", "loss is not that of its logits"),
+        ("model=with_replaced_forward", "loss is not that of its logits"),
+        ("model=with_subclassed_head", "loss is not that of its logits"),
+        ("model=Halving", "loss is not that of its logits"),
+        ("model=Averages", "not the sum of its losses for each"),
+        ("model=WithZLoss objective.z_loss=0.1", "the objective would take its place"),
+        ("model.mlp=BatchMean", "'all' depends on other rows"),
+        ("model.mlp=Tracks", "changes a buffer in training"),
+        ("objective=Centred", "depends on other tokens"),
+        ("objective=Tempered", "nothing would train"),
+        ("objective=HoldsLayers", "nothing would train"),
+    ],
+)
+def test_a_wrong_loss_is_refused(small, overrides, message):
+    with pytest.raises(UserError, match=message):
+        checked(small, *overrides.split())
+
+
+def test_a_global_hook_that_changes_the_heads_output_is_refused(small):
+    def cap_the_head(layer, inputs, output):
+        return cap(layer, inputs, output) if isinstance(layer, Head) else None
+
+    with nn.modules.module.register_module_forward_hook(cap_the_head), pytest.raises(UserError, match="not that of"):
+        checked(small)
+
+
+def test_an_objective_may_hold_frozen_layers_and_a_reward_model():
+    objective = Objective()
+    objective.judge, objective.reward = nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2)
+    check_no_parameters(objective)
+
+
+@pytest.mark.slow
+def test_a_score_is_plain_cross_entropy_whatever_the_model_adds(small, tmp_path):
+    plain, with_term = (
+        api.train(
+            *small,
+            f"model._target_={__name__}.{name}",
+            "optimizer=sgd",
+            "optimizer.lr=0",
+            "train.steps=1",
+            f"run.dir={tmp_path / name}",
+        ).metrics[-1]
+        for name in ("Bigram", "WithZLoss")
+    )
+    assert with_term["val/loss"] == plain["val/loss"] and with_term["train/loss"] > plain["train/loss"] + 0.2
+
+
+@pytest.mark.slow
+def test_plan_a_sweep_and_eval_refuse_a_leak_too(lmexp, small):
+    leaky = [f"model.mlp._target_={__name__}.Shifts"]
+    lmexp(*small, *leaky, "data.isolate_documents=false", "train.steps=1", "run.dir=run")
+    for command in (["plan", *small, *leaky], ["-m", *small, *leaky, "seed=0,1"], ["eval", "run", *small[-5:-4]]):
+        assert f"a token sees {DOCUMENTS}" in lmexp(*command, status=2).stderr
+
+
+@pytest.mark.slow
+def test_a_run_that_has_begun_goes_on_despite_a_value_that_mixes_rows(small, tmp_path, monkeypatch, capsys):
+    command = [*small, f"model.mlp._target_={__name__}.BatchMean", "train.steps=2", f"run.dir={tmp_path / 'run'}"]
+    with monkeypatch.context() as patch:
+        patch.setattr("lmexp.run.checks.faults_of", lambda run: [])
+        api.train(*command, "train.stop_at=1")
+    assert api.train(*command).status == "finished"
+    assert api.fork(tmp_path / "run", "train.steps=3", f"run.dir={tmp_path / 'fork'}").status == "finished"
