@@ -96,7 +96,7 @@ def generate(
     ids = [[int(token) for token in prompt] or [opening_id(tokenizer)] for prompt in prompts]
     rows = [_Row(prompt, seed, prompt[-window:]) for prompt, seed in zip(ids, seeds, strict=True)]
     longest = max((len(row.seen) for row in rows), default=1) + sampling.max_tokens
-    caches = min(longest, window) <= runner.model.kv_cache_length
+    caches = not runner.on_any_rank(min(longest, window) > runner.model.kv_cache_length)  # stages may differ
     tokens = TOKENS_PER_BATCH["cached" if caches else "whole"] * (1 if runner.device.type == "cpu" else ON_ACCELERATORS)
     for waiting in _batches(rows if sampling.max_tokens else [], tokens, sampling.max_tokens, window):
         batch = _Batch(runner, waiting, caches)

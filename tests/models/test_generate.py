@@ -117,6 +117,12 @@ def test_tokens_are_drawn_with_the_chances_that_transformers_gives_them(options)
     torch.testing.assert_close(shares, scores.softmax(1)[0], atol=1.01 / draws, rtol=0)
 
 
+def test_a_hook_that_looks_at_earlier_tokens_is_given_them():
+    model = decoder()
+    model.embedding.register_forward_hook(lambda layer, inputs, hidden: hidden.cumsum(dim=1))
+    assert_generates_as_without_a_cache(model, model)
+
+
 @pytest.mark.parametrize("options", [*SHAPES.values(), {"sliding_window": 3}], ids=[*SHAPES, "windows"])
 def test_a_prefix_that_all_prompts_share_is_computed_once(options):
     model, prompts, shapes = decoder(**options), [[5, 6, 7, 8, 1], [5, 6, 7, 8, 2, 3, 4], [5, 6, 7, 8, 9, 9]], []

@@ -107,7 +107,7 @@ class Decoder(DecoderConfig, StagedModel):
     @property
     def kv_cache_length(self) -> float:
         """Other code may look at earlier tokens in ways that no cache knows of."""
-        return math.inf if self._is_built_in() else 0
+        return math.inf if self._is_built_in() and not any(map(_is_patched, self.modules())) else 0
 
     @property
     def shares_prefixes(self) -> bool:
@@ -223,6 +223,12 @@ class Decoder(DecoderConfig, StagedModel):
 
     def unsplit_bytes(self, tokens: int, element_size: int, mixed: bool, sequence_parallel: bool) -> int:
         return costs.unsplit_bytes(self, tokens, element_size, mixed, sequence_parallel)
+
+
+def _is_patched(module: nn.Module) -> bool:
+    """Whether other code has put this layer in, or may change its output through a hook."""
+    code = [type(module), *(getattr(hook, "func", hook) for hook in module._forward_hooks.values())]
+    return not all(str(each.__module__).startswith(("lmexp.", "torch", "deepspeed.")) for each in code)
 
 
 def _class_of(module: nn.Module) -> type:
