@@ -2,12 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from pydantic import Field
 
 from lmexp.errors import UserError
 from lmexp.models import LanguageModel, StagedModel
 from lmexp.parallel.spec import TrainSpec
+
+Ranks = Annotated[int, Field(gt=0, le=2**20)]
 
 
 @dataclass(frozen=True)

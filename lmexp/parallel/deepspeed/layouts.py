@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import PositiveInt
-
 from lmexp.contracts import SavedState, Strategy
 from lmexp.errors import UserError
 from lmexp.optim import is_elementwise
@@ -13,7 +11,7 @@ from lmexp.parallel.deepspeed.engine_config import engine_config, expected_value
 from lmexp.parallel.deepspeed.file_keys import ZERO
 from lmexp.parallel.deepspeed.library import load_deepspeed, require_deepspeed
 from lmexp.parallel.deepspeed.refusals import check_spec, check_stages, optimizer_name
-from lmexp.parallel.dims import ParallelDims, split_batch, split_blocks
+from lmexp.parallel.dims import ParallelDims, Ranks, split_batch, split_blocks
 from lmexp.parallel.layout import Layout
 from lmexp.parallel.spec import TrainSpec
 
@@ -135,7 +133,7 @@ class DeepSpeedPipeline(_DeepSpeedLayout):
 
     def __init__(
         self,
-        stages: PositiveInt | list[PositiveInt] = 2,
+        stages: Ranks | list[Ranks] = 2,
         zero_stage: Literal[0, 1, 2, 3] | None = None,  # 2 and 3 pass here, to be refused with the reason
         offload: bool | None = None,
         config: str | dict[str, Any] | None = None,

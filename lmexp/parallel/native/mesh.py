@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from pydantic import PositiveInt
 
 from lmexp.contracts import SavedState, Strategy
 from lmexp.errors import UserError
-from lmexp.parallel.dims import ParallelDims, split_batch, split_blocks
+from lmexp.parallel.dims import ParallelDims, Ranks, split_batch, split_blocks
 from lmexp.parallel.layout import Layout
 from lmexp.parallel.native import refusals
 from lmexp.parallel.native.strategy import NativeStrategy
@@ -22,16 +21,16 @@ DTYPES = {None: None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": tor
 class Mesh(Layout):
     data_parallel: Literal["never", "auto", "always"] = "auto"
     zero_stage: Literal[0, 2, 3] = 0
-    replicate: PositiveInt = 1
-    stages: PositiveInt | list[PositiveInt] = 1
+    replicate: Ranks = 1
+    stages: Ranks | list[Ranks] = 1
     schedule: Literal["1f1b", "gpipe"] = "1f1b"
-    tp: PositiveInt = 1
+    tp: Ranks = 1
     offload: bool = False
     param_dtype: Literal["fp32", "bf16", "fp16"] | None = None
     reduce_dtype: Literal["fp32", "bf16", "fp16"] | None = None
     sequence_parallel: bool = False
-    cp: PositiveInt = 1
-    ep: PositiveInt = 1
+    cp: Ranks = 1
+    ep: Ranks = 1
 
     def __post_init__(self) -> None:
         self.needs_process_group = self.zero_stage > 0
