@@ -3,11 +3,11 @@
 from contextlib import ExitStack
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from lmexp.errors import UserError
-from lmexp.models.base import LanguageModel
+from lmexp.models.base import LanguageModel, StagedModel
 from lmexp.models.kernels.loss import LMHead
 from lmexp.models.leaks import confirmed, differ
 from lmexp.models.meta import without_chance
@@ -23,9 +23,7 @@ PLAIN_HEAD = (
 
 def check_hooks(model: LanguageModel) -> None:
     for name, module in model.named_modules():
-        returns_loss = name in ("", "head") or isinstance(module, LMHead)
-        if name == "head" and isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward:
-            continue
+        returns_loss = not name or isinstance(module, LMHead) or (name == "head" and isinstance(model, StagedModel))
         if returns_loss and (module._forward_hooks or module._backward_hooks or module._backward_pre_hooks):
             raise UserError(
                 f"A hook on {name or 'the model'} would be given the loss in place of logits, since that is what "

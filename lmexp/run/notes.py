@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from lmexp.models import MoE
 from lmexp.run.checks import faults_of, group_sizes, is_unbalanced
 from lmexp.run.summary import short_name
-from lmexp.run.trial import tried_model
 
 if TYPE_CHECKING:
     from lmexp.run.parts import Run
@@ -36,8 +35,6 @@ def notes_on(run: Run) -> list[str]:
     optimizer = short_name(run.config["optimizer"])
     if any(map(run.config["model"].get, ("base_width", "base_layers"))) and not re.search("Adam|^Muon$", optimizer):
         notes.append(f"Rates transfer for Adam and Muon. {optimizer} gets Adam's factors, which may not suit it.")
-    if failure := tried_model(run).failure:
-        notes.append(f"The model fails on the CPU, so nothing has checked that no token sees a later one: {failure}")
     if run.adapter and run.adapter.base != "auto" and not run.dims.packs_base:
         notes.append(
             f"This layout holds the {run.adapter.base} base as floats. The curve is the same, but no memory is saved: "

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from lmexp.config import Config
+from lmexp.console import warn_once
 from lmexp.errors import UserError
 from lmexp.models import LanguageModel
 from lmexp.models.leaks import ADVICE, MOST_REAL_PARAMETERS, leaks_in, with_open_gates
@@ -30,7 +31,6 @@ LONG_ROW, SHORT_ROW = 256, 16  # tokens
 class Tried(NamedTuple):
     leaks: list[str]
     of_loss: list[str]
-    failure: str | None = None  # why it does not run on the CPU
 
 
 _tried: WeakKeyDictionary[LanguageModel, Tried] = WeakKeyDictionary()
@@ -38,7 +38,7 @@ _tried: WeakKeyDictionary[LanguageModel, Tried] = WeakKeyDictionary()
 
 def check_model(run: Run) -> None:
     check_hooks(run.plain_model)
-    leaks, of_loss, _ = tried_model(run)
+    leaks, of_loss = tried_model(run)
     if leaks:
         on_rows = " Or let documents see each other: data.isolate_documents=false."
         raise UserError(
@@ -66,7 +66,7 @@ def tried_model(run: Run) -> Tried:
 
 def _try_model(run: Run) -> Tried:
     """Code may insist on its real sizes, or on rows of the real length, or on a GPU."""
-    packed, failure = run.reads_data and run.dataset.isolated, None
+    packed = run.reads_data and run.dataset.isolated
     is_small = run.parameter_count <= MOST_PARAMETERS_AS_IS
     for config in [run.config] if is_small else [_narrowed(run.config), run.config]:
         for longest in dict.fromkeys([min(run.seq_len, LONG_ROW), run.seq_len]):
@@ -80,8 +80,10 @@ def _try_model(run: Run) -> Tried:
                     return Tried(leaks, [])
                 return Tried([], loss_findings(model, length, packed))
             except Exception as error:  # training will show any other cause
-                failure = f"{error!r:.200}"
-    return Tried([], [], failure)
+                failure = error
+    if not isinstance(failure, UserError):  # which the trial of the blocks, or else the first step, raises again
+        warn_once(f"The model fails on the CPU, so nothing has checked it for leaks: {failure!r:.200}")
+    return Tried([], [])
 
 
 def _narrowed(config: Config) -> Config:
