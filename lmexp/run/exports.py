@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lmexp.config import Config
+from lmexp.console import warn_once
 from lmexp.contracts import Weights
 from lmexp.errors import UserError
 from lmexp.run.evaluation import Evaluation
 from lmexp.run.own_code import MODEL_GROUPS, refuse_secrets
 from lmexp.run.parts import Run
-from lmexp.store.code import imported_sources, module_files, targets_in, write_copy
+from lmexp.store.code import imported_sources, locate_sources, module_files, targets_in, write_copy
 from lmexp.store.files import FORMAT_VERSION, check_format, read_yaml, to_yaml, write_atomically
 from lmexp.store.migration import migrate
 from lmexp.store.secrets import redact_config
@@ -97,6 +98,13 @@ def own_model_of(folder: Path, config_dirs: Sequence[str]) -> Config | None:
                 f"{folder} is built by {target}, which is code. Give its folder as --config-dir or, if you trust "
                 f"the export's copy, add --config-dir {shlex.quote(str(folder / CODE))}"
             )
+    kept = {str(file.relative_to(folder / CODE)): file for file in (folder / CODE).rglob("*.py")}
+    given = locate_sources(kept, [Path(each) for each in config_dirs])
+    if edited := [name for name, file in given.items() if file.read_bytes() != kept[name].read_bytes()]:
+        warn_once(
+            f"Your code has changed since it built {folder}: {', '.join(edited)}. Its weights now run through the code "
+            f"that you gave. To use the export's copy, give --config-dir {shlex.quote(str(folder / CODE))} instead."
+        )
     return migrate(settings)
 
 

@@ -158,6 +158,7 @@ def test_an_export_of_ones_own_class_generates_once_its_code_is_named(lmexp, com
     expected = lmexp("generate", "run", "--max-tokens", 8).stdout
     edit(lmexp)
     printed = re.search("`lmexp (generate .*)`", lmexp("export", "run", "out").stdout)[1].split()
+    assert "has changed" in lmexp("generate", "out", "--config-dir", "own", "--max-tokens", 1).stderr
     (lmexp.folder / "own/research/layers/scale.py").write_text(FILES["research/layers/scale.py"])
     assert "--config-dir out/code" in lmexp("generate", "out", status=2).stderr
     assert lmexp("generate", "out", "--config-dir", "own", "--max-tokens", 8).stdout == expected
