@@ -9,7 +9,8 @@ from lmexp.config.keys import flatten
 from lmexp.console import say, warn
 from lmexp.contracts import IGNORED, Dataset, Row, Tokenizer
 from lmexp.data.order import rows_of_step
-from lmexp.data.rows import text_ids
+from lmexp.data.overlap import check_fit_to_train
+from lmexp.data.rows import padded, text_ids
 from lmexp.data.schedules import BatchSizes
 from lmexp.errors import UserError
 from lmexp.run.inputs import resolve_data
@@ -26,19 +27,21 @@ def main(argv: list[str]) -> None:
         raise UserError(f"--step counts from 1, and is {args.step}.")
     with stdout_reserved():
         config, dataset = resolve_data(resolve_setup(compose(args.overrides, args.config_dirs)).config)
+        warnings = [*dataset.warnings, *check_fit_to_train(dataset)]
         rows = rows_of_step(dataset.train, args.step, BatchSizes.of(config["train"]), config["seed"])
-    for warning in dataset.warnings:
+    for warning in warnings:
         warn(warning)
     if args.json:
-        report = {"statistics": statistics(dataset), "warnings": dataset.warnings, "step": args.step}
-        print_json(report | {"rows": [as_lists(row) for row in rows]})
+        report = {"statistics": statistics(dataset), "warnings": warnings, "step": args.step}
+        print_json(report | {"rows": [as_lists(padded(row, dataset.seq_len)) for row in rows]})
         return
     for name, value in flatten(statistics(dataset)).items():
         if value is not None:
             say(f"{name:<28} {value:,}" if type(value) is int else f"{name:<28} {value}")
     say(f"\nStep {args.step}, with the targets «marked»:")
+    usual = dataset.usual_len or dataset.seq_len
     for number, row in enumerate(rows, 1):
-        padding = len(row.input_ids) - row.tokens
+        padding = (usual if row.tokens <= usual else dataset.seq_len) - row.tokens
         say(f"\n{number:>3}  {marked(row, dataset.tokenizer)}" + (f"  (+{padding} padding)" if padding else ""))
 
 
@@ -46,6 +49,7 @@ def statistics(dataset: Dataset) -> dict[str, Any]:
     return {
         "vocab_size": dataset.tokenizer.vocab_size,
         "seq_len": dataset.seq_len,
+        **({"usual_len": dataset.usual_len} if dataset.usual_len else {}),
         "rows_per_epoch": dataset.rows_per_epoch,
         "validation_rows": len(dataset.validation),
         **dataset.statistics,

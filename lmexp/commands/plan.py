@@ -1,6 +1,7 @@
 """Check and size a run without training or allocating it."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ from lmexp.config.components import is_component
 from lmexp.config.keys import flatten, is_path
 from lmexp.console import abbreviate, counted, say, warn
 from lmexp.contracts import Dataset
+from lmexp.data.overlap import check_fit_to_train
 from lmexp.errors import UserError
 from lmexp.run import Run
-from lmexp.run.inputs import unread_dataset
-from lmexp.run.start import Start, find_start, notes_on_dropped_values
+from lmexp.run.inputs import context_of, unread_dataset
+from lmexp.run.start import Start, find_start
 from lmexp.run.summary import describe_dims, describe_passes, short_name
 
 HUB_NAME = re.compile(r"[\w-]+/[\w-]+")
@@ -28,7 +30,15 @@ class UnreadRun(Run):
             raise UserError(
                 "This run's length depends on its data: add --download, or set train.steps and data.seq_len."
             )
-        return config, unread_dataset(config)
+        dataset = unread_dataset(config)
+        text = "The data was not read, since it or its tokenizer needs a download: add --download to check it."
+        if config["data"]["seq_len"] == "auto":
+            dataset = replace(
+                dataset,
+                seq_len=min(dataset.seq_len, context_of(config, dataset.tokenizer.vocab_size) or dataset.seq_len),
+            )
+            text += f" The data decides the length of a row, and this plan takes {dataset.seq_len:,} tokens."
+        return config, replace(dataset, warnings=(text,))
 
 
 def main(argv: list[str]) -> None:
@@ -40,22 +50,26 @@ def main(argv: list[str]) -> None:
     args = command.parse_args(argv)
     config = compose(args.overrides, args.config_dirs)
     run = Run(config) if args.download else run_without_downloads(config)
+    warnings = [*run.dataset.warnings, *check_fit_to_train(run.dataset)]
+    for text in warnings:
+        warn(text)
     if args.fit:
         return show_layouts(run, args.json)
-    from lmexp.run.memory import memory_advice
+    from lmexp.run.memory import memory_advice, room_bytes
     from lmexp.run.notes import notes_on
     from lmexp.run.sizing import size
 
     start = check(run, args.download)
     report = size(run, start)
-    for note in (*(start.notes if start else notes_on_dropped_values(run)), *notes_on(run)):
-        warn(note)
+    notes = [*(start.notes if start else ()), *notes_on(run)]
     if report["fits"] is False:
-        warn(
-            f"It is not likely to fit in a device's {(run.device_memory_bytes or 0) / 1e9:.3g} GB. {memory_advice(run)}"
+        notes.append(
+            f"It is not likely to fit in a device's {(room_bytes(run) or 0) / 1e9:.3g} GB. {memory_advice(run)}"
         )
+    for note in notes:
+        warn(note)
     if args.json:
-        print_json(report)
+        print_json(report | {"warnings": warnings + notes})
     else:
         say(describe(run, report))
 
@@ -98,7 +112,6 @@ def run_without_downloads(config: Config) -> Run:
         config["tokenizer"] = {"_target_": "lmexp.data.Bytes"}
     elif not on_hub:
         return Run(config)
-    warn("The data was not read, since it or its tokenizer needs a download: add --download to check it.")
     return UnreadRun(config)
 
 
@@ -131,11 +144,14 @@ def describe(run: Run, report: dict[str, Any]) -> str:
     from rich.filesize import decimal
 
     passes = f", {describe_passes(report['passes'])} over the data" if report["passes"] else ""
+    optimizer = run.config["optimizer"]
+    rate = f", learning rate {optimizer['lr']:g}" if isinstance(optimizer.get("lr"), int | float) else ""
     lines = {
         "parameters": f"{report['parameters']:,}",
         "FLOPs per token": abbreviate(report["flops_per_token"]),
         "tokens per step": f"{report['tokens_per_step']:,}",
         "length": f"{counted(report['steps'], 'step')}, {abbreviate(report['tokens'])} tokens{passes}",
+        "optimizer": short_name(optimizer) + rate,
         "layout": f"{describe_dims(run.dims, run.hardware.device_type)}; {run.config['precision']}"
         + "; compiled" * report["compile"],
         "micro-batch": counted(report["micro_batch_size"], "row"),

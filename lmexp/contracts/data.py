@@ -41,18 +41,22 @@ class Batch:
     positions: Tensor | None  # None when every row is one document, which needs no attention mask
     tokens: int
     rows: Sequence[Row] = ()  # as the data source gave them
+    usual_len: int | None = None  # to which a micro-batch is cut, if it has only padding beyond
 
     def to(self, where: device) -> Batch:
         positions = None if self.positions is None else self.positions.to(where, non_blocking=True)
         input_ids, targets = (ids.to(where, non_blocking=True) for ids in (self.input_ids, self.targets))
-        return Batch(input_ids, targets, positions, self.tokens, self.rows)
+        return Batch(input_ids, targets, positions, self.tokens, self.rows, self.usual_len)
 
     def split(self, size: int) -> list[Batch]:
         """Micro-batches of `size` rows. Tokens are counted for the whole step, so theirs are left at 0."""
 
         def part(rows: slice) -> Batch:
-            positions = None if self.positions is None else self.positions[rows]
-            return Batch(self.input_ids[rows], self.targets[rows], positions, 0, self.rows[rows])
+            is_usual = self.usual_len and all(row.tokens <= self.usual_len for row in self.rows[rows])
+            index = rows, slice(self.usual_len if is_usual else None)
+            positions = None if self.positions is None else self.positions[index].contiguous()
+            input_ids, targets = (ids[index].contiguous() for ids in (self.input_ids, self.targets))
+            return Batch(input_ids, targets, positions, 0, self.rows[rows])
 
         return [part(slice(start, start + size)) for start in range(0, len(self.input_ids), size)]
 
@@ -126,7 +130,7 @@ class Phased(Protocol):
 
 @dataclass(frozen=True)
 class Dataset:
-    """A data source, tokenized. Every row has length `seq_len`."""
+    """A data source, tokenized. Rows are padded to `seq_len`, by the loader if not before."""
 
     train: Sequence[Row] | RowStream
     validation: Sequence[Row]
@@ -142,6 +146,10 @@ class Dataset:
     kind: str | None = "text"  # or "preference" or "prompts", which need their objective. None if it was not read
     chat: bool = False  # whether its pairs or prompts are under the chat template
     has_common_prefixes: bool = False  # whether its documents tend to begin alike, as conversations do
+    usual_len: int | None = None  # where only the rows of a few outliers have more tokens
+    validates_apart: bool = False  # whether validation has files of its own, and is not the end of the training data
+    sources: dict[str, Dataset] = field(default_factory=dict)  # of a mix
+    refusals: tuple[str, ...] = ()  # why no new run may start on it
 
 
 @runtime_checkable

@@ -8,6 +8,8 @@ SeqLen = Annotated[int, Field(gt=0, le=2**22)]
 Shards = Annotated[int, Field(gt=0, le=2**16)]
 Documents = Annotated[int, Field(gt=0, le=10**7)]
 BadRowLimit = Annotated[int, Field(ge=0, le=10**6)]
+Weight = Annotated[float, Field(ge=0, le=10**15)]  # a source's count of tokens may serve
+Step = Annotated[int, Field(gt=0, le=10**12)]
 
 MAX_RECORD_CHARS = 64 * 2**20
 MAX_JSON_DEPTH = 100

@@ -1,6 +1,7 @@
 """Stack rows into batches, ahead of the step that needs them."""
 
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -35,6 +36,7 @@ def batches(
     pin_memory: bool = False,
     step: int = 0,
     batch_ramp: Stages = (),
+    usual_len: int | None = None,
 ) -> Generator[tuple[Batch, Cursor], None, None]:
     """This share's rows of each step after `step` and its `cursor`, with the next cursor. It ends when closed."""
     import torch
@@ -49,7 +51,7 @@ def batches(
             for rows, after in read_schedule(
                 dataset.train, cursor, step, BatchSizes(batch_size, batch_ramp), share, seed
             ):
-                batch = collate(rows, isolated=dataset.isolated, length=dataset.seq_len)
+                batch = replace(collate(rows, isolated=dataset.isolated, length=dataset.seq_len), usual_len=usual_len)
                 yield _pinned(batch) if pin_memory else batch, after
         except (UserError, RunError) as error:
             yield error  # as a value, since torchdata would write a traceback into its message
@@ -66,4 +68,6 @@ def batches(
 
 def _pinned(batch: Batch) -> Batch:
     positions = None if batch.positions is None else batch.positions.pin_memory()
-    return Batch(batch.input_ids.pin_memory(), batch.targets.pin_memory(), positions, batch.tokens, batch.rows)
+    return replace(
+        batch, input_ids=batch.input_ids.pin_memory(), targets=batch.targets.pin_memory(), positions=positions
+    )

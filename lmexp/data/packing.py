@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ import xxhash
 
 from lmexp.contracts import Dataset, Row, Tokenizer
 from lmexp.data.cache import Entry, digest
-from lmexp.data.rows import Rows, whole_row
-from lmexp.data.sources.base import held_out
+from lmexp.data.lengths import SizedRows
+from lmexp.data.rows import Examples, Rows, whole_row
+from lmexp.data.sources.base import split_examples
 from lmexp.data.tokenizers.encoding import ProgressBar
 
 
@@ -78,13 +79,15 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
     return rows
 
 
-class PackedSequences(Rows):
-    """The chosen sequences, each cut to `limit` tokens: packed, or one to a row."""
+class PackedSequences(Examples):
+    """The chosen sequences, each cut to `limit` tokens: packed to `capacity`, or without that one to a row."""
 
-    def __init__(self, store: StoredSequences, chosen: np.ndarray, seq_len: int, limit: int, pack: bool) -> None:
-        self.store, self.seq_len, self.limit = store, seq_len, limit
+    def __init__(
+        self, store: StoredSequences, chosen: np.ndarray, seq_len: int, limit: int, capacity: int | None
+    ) -> None:
+        self.store, self.chosen, self.seq_len, self.limit, self.capacity = store, chosen, seq_len, limit, capacity
         lengths = np.minimum(store.lengths[chosen], seq_len)
-        rows = best_fit(lengths, seq_len) if pack else np.arange(len(chosen))
+        rows = best_fit(np.minimum(lengths, capacity), capacity) if capacity else np.arange(len(chosen))
         self.members = chosen[np.argsort(rows, kind="stable")]
         self.edges = np.concatenate([[0], np.cumsum(np.bincount(rows))])
         self.tokens = int(lengths.sum())
@@ -101,11 +104,18 @@ class PackedSequences(Rows):
             [each for member in members for each in self.store.documents(member, self.limit)], self.seq_len
         )
 
+    def examples(self) -> Iterator[np.ndarray]:
+        return (np.concatenate([ids for ids, _ in self.store.documents(each, self.limit)]) for each in self.chosen)
+
+    def first(self, count: int) -> Rows:
+        return PackedSequences(self.store, self.chosen[:count], self.seq_len, self.limit, self.capacity)
+
 
 def sequence_dataset(
     chosen: Sequence[tuple[StoredSequences, np.ndarray]],
     val_fraction: float,
     tokenizer: Tokenizer,
+    sized: SizedRows,
     *,
     seq_len: int,
     limit: int,
@@ -116,14 +126,17 @@ def sequence_dataset(
     """`chosen` has the sequences that train, then those that validate unless `val_fraction` picks them."""
     if len(chosen) == 1:
         [(store, indices)] = chosen
-        cut = len(indices) - held_out(len(indices), val_fraction, least=1)
-        chosen = [(store, indices[:cut]), (store, indices[cut:])]
-    train, validation = (PackedSequences(store, indices, seq_len, limit, pack) for store, indices in chosen)
+        total = len(store.lengths) if sized.hold_out_first else None
+        chosen = [(store, part) for part in split_examples(indices, total, val_fraction)]
+    usual = sized.usual_length(chosen[0][0].lengths[chosen[0][1]], seq_len)
+    train, validation = (PackedSequences(*each, seq_len, limit, usual if pack else None) for each in chosen)
+    long_rows = int((train.store.lengths[train.chosen].clip(max=seq_len) > usual).sum())
     return Dataset(
         train=train,
         validation=validation,
         tokenizer=tokenizer,
         seq_len=seq_len,
+        usual_len=usual if usual < seq_len else None,
         isolated=pack,
         has_common_prefixes=True,
         largest_id=max(store.summary["largest_id"] for store, _ in chosen),
@@ -133,7 +146,7 @@ def sequence_dataset(
         statistics={
             "train_tokens": train.tokens,
             "validation_tokens": validation.tokens,
-            "padding_fraction": round(1 - train.tokens / (len(train) * seq_len), 4),
+            "padding_fraction": round(1 - train.tokens / (len(train) * usual + long_rows * (seq_len - usual)), 4),
             **statistics,
         },
         warnings=tuple(warnings),

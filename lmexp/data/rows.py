@@ -2,8 +2,9 @@
 
 import bisect
 import itertools
+import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from lmexp.contracts import IGNORED, Row, Tokenizer
 from lmexp.data.io.watch import FileArray
 from lmexp.errors import UserError
+
+STRETCH = 128  # targets of running text, which a limit counts as one example
 
 
 def padded(row: Row, length: int) -> Row:
@@ -64,6 +67,18 @@ class Rows(Sequence[Row]):
         return [self.row(one) for one in chosen] if isinstance(chosen, range) else self.row(chosen)
 
 
+class Examples(Rows):
+    """Rows of whole examples, such as conversations."""
+
+    @abstractmethod
+    def examples(self) -> Iterator[np.ndarray]:
+        """The ids of each."""
+
+    @abstractmethod
+    def first(self, count: int) -> Rows:
+        """The rows of so many, however they are packed."""
+
+
 class TextRows(Rows):
     """A span of tokens, which may lie in several arrays. Each one but the first is a target once."""
 
@@ -79,12 +94,45 @@ class TextRows(Rows):
 
     def row(self, index: int) -> Row:
         start = self.row_starts[index]
-        stop = min(start + self.seq_len + 1, self.span.stop)
+        return text_row(self.ids(start, start + self.seq_len + 1), self.seq_len, self.boundary_id)
+
+    def first(self, count: int) -> Rows:
+        return TextRows(self.arrays, self.span[: count * STRETCH + 1], self.seq_len, self.boundary_id)
+
+    def ids(self, start: int, stop: int) -> np.ndarray:
+        stop = min(stop, self.span.stop)
         parts = [
             self.arrays[part][max(start - self.starts[part], 0) : stop - self.starts[part]]
             for part in range(bisect.bisect(self.starts, start) - 1, bisect.bisect_left(self.starts, stop))
         ]
-        return text_row(np.concatenate(parts), self.seq_len, self.boundary_id)
+        return np.concatenate(parts)
+
+
+class JoinedRows(Rows):
+    def __init__(self, parts: Sequence[Sequence[Row]]) -> None:
+        self.parts = parts
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def row(self, index: int) -> Row:
+        for part in self.parts:
+            if index < len(part):
+                break
+            index -= len(part)
+        return part[index]
+
+    def first(self, count: int) -> "JoinedRows":
+        """Each part gives as many as the others, if it has them."""
+        each = math.ceil(count / max(sum(map(bool, map(len, self.parts))), 1))
+        return JoinedRows([first_examples(part, each) for part in self.parts])
+
+
+def first_examples(rows: Sequence[Row], count: int) -> Sequence[Row]:
+    """The same targets at any length of a row. Of a source that is not lmexp's, only rows can be counted."""
+    if isinstance(rows, Examples | TextRows | JoinedRows):
+        return rows.first(count)
+    return [rows[index] for index in range(min(count, len(rows)))]
 
 
 def text_ids(row: Row) -> list[int]:

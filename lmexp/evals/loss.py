@@ -1,11 +1,15 @@
 """Loss on the validation split."""
 
+import itertools
 import math
+from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
-from pydantic import PositiveInt
+from pydantic import Field
 
-from lmexp.contracts import IGNORED, Dataset, Metrics, Scorer
+from lmexp.contracts import IGNORED, Dataset, Metrics, Row, Scorer
+from lmexp.data.rows import JoinedRows
 
 
 def perplexity_of(loss_nats: float) -> float:
@@ -15,31 +19,47 @@ def perplexity_of(loss_nats: float) -> float:
 
 
 class Loss:
-    """Loss, perplexity and bits per byte over the validation split, or over its first `limit` rows."""
+    """Loss, perplexity and bits per byte over the validation split, or over its start.
 
-    def __init__(self, dataset: Dataset, limit: PositiveInt | None = None) -> None:
+    With `limit_alike`, `limit` counts examples or stretches of text, of each source of a mix alike. Otherwise it
+    counts rows.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        limit: Annotated[int, Field(gt=0, le=10**12)] | None = None,
+        limit_alike: bool | None = None,
+    ) -> None:
         self.dataset = dataset
-        self.limit = limit
+        parts = [source.validation for source in dataset.sources.values()] or [dataset.validation]
+        if limit and limit_alike:
+            parts = list(JoinedRows(parts).first(limit).parts)
+        self.ends = [
+            min(end, limit) if limit and not limit_alike else end for end in itertools.accumulate(map(len, parts))
+        ]
+        joined = JoinedRows(parts)
+        self.rows: Sequence[Row] = joined[: self.ends[-1]] if self.ends[-1] < len(joined) else joined
 
     def __call__(self, score: Scorer) -> Metrics:
-        rows = self.dataset.validation
-        if self.limit is not None:
-            rows = [rows[index] for index in range(min(self.limit, len(rows)))]
-
         byte_lengths = self.dataset.tokenizer.byte_lengths()
         # Token files may hold ids from another tokenizer, whose bytes are unknown.
         knows_bytes = self.dataset.largest_id < len(byte_lengths)
-        target_count = byte_count = 0
-        for row in rows:
+        counts, byte_count = np.zeros(len(self.rows), np.int64), 0
+        for index, row in enumerate(self.rows):
             targets = row.targets[row.targets != IGNORED]
-            target_count += len(targets)
+            counts[index] = len(targets)
             if knows_bytes:
                 byte_count += int(byte_lengths[targets].sum())
-        if not target_count:
+        if not counts.any():
             return {}
 
-        nats = float(score(rows).sum())
-        metrics = {"val/loss": nats / target_count, "val/perplexity": perplexity_of(nats / target_count)}
+        nats = score(self.rows)
+        loss = float(nats.sum() / counts.sum())
+        metrics = {"val/loss": loss, "val/perplexity": perplexity_of(loss)}
         if byte_count:
-            metrics["val/bits_per_byte"] = nats / math.log(2) / byte_count
+            metrics["val/bits_per_byte"] = float(nats.sum()) / math.log(2) / byte_count
+        for name, (start, stop) in zip(self.dataset.sources, itertools.pairwise([0, *self.ends]), strict=False):
+            if count := counts[start:stop].sum():
+                metrics[f"val/{name}/loss"] = float(nats[start:stop].sum() / count)
         return metrics

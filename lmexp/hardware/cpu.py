@@ -5,6 +5,8 @@ import platform
 import resource
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
@@ -23,6 +25,7 @@ KEEP_FREED_MEMORY = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1}
 RETURN_FREED_MEMORY = {M_MMAP_MAX: 2**16, M_MMAP_THRESHOLD: 2**19, M_TRIM_THRESHOLD: 2**17}
 LARGE_MODEL_PARAMETERS = 100_000_000
 ROOM_FOR_A_KEPT_HEAP = 3  # times its contents
+CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def _tell_glibc(settings: dict[int, int]) -> None:
@@ -47,6 +50,14 @@ class Cpu(Hardware):
         import torch
 
         return torch.cpu._is_avx512_bf16_supported()
+
+    def memory_bytes(self) -> float:
+        """`memory_gb` is a rank's. Without it, this is all that the host or its container has."""
+        limits = [psutil.virtual_memory().total, resource.getrlimit(resource.RLIMIT_AS)[0]]
+        for file in CONTAINER_LIMITS:
+            with suppress(OSError, ValueError):
+                limits.append(int(Path(file).read_text()))
+        return super().memory_bytes() or min(limit for limit in limits if limit > 0)
 
     @property
     def device(self) -> "torch.device":

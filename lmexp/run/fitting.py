@@ -28,7 +28,7 @@ class Fit(NamedTuple):
 
 def fitting_layouts(run: Run) -> tuple[list[Fit], Counter[str]]:
     """And why the others do not."""
-    if not run.device_memory_bytes:
+    if not run.device_memory_bytes or (run.hardware.device_type == "cpu" and not run.hardware.memory_gb):
         raise UserError("--fit needs the devices and their memory: add, say, hw=cuda hw.devices=8 hw.memory_gb=80.")
     _ = run.optimizer_bytes, run.flops_per_token, run.sync_methods, run.teacher  # built once for all
     found, reasons = [], Counter[str]()

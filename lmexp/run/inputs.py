@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +14,7 @@ from lmexp.config.components import accepts, takes
 from lmexp.config.schema import RESERVED
 from lmexp.contracts import Dataset, resolved_config_of
 from lmexp.data import load_tokenizer
+from lmexp.errors import UserError
 
 if TYPE_CHECKING:
     from lmexp.models import LanguageModel
@@ -25,21 +28,47 @@ def build_part(config: Config, key: str, **offered: Any) -> Any:
 
 
 def resolve_data(config: Config, saved_tokenizer: Path | None = None) -> tuple[Config, Dataset]:
-    source = build_part(config, "data", reply_tokens=config["objective"].get("max_new_tokens", 0))
-    dataset = source.load(load_tokenizer(str(saved_tokenizer)) if saved_tokenizer else build_part(config, "tokenizer"))
+    def find_context() -> int | None:
+        return context_of(config, tokenizer.vocab_size)
+
+    reply_tokens = config["objective"].get("max_new_tokens", 0)
+    source = build_part(config, "data", reply_tokens=reply_tokens, find_context=cache(find_context))
+    tokenizer = load_tokenizer(str(saved_tokenizer)) if saved_tokenizer else build_part(config, "tokenizer")
+    dataset = source.load(tokenizer)
     return with_resolved(config, data=source, tokenizer=dataset.tokenizer), dataset
+
+
+def context_of(config: Config, vocab_size: int) -> int | None:
+    """The longest row that the model and its teacher were made for. None if neither has a limit."""
+    from lmexp.run.loading import model_config
+    from lmexp.run.teacher import UNTRAINED
+
+    configs = [config]
+    if isinstance(teacher := config["objective"].get("teacher"), str) and teacher != UNTRAINED:
+        with suppress(UserError):  # opening the teacher says what is wrong with it
+            configs.append(model_config(teacher, ["eval=none", "adapter=none"], None, config["run"]["import_paths"]))
+    models = [meta_model(_with_vocabulary(each, vocab_size), seq_len=1) for each in configs]
+    # A model that takes its length from the data has no limit of its own.
+    return min({model.context_length or model.trained_length or 1 for model in models} - {1}, default=None)
 
 
 def unread_dataset(config: Config) -> Dataset:
     """No rows: only the tokenizer, and what the config says of their length."""
-    seq_len, isolated = config["data"].get("seq_len") or 1024, bool(config["data"].get("isolate_documents"))
+    seq_len, isolated = config["data"].get("seq_len"), bool(config["data"].get("isolate_documents"))
+    if not isinstance(seq_len, int):  # the data would decide
+        seq_len = 128 if "sources" in config["data"] else 1024
     return Dataset([], [], build_part(config, "tokenizer"), seq_len, isolated, 0, {}, kind=None)
 
 
 def resolve_model(config: Config, dataset: Dataset) -> Config:
-    if config["model"].get("vocab_size") is None and takes(config["model"], "vocab_size"):
-        config = config | {"model": config["model"] | {"vocab_size": dataset.tokenizer.vocab_size}}
+    config = _with_vocabulary(config, dataset.tokenizer.vocab_size)
     return with_resolved(config, model=meta_model(config, dataset.seq_len))
+
+
+def _with_vocabulary(config: Config, vocab_size: int) -> Config:
+    if config["model"].get("vocab_size") is None and takes(config["model"], "vocab_size"):
+        return config | {"model": config["model"] | {"vocab_size": vocab_size}}
+    return config
 
 
 def meta_model(config: Config, seq_len: int) -> LanguageModel:

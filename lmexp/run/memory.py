@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from lmexp.run.parts import Run
 
 USABLE_SHARE = 0.85  # the rest is for the driver, the collectives, the kernels' workspaces and the estimate's error
+HOST_SHARE = 0.4  # a heap fragments to twice its contents, and a host has other work
 SMALL_PASS_TOKENS = 512
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", "memoryerror", "_alloc_failed")
 
@@ -34,9 +35,37 @@ def estimate_memory(run: Run, dims: ParallelDims) -> dict[str, int]:
     return max(stages, key=lambda memory: sum(memory.values()))
 
 
-def fits(run: Run, memory: dict[str, int]) -> bool | None:
+def _shares_the_host(run: Run) -> bool:
+    return run.hardware.device_type == "cpu" and not run.hardware.memory_gb
+
+
+def room_bytes(run: Run) -> float | None:
+    """Of one rank. The ranks of a node share its memory, where they have no devices."""
+    ranks = run.processes / run.hardware.nodes if _shares_the_host(run) else 1
+    return run.device_memory_bytes and run.device_memory_bytes / ranks
+
+
+def fits(run: Run, memory: dict[str, int], share: float = USABLE_SHARE) -> bool | None:
     """None where the device's memory is not known."""
-    return sum(memory.values()) <= USABLE_SHARE * run.device_memory_bytes if run.device_memory_bytes else None
+    return sum(memory.values()) <= share * room if (room := room_bytes(run)) else None
+
+
+def check_step_fits(run: Run) -> None:
+    """A device that runs out of memory raises an error, but a host ends some process without a word."""
+    if _shares_the_host(run) and not fits(run, memory := estimate_memory(run, run.dims), share=1):
+        usual = run.dataset.usual_len
+        raise UserError(
+            f"A step with rows of {run.seq_len:,} tokens needs about {sum(memory.values()) / 1e9:,.1f} GB, and a rank "
+            f"has {(room_bytes(run) or 0) / 1e9:,.1f} GB. {memory_advice(run)}"
+            + (f" Or drop the few longest examples, with data.seq_len={usual}." if usual else "")
+            + " To try all the same, give a rank's memory as hw.memory_gb."
+        )
+
+
+def cut_length(run: Run) -> int | None:
+    """Of a micro-batch that has no outlier. A pipeline's all have one shape, and slices must be equal."""
+    usual, dims = run.dataset.usual_len, run.dims
+    return usual if usual and len(dims.stages) == 1 and usual % (2 * dims.cp * dims.tp) == 0 else None
 
 
 def bytes_if_speed_comes_first(run: Run) -> float | None:
@@ -45,7 +74,7 @@ def bytes_if_speed_comes_first(run: Run) -> float | None:
     is_split = dims.zero_stage or len(dims.stages) * dims.tp * dims.cp * dims.ep > 1
     if not run.trains or hardware.device_type != "cpu" or run.parameter_count < LARGE_MODEL_PARAMETERS:
         return None
-    if is_split or run.device_memory_bytes or dims.micro_batch_size * run.seq_len < SMALL_PASS_TOKENS:
+    if is_split or hardware.memory_gb or dims.micro_batch_size * run.seq_len < SMALL_PASS_TOKENS:
         return None
     return sum(estimate_memory(run, dims).values()) * run.processes / hardware.nodes
 
@@ -70,8 +99,9 @@ def arrange_to_fit(run: Run) -> ParallelDims:
     dims = run.layout.arrange(run.spec, run.processes)
     if run.spec.micro_batch_size or not run.device_memory_bytes or not run.trains:
         return dims
+    share = HOST_SHARE if _shares_the_host(run) else USABLE_SHARE
     for size in _smaller_micro_batches(dims):
-        if fits(run, estimate_memory(run, dims)):
+        if fits(run, estimate_memory(run, dims), share):
             break
         try:
             dims = run.layout.arrange(replace(run.spec, micro_batch_size=size), run.processes)
@@ -132,6 +162,10 @@ def _stage_memory(run: Run, dims: ParallelDims, stage: int, optimizer_bytes_per_
         "optimizer": trained * optimizer_bytes_per_parameter * share(1),
         "activations": _activations(run, dims, stage),
     }
+    if spec.isolated and spec.hardware.device_type in ("cpu", "hpu"):  # a dense mask, and the two that it is made from
+        memory["activations"] += (
+            dims.micro_batches_in_flight * dims.micro_batch_size * run.seq_len**2 * (compute_size + 2)
+        )
     if spec.ema_decay is not None:
         memory["ema"] = trained * 4 * share(1)
     kept = memory["weights"] + memory["optimizer"] + memory.get("ema", 0)

@@ -5,7 +5,7 @@ from typing import Any
 
 from lmexp.parallel.traffic import bytes_per_step, shard_counts, stage_parameters
 from lmexp.run.checks import group_sizes
-from lmexp.run.memory import estimate_memory, fits
+from lmexp.run.memory import cut_length, estimate_memory, fits
 from lmexp.run.parts import Run
 from lmexp.run.start import Start
 from lmexp.run.summary import count_passes
@@ -20,14 +20,16 @@ def size(run: Run, start: Start | None) -> dict[str, Any]:
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     saved = sum(map(math.prod, run.saved_shapes.values()))
     state = saved * weight_size + optimizer_bytes + (spec.ema_decay is not None) * 4 * trained
+    length = cut_length(run) or run.seq_len
     return {
         "parameters": parameters,
         "trainable_parameters": trained,
         **group_sizes(run),
         "flops_per_token": run.flops_per_token,
-        "tokens_per_step": spec.global_batch_size * run.seq_len,
+        "seq_len": run.seq_len,
+        "tokens_per_step": spec.global_batch_size * length,
         "steps": run.steps,
-        "tokens": run.batch_sizes.rows_through(run.steps) * run.rows_per_example * run.seq_len,
+        "tokens": run.batch_sizes.rows_through(run.steps) * run.rows_per_example * length,
         "passes": count_passes(run, start),
         "processes": dims.processes,
         "micro_batch_size": dims.micro_batch_size,

@@ -250,7 +250,7 @@ def test_long_conversations_are_dropped_or_cut_and_counted(load):
     assert (len(dropped.warnings), len(cut.warnings)) == (2, 3)
     assert dropped.statistics["length_quantiles"]["max"] == 72
     assert [target_text(cut.tokenizer, row) for row in cut.train] == [["b" + END], ["b" * 10]]
-    with pytest.raises(UserError, match=r"nothing to learn.*shortest has 23"):
+    with pytest.raises(UserError, match=r"nothing to learn.*3 of 3 \(100%\).*set data.seq_len=72"):
         load(rows, seq_len=22)
     with pytest.raises(UserError, match=r"nothing to learn.*no conversation has a reply"):
         load(rows[-1:])

@@ -86,7 +86,9 @@ def test_a_length_that_the_mix_replaces_is_reported(sources):
 def test_an_error_names_the_sources_own_key(sources, tmp_path):
     with pytest.raises(UserError, match=r"^data\.sources\.web\.path: there is no file at data\.txt"):
         Mix(sources=sources | {"web": Text(path="data.txt")}).load(Bytes())
-    with pytest.raises(UserError, match=r"^data\.sources\.chat\.path .* over data\.seq_len=2\."):
+    with pytest.raises(
+        UserError, match=r"^data\.sources\.chat\.path .* over data\.seq_len=2: 20 of 20 .* set data\.seq_len=24\."
+    ):
         Mix(sources=sources, seq_len=2).load(Bytes())
     web = Text(path=write_documents(tmp_path / "w.jsonl", ["fine", 5]), val_fraction=0, streaming=True)
     with pytest.raises(UserError, match=r"(?s)w\.jsonl:2: .* data\.sources\.web\.max_bad_rows"):

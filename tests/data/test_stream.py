@@ -216,7 +216,7 @@ def test_a_counted_few_bad_rows_are_skipped_alike_on_any_ranks(suffix, tmp_path,
         for _ in range(20):  # a resume does not forget the count
             _, cursor = read_on_ranks(stream, 1, batch_size=4, cursor=cursor)
 
-    assert "Bad rows left out: 4." in load(max_bad_rows=4, streaming=False).warnings
+    assert "Bad rows left out: 4 of 84 (4.8%)." in load(max_bad_rows=4, streaming=False).warnings
     with pytest.raises(UserError, match=":71: "):  # though the cache now has an entry
         load(max_bad_rows=3, streaming=False)
 

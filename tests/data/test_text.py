@@ -42,7 +42,7 @@ def test_documents_are_framed_and_joined(tokenizer_folder, tmp_path):
     assert joined(dataset.train) == [id_ for text in texts for id_ in [*reference.encode(text).ids, 1]]
     assert dataset.largest_id == max(joined(dataset.train))
     assert not dataset.validation
-    assert dataset.warnings == ("Empty documents left out: 2.",)
+    assert dataset.warnings == ("Empty documents left out: 2 of 5 (40%).",)
     meant = Text(path=path, val_fraction=0, parse_special_tokens=True).load(tokenizer)
     assert joined(meant.train).count(1) == len(texts) + 1
 

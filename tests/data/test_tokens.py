@@ -100,7 +100,7 @@ def test_saved_rows_train_as_they_are(column, tmp_path):
         ([1, 2, 3], [2, 3, 4], [0, 1, 2], 3),
         ([5, 6, 0], [6, IGNORED, IGNORED], [0, 1, 0], 2),
     ]
-    assert dataset.warnings == ("Rows dropped for having no target: 1.",)
+    assert dataset.warnings == ("Rows dropped for having no target: 1 of 3 (33%).",)
     with pytest.raises(UserError, match=r"data\.seq_len=3"):
         Tokens(path=str(tmp_path), seq_len=2).load(Bytes())
 

@@ -64,11 +64,16 @@ def test_remote_code_is_kept_to_the_original_length(tmp_path, monkeypatch):
 def test_padded_rows_train_and_validate_as_they_would_alone(lmexp, tmp_path):
     alone = saved("phi3", tmp_path / "base")
     Bytes().save(tmp_path / "base")
-    rows = [token_ids()[:1, :length] for length in (5, 12, 7, 8)]
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"input_ids": ids[0].tolist()}) + "\n" for ids in rows))
-    losses = [torch.nn.functional.cross_entropy(alone(ids)[0, :-1], ids[0, 1:], reduction="none") for ids in rows]
-    data = ["data=tokens", "data.path=rows.jsonl", "data.val_path=rows.jsonl", "data.seq_len=20", "train.batch_size=4"]
+    expected = {}
+    for key, file, tokens in zip(("train/loss", "val/loss"), ("rows", "held"), token_ids(), strict=True):
+        rows = [tokens[None, :length] for length in (5, 12, 7, 8)]
+        (tmp_path / f"{file}.jsonl").write_text(
+            "".join(json.dumps({"input_ids": ids[0].tolist()}) + "\n" for ids in rows)
+        )
+        losses = [torch.nn.functional.cross_entropy(alone(ids)[0, :-1], ids[0, 1:], reduction="none") for ids in rows]
+        expected[key] = torch.cat(losses).mean().item()
+    data = ["data=tokens", "data.path=rows.jsonl", "data.val_path=held.jsonl", "data.seq_len=20", "train.batch_size=4"]
     still = ["optimizer=sgd", "optimizer.lr=0", "train.steps=1", "precision=fp32", "run.sample_tokens=0"]
     lmexp("model=hf", "model.name=base", *data, *still, "train.micro_batch_size=2", "run.dir=run")
-    for key in ("train/loss", "val/loss"):
-        assert read_metrics(tmp_path / "run", key) == pytest.approx([torch.cat(losses).mean().item()], rel=1e-5)
+    for key, loss in expected.items():
+        assert read_metrics(tmp_path / "run", key) == pytest.approx([loss], rel=1e-5)

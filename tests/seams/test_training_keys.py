@@ -202,9 +202,10 @@ def test_all_ranks_skip_a_spike_that_one_has_seen_even_just_after_a_resume(lmexp
     rows = [[random.Random(row).randrange(97, 123) for _ in range(17)] for row in range(96)]
     rows[shuffled(10 * 8 + 1, 96, derive_seed(0, "order", 0))][5] = ord("!")  # in step 11
     (lmexp.folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+    (lmexp.folder / "held.jsonl").write_text(json.dumps({"input_ids": list(range(97, 114))}))
     (lmexp.folder / "spiking.py").write_text(SPIKING)
     experiment = [each for each in small if not each.startswith("data")]
-    experiment += ["data=tokens", "data.path=rows.jsonl", "data.val_path=rows.jsonl", "data.seq_len=16", *SGD]
+    experiment += ["data=tokens", "data.path=rows.jsonl", "data.val_path=held.jsonl", "data.seq_len=16", *SGD]
     experiment += ["--config-dir=.", "objective._target_=spiking.Spiking", "train.steps=12", "train.log_every=5"]
     lmexp(*experiment, "train.skip_steps=[11]", "run.dir=named")
     lmexp(*experiment, "train.skip_spikes=6", "parallel=pipeline", "train.stop_at=10", "run.dir=found")

@@ -77,6 +77,10 @@ def test_a_step_is_trls(lmexp, hub, base, variant, loss_type, form):
     )
 
 
+def reworded(records):
+    return [each | {"prompt": "So " + each["prompt"]} for each in records]
+
+
 def reply_log_probability(model, tokenizer, prompt, reply):
     ids = torch.tensor([*tokenizer.encode([prompt + reply])[0], tokenizer.separator_id])
     return -functional.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:], reduction="none")[len(prompt) - 1 :]
@@ -86,11 +90,12 @@ def reply_log_probability(model, tokenizer, prompt, reply):
 def test_simpo_and_its_validation_follow_the_formula(lmexp, hub, base):
     records, model, tokenizer = pairs(4), stock(base), load_tokenizer(str(base))
     path = write_lines(lmexp.folder / "pairs.jsonl", records)
-    options = ["objective.variant=simpo", "data.pack=false", "data.seq_len=null", f"data.val_path={path}"]
+    held = write_lines(lmexp.folder / "held.jsonl", others := reworded(records))
+    options = ["objective.variant=simpo", "data.pack=false", "data.seq_len=null", f"data.val_path={held}"]
     lmexp(*dpo(hub, path, *options), "train.batch_size=4", "train.steps=1", "run.dir=run")
     lmexp("export", "run", "out")
 
-    def leads():
+    def leads(records):
         sides = [
             [
                 reply_log_probability(model, tokenizer, each["prompt"], each[side]).mean()
@@ -100,14 +105,14 @@ def test_simpo_and_its_validation_follow_the_formula(lmexp, hub, base):
         ]
         return torch.stack([chosen - rejected for chosen, rejected in sides])
 
-    (-functional.logsigmoid(2 * leads() - 0.5)).mean().backward()
+    (-functional.logsigmoid(2 * leads(records) - 0.5)).mean().backward()
     torch.optim.SGD(model.parameters(), 0.05).step()
     assert_same_update(stock(lmexp.folder / "out"), model, stock(base))
     record = read_metrics(lmexp.folder / "run")[0]
     assert record["val/preference_loss"] == pytest.approx(
-        -functional.logsigmoid(2 * leads() - 0.5).mean().item(), rel=1e-4
+        -functional.logsigmoid(2 * leads(others) - 0.5).mean().item(), rel=1e-4
     )
-    assert record["val/preference_accuracy"] == (leads() > 0).float().mean().item()
+    assert record["val/preference_accuracy"] == (leads(others) > 0).float().mean().item()
 
 
 @pytest.mark.slow
@@ -230,7 +235,8 @@ def test_an_objective_refuses_another_kind_of_data(tmp_path, overrides, message)
 @pytest.mark.slow
 def test_compare_ranks_preference_runs_as_their_sweep_did(lmexp, hub):
     path = write_lines(lmexp.folder / "pairs.jsonl", list(map(as_messages, pairs(4))))
-    options = [f"data.val_path={path}", "data.seq_len=160", "train.batch_size=4", "train.steps=2", "run.dir=sweep"]
+    held = write_lines(lmexp.folder / "held.jsonl", list(map(as_messages, reworded(pairs(4)))))
+    options = [f"data.val_path={held}", "data.seq_len=160", "train.batch_size=4", "train.steps=2", "run.dir=sweep"]
     settings = [each for each in dpo(hub, path, *options) if not each.startswith("optimizer.lr")]
     lmexp("-m", *settings, "optimizer.lr=0.0001,0.05", "run.metric=val/preference_loss")
     report = lmexp("compare", "sweep", "--json").json

@@ -15,7 +15,7 @@ from lmexp.data.chat.conversations import ChatRow, read_row
 from lmexp.data.chat.masking import ChatEncoder, TokenizedChat
 from lmexp.data.chat.templated import TemplatedSource, records_of
 from lmexp.data.io.record import Record
-from lmexp.data.limits import SeqLen
+from lmexp.data.lengths import SizedRows, share
 from lmexp.data.packing import StoredSequences, sequence_dataset, write_sequences
 from lmexp.data.sources.base import no_data
 from lmexp.data.tokenizers.encoding import in_parallel
@@ -24,21 +24,18 @@ from lmexp.errors import UserError
 
 ROWS_VERSION = 2  # raised when the same files come to give other rows, so that no older cache serves them
 WARNINGS = {
-    "dropped_too_long": "Conversations dropped for being over data.seq_len={seq_len}: {count:,}.",
-    "truncated": "Conversations cut to data.seq_len={seq_len}: {count:,}.",
-    "dropped_without_reply": "Conversations dropped for having no reply to learn: {count:,}.",
-    "dropped_by_label": "Conversations dropped for a label or weight that is false: {count:,}.",
+    "dropped_without_reply": "Conversations dropped for having no reply to learn: {share}.",
+    "dropped_by_label": "Conversations dropped for a label or weight that is false: {share}.",
     "replies_without_reasoning": "Replies whose reasoning the template drops, as many do in earlier turns: {count:,}.",
     "replies_without_text": "Replies whose text the template drops or alters, as some do beside a call: {count:,}.",
-    "rendered_in_part": "Conversations whose tools or messages the template leaves out in part: {count:,}.",
+    "rendered_in_part": "Conversations whose tools or messages the template leaves out in part: {share}.",
 }
 
 
 @dataclass(kw_only=True)
-class Chat(TemplatedSource):
+class Chat(SizedRows, TemplatedSource):
     """Rows in the `messages`, ShareGPT, Alpaca or prompt-and-completion format."""
 
-    seq_len: SeqLen | None = 1024
     pack: bool = True
     isolate_documents: bool = True
     overlong: Literal["drop", "truncate"] = "drop"
@@ -56,29 +53,41 @@ class Chat(TemplatedSource):
         tokenizer = self.with_template(tokenizer, self._cache_key(every), texts, files.warnings)
         stores = [self._tokenized(part, tokenizer) for part in (files.train, files.validation) if part]
         lengths = np.concatenate([store.lengths for store in stores])
-        seq_len, counts = self.seq_len or int(lengths.max()), Counter[str]()
+        answered = np.concatenate([store.lengths[store.first_targets < store.lengths] for store in stores])
+        seq_len = self.row_length(answered if self.seq_len == "auto" else lengths, self.overlong == "truncate")
+        counts = Counter[str]()
         keys = ("data.path", "data.val_path")
         chosen = [(store, self._choose(store, key, seq_len, counts)) for store, key in zip(stores, keys, strict=False)]
         quantiles = np.quantile(lengths, [0, 0.5, 0.9, 0.99, 1], method="higher").tolist()
         statistics = {
             "conversations": len(lengths),
             "length_quantiles": dict(zip(("min", "50%", "90%", "99%", "max"), quantiles, strict=True)),
-            **{name: counts[name] for name in WARNINGS},
+            **{name: counts[name] for name in ("dropped_too_long", "truncated", *WARNINGS)},
         }
-        warnings = [WARNINGS[name].format(count=count, seq_len=seq_len) for name, count in counts.items() if count]
+        warnings = [
+            *self.overlong_note("Conversations dropped for being over", answered, counts["dropped_too_long"], seq_len),
+            *self.overlong_note("Conversations cut to", answered, counts["truncated"], seq_len),
+            *(
+                text.format(count=counts[name], share=share(counts[name], len(lengths) + counts["dropped_by_label"]))
+                for name, text in WARNINGS.items()
+                if counts[name]
+            ),
+        ]
         if unused := sum((Counter(store.summary["unused_fields"]) for store in stores), Counter[str]()):
             listed = ", ".join(f"{name!r:.40} ({count:,})" for name, count in unused.most_common(20))
             warnings.append(f"Fields that nothing uses: {listed}. To silence this, list them in data.ignore_fields.")
-        return sequence_dataset(
+        dataset = sequence_dataset(
             chosen,
             self.val_fraction,
             tokenizer,
+            self,
             seq_len=seq_len,
             limit=seq_len,
             pack=self.pack,
             statistics=statistics,
-            warnings=files.warnings + warnings,
+            warnings=warnings,
         )
+        return files.noted_in(dataset)
 
     def _choose(self, store: StoredSequences, key: str, seq_len: int, counts: Counter[str]) -> np.ndarray:
         has_reply, too_long = store.first_targets < store.lengths, store.lengths > seq_len
@@ -86,10 +95,9 @@ class Chat(TemplatedSource):
         if not has_reply.any():
             raise UserError(f"{key} leaves nothing to learn: no conversation has a reply by the assistant.")
         if not kept.any():
-            raise UserError(
-                f"{key} leaves nothing to learn: every conversation is over data.seq_len={seq_len}. "
-                f"The shortest has {store.lengths[has_reply].min()} tokens."
-            )
+            lengths = store.lengths[has_reply]
+            what = f"{key} leaves nothing to learn: every conversation is over"
+            raise UserError(*self.overlong_note(what, lengths, len(lengths), seq_len))
         counts.update(
             dropped_too_long=int((has_reply & ~kept).sum()),
             truncated=int((kept & too_long).sum()),

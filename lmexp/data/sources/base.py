@@ -1,20 +1,34 @@
 """What the sources that read files share: which data trains, and which validates."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
+import numpy as np
 from pydantic import Field
 
+from lmexp.contracts import Dataset
+from lmexp.data.io.files import size_of
 from lmexp.data.io.finding import Found, Paths, find_files
 from lmexp.errors import UserError
+
+SIDE_FILE_BYTES = 2**20  # a folder may hold this much beside its data, however little that is
 
 
 class Splits(NamedTuple):
     train: list[str]
     validation: list[str]  # empty where the end of `train` validates
     warnings: list[str]
+    refusals: list[str]
+
+    def noted_in(self, dataset: Dataset) -> Dataset:
+        return replace(
+            dataset,
+            warnings=(*self.warnings, *dataset.warnings),
+            refusals=tuple(self.refusals),
+            validates_apart=bool(self.validation),
+        )
 
 
 @dataclass(kw_only=True)
@@ -37,16 +51,24 @@ class FileSource:
         elif self.val_split and train.has_splits:
             validation = find(self.path, "data.path", self.val_split)
 
-        warnings = []
-        if skipped := train.skipped + validation.skipped:
-            warnings.append(f"Files of unknown type left out: {len(skipped):,}, such as {skipped[0]}.")
+        warnings, refusals = [], []
+        for key, (files, skipped, _) in {"data.path": train, "data.val_path": validation}.items():
+            if not skipped:
+                continue
+            text = f"Files of unknown type left out: {len(skipped):,}, such as {max(skipped, key=size_of)}."
+            warnings.append(text)
+            if sum(map(size_of, skipped)) > max(sum(map(size_of, files)), SIDE_FILE_BYTES):
+                refusals.append(f"{text} They are most of {key}: name the files to read by a glob, such as 'DIR/*.md'.")
         held = {Path(file).resolve() for file in validation.files}
         unseen = [file for file in train.files if not held or Path(file).resolve() not in held]
         if not unseen:
-            warnings.append("data.val_path holds the training data, so the validation loss is a training loss.")
+            refusals.append(
+                "The validation files are the training files, so val/loss would be a training loss. Give data.val_path "
+                "other data, or hold out the end of data.path with data.val_path=null data.val_split=null."
+            )
         elif count := len(train.files) - len(unseen):
             warnings.append(f"Files of data.path left out of training because they validate: {count:,}.")
-        return Splits(unseen or train.files, validation.files, warnings)
+        return Splits(unseen or train.files, validation.files, warnings, refusals)
 
 
 def no_data(files: Sequence[str]) -> UserError:
@@ -60,3 +82,14 @@ def held_out(count: int, val_fraction: float, least: int) -> int:
     if count - held < least:
         raise UserError("The data is too small to train on. Add more, or set data.val_fraction=0.")
     return held
+
+
+def split_examples(kept: np.ndarray, total: int | None, val_fraction: float) -> list[np.ndarray]:
+    """The indices that train, and those that validate.
+
+    The cut lies among all `total` examples, so that `seq_len` moves none across it, unless a side would be empty.
+    """
+    cut = len(kept) - held_out(len(kept), val_fraction, least=1)
+    if total and val_fraction:
+        cut = int(np.searchsorted(kept, total - held_out(total, val_fraction, least=1)).clip(1, len(kept) - 1))
+    return [kept[:cut], kept[cut:]]

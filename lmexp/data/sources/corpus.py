@@ -11,6 +11,7 @@ from lmexp.data.io.bad_rows import BadRows, within
 from lmexp.data.io.documents import documents
 from lmexp.data.io.files import compression_of, format_of
 from lmexp.data.io.watch import FileArray
+from lmexp.data.lengths import share
 from lmexp.data.rows import TextRows, boundary_id
 from lmexp.data.sources.base import held_out, no_data
 from lmexp.data.tokenizers.encoding import Encoder
@@ -41,7 +42,6 @@ def corpus_dataset(
     tokenizer: Tokenizer,
     seq_len: int,
     isolate_documents: bool,
-    warnings: Sequence[str] = (),
 ) -> Dataset:
     """`validation` is a corpus of its own, or the fraction to take from the end of `train`."""
     total = train.summary["tokens"]
@@ -57,10 +57,11 @@ def corpus_dataset(
     for name in ("documents", "empty_documents", "bad_rows"):
         if count := sum(corpus.summary.get(name, 0) for corpus in corpora):
             statistics[name] = count
-    if empty := statistics.get("empty_documents"):
-        warnings = [*warnings, f"Empty documents left out: {empty:,}."]
-    if bad := statistics.get("bad_rows"):
-        warnings = [*warnings, f"Bad rows left out: {bad:,}."]
+    left_out = {"empty_documents": "Empty documents", "bad_rows": "Bad rows"}
+    read = sum(statistics.get(name, 0) for name in ("documents", *left_out))
+    warnings = [
+        f"{what} left out: {share(statistics[name], read)}." for name, what in left_out.items() if name in statistics
+    ]
     return Dataset(
         train=rows,
         validation=TextRows(validation.arrays, spans[1], seq_len, boundary),

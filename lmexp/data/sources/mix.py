@@ -1,30 +1,30 @@
 """`data=mix`: rows from several sources, in given proportions."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import NonNegativeFloat, PositiveInt
 from typing_extensions import TypedDict
 
-from lmexp.contracts import Dataset, DataSource, Row, Tokenizer, resolved_config_of
+from lmexp.contracts import Dataset, DataSource, Tokenizer, resolved_config_of
 from lmexp.data.cache import digest
 from lmexp.data.chat.source import Chat
-from lmexp.data.limits import SeqLen
-from lmexp.data.rows import Rows
+from lmexp.data.limits import SeqLen, Step, Weight
+from lmexp.data.rows import JoinedRows
 from lmexp.data.schedules import check_stages
 from lmexp.data.sources.mixed_rows import MixedRows, Proportions
 from lmexp.data.tokenizers.alphabet import needs_alphabet
 from lmexp.data.tokenizers.vocabulary import Vocabulary
 from lmexp.errors import UserError
 
-SHARED_KEYS = ("seq_len", "isolate_documents", "streaming")
+SHARED_KEYS = ("seq_len", "isolate_documents", "streaming", "find_context")
+TEXT_LENGTH = 128
 
 
 class Phase(TypedDict):
-    until: PositiveInt
-    weights: dict[str, NonNegativeFloat]  # a source that is left out gives no rows
+    until: Step
+    weights: dict[str, Weight]  # a source that is left out gives no rows
 
 
 @dataclass(kw_only=True)
@@ -32,11 +32,12 @@ class Mix:
     """`weights` are shares of the rows, by the names in `sources`; without them the shares are equal."""
 
     sources: dict[str, Any]
-    weights: dict[str, NonNegativeFloat] | None = None
+    weights: dict[str, Weight] | None = None
     phases: list[Phase] | None = None  # other weights, for the first steps
-    seq_len: SeqLen = 128
+    seq_len: SeqLen | Literal["auto"] = 128
     isolate_documents: bool | None = None
     streaming: bool | None = None
+    find_context: Callable[[], int | None] | None = None
 
     def load(self, tokenizer: Tokenizer) -> Dataset:
         proportions = Proportions(self._checked_weights())
@@ -45,12 +46,22 @@ class Mix:
             raise UserError("The sources of a mix share one alphabet: set tokenizer.alphabet.")
         warnings: list[str] = []
         sources = {name: self._with_shared_keys(name, warnings) for name in weights}
+        seq_len, usual = self._lengths(sources, tokenizer)
+        sources = {
+            name: replace(source, seq_len=usual) if _is_auto(source) and not _sizes_itself(source) else source
+            for name, source in sources.items()
+        }
         datasets = self._load_all(sources, tokenizer)
         self.resolved_config = {"sources": {name: resolved_config_of(source) for name, source in sources.items()}}
         if other := [name for name, dataset in datasets.items() if dataset.kind != "text"]:
             raise UserError(f"A mix cannot hold data.sources.{other[0]}: give pairs or prompts as a list in data.path.")
-        if other := [name for name, dataset in datasets.items() if dataset.seq_len != self.seq_len]:
-            raise UserError(f"data.sources.{other[0]} must have rows of data.seq_len={self.seq_len}.")
+        if other := [name for name in sources if datasets[name].seq_len != usual and not _is_auto(sources[name])]:
+            raise UserError(f"data.sources.{other[0]} must have rows of data.seq_len={usual}.")
+        fingerprints = {name: dataset.fingerprints["train"] for name, dataset in datasets.items()}
+        if usual not in (self.seq_len, TEXT_LENGTH):  # no key shows a fork that text is cut elsewhere now
+            fingerprints |= {
+                name: digest([fingerprints[name], usual]) for name in sources if not _is_auto(sources[name])
+            }
         warnings += [
             f"{name}: {self._with_keys_of(name, warning)}"
             for name, dataset in datasets.items()
@@ -61,13 +72,18 @@ class Mix:
             train=MixedRows(
                 {name: dataset.train for name, dataset in datasets.items()},
                 proportions,
-                {name: dataset.fingerprints["train"] for name, dataset in datasets.items()},
+                fingerprints,
                 self._error_of,
                 self.phases or (),
             ),
             validation=JoinedRows([dataset.validation for dataset in datasets.values()]),
             tokenizer=next(iter(datasets.values())).tokenizer,
-            seq_len=self.seq_len,
+            seq_len=seq_len,
+            usual_len=usual if usual < seq_len else None,
+            sources=datasets,
+            refusals=tuple(
+                str(self._error_of(name, UserError(text))) for name, each in datasets.items() for text in each.refusals
+            ),
             isolated=any(dataset.isolated for dataset in datasets.values()),
             has_common_prefixes=any(dataset.has_common_prefixes for dataset in datasets.values()),
             largest_id=max(dataset.largest_id for dataset in datasets.values()),
@@ -81,6 +97,17 @@ class Mix:
             },
             warnings=tuple(warnings),
         )
+
+    def _lengths(self, sources: dict[str, Any], tokenizer: Tokenizer) -> tuple[int, int]:
+        """Of the longest row, and of the usual one, to which text is cut."""
+        if self.seq_len != "auto":
+            return self.seq_len, self.seq_len
+        if not (sizing := {name: source for name, source in sources.items() if _sizes_itself(source)}):
+            return TEXT_LENGTH, TEXT_LENGTH
+        chats = self._load_all(sizing, tokenizer).values()
+        least = min(TEXT_LENGTH, (self.find_context and self.find_context()) or TEXT_LENGTH)
+        usual = max(least, *(each.usual_len or each.seq_len for each in chats))
+        return max(usual, *(each.seq_len for each in chats)), usual
 
     def _checked_weights(self) -> dict[str, float]:
         if not self.sources:
@@ -110,7 +137,7 @@ class Mix:
         if not is_dataclass(source) or isinstance(source, type):
             return source
         defaults, own = {field.name: field.default for field in fields(source)}, vars(source).get("seq_len")
-        if own not in (None, self.seq_len, defaults.get("seq_len")):
+        if own not in (None, "auto", self.seq_len, defaults.get("seq_len")):
             warnings.append(f"{name}: the mix's data.seq_len={self.seq_len} replaces its own {own}.")
         return replace(source, **{key: value for key, value in self._shared().items() if key in defaults})
 
@@ -152,16 +179,9 @@ class Mix:
         )
 
 
-class JoinedRows(Rows):
-    def __init__(self, parts: Sequence[Sequence[Row]]) -> None:
-        self.parts = parts
+def _is_auto(source: Any) -> bool:
+    return getattr(source, "seq_len", None) == "auto"
 
-    def __len__(self) -> int:
-        return sum(map(len, self.parts))
 
-    def row(self, index: int) -> Row:
-        for part in self.parts:
-            if index < len(part):
-                break
-            index -= len(part)
-        return part[index]
+def _sizes_itself(source: Any) -> bool:
+    return isinstance(source, Chat | Mix)

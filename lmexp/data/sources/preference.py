@@ -15,7 +15,7 @@ from lmexp.data.chat.conversations import Conversation
 from lmexp.data.chat.pairs import TextPair, is_plain_text, read_chat_pair, read_text_pair, shared_length
 from lmexp.data.chat.templated import TemplatedSource, records_of
 from lmexp.data.io.record import Record
-from lmexp.data.limits import SeqLen
+from lmexp.data.lengths import SizedRows, share
 from lmexp.data.packing import StoredSequences, sequence_dataset, write_sequences
 from lmexp.data.prompts import PromptEncoder
 from lmexp.data.sources.base import no_data
@@ -26,10 +26,6 @@ from lmexp.errors import UserError
 Document = tuple[np.ndarray, np.ndarray]  # ids, and the loss mask
 
 ROWS_VERSION = 1  # raised when the same files come to give other rows, so that no older cache serves them
-WARNINGS = {
-    "dropped_too_long": "Pairs dropped for being over data.seq_len={seq_len}, with both sides: {count:,}.",
-    "dropped_equal": "Pairs dropped because their replies are equal: {count:,}.",
-}
 
 
 class StoredPairs(StoredSequences):
@@ -44,9 +40,8 @@ class StoredPairs(StoredSequences):
 
 
 @dataclass(kw_only=True)
-class Preference(TemplatedSource):
+class Preference(SizedRows, TemplatedSource):
     chat: bool = False
-    seq_len: SeqLen | None = 1024
     pack: bool = True
     ignore_fields: list[str] | None = None
 
@@ -69,27 +64,30 @@ class Preference(TemplatedSource):
             )
         stores = [self._tokenized(part, tokenizer, plain) for part in (files.train, files.validation) if part]
         lengths = np.concatenate([store.lengths for store in stores])
-        seq_len = self.seq_len or int(lengths.max())
+        seq_len = self.row_length(lengths)
         for store in stores:
             if store.lengths.min() > seq_len:
-                raise UserError(
-                    f"Every pair is over data.seq_len={seq_len}, which must hold the prompt twice and both replies. "
-                    f"The shortest has {store.lengths.min()} tokens."
-                )
+                what = "A row must hold the prompt twice and both replies. Every pair is over"
+                raise UserError(*self.overlong_note(what, store.lengths, len(store.lengths), seq_len))
         counts = {"dropped_too_long": int((lengths > seq_len).sum())}
         counts["dropped_equal"] = sum(store.summary["dropped_equal"] for store in stores)
-        warnings = [WARNINGS[name].format(count=count, seq_len=seq_len) for name, count in counts.items() if count]
+        total = len(lengths) + counts["dropped_equal"]
+        what = "Pairs dropped because their two sides together are over"
+        warnings = self.overlong_note(what, lengths, counts["dropped_too_long"], seq_len)
+        if counts["dropped_equal"]:
+            warnings.append(f"Pairs dropped because their replies are equal: {share(counts['dropped_equal'], total)}.")
         dataset = sequence_dataset(
             [(store, np.flatnonzero(store.lengths <= seq_len)) for store in stores],
             self.val_fraction,
             tokenizer,
+            self,
             seq_len=seq_len,
             limit=seq_len,
             pack=self.pack,
-            statistics={"pairs": len(lengths) + counts["dropped_equal"], "longest_pair": int(lengths.max()), **counts},
-            warnings=files.warnings + warnings,
+            statistics={"pairs": total, "longest_pair": int(lengths.max()), **counts},
+            warnings=warnings,
         )
-        return replace(dataset, isolated=True, kind="preference", chat=not plain)
+        return replace(files.noted_in(dataset), isolated=True, kind="preference", chat=not plain)
 
     @property
     def _ignored(self) -> list[str]:

@@ -2,8 +2,9 @@
 
 import json
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -12,10 +13,11 @@ from lmexp.data.cache import digest
 from lmexp.data.chat.conversations import read_prompt
 from lmexp.data.chat.templated import TemplatedSource, records_of
 from lmexp.data.io.record import Record
+from lmexp.data.lengths import SizedRows
 from lmexp.data.limits import SeqLen
 from lmexp.data.prompts import PromptEncoder
-from lmexp.data.rows import Rows, padded
-from lmexp.data.sources.base import held_out, no_data
+from lmexp.data.rows import Examples, Rows, padded
+from lmexp.data.sources.base import Splits, no_data, split_examples
 from lmexp.data.tokenizers.alphabet import fitted
 from lmexp.errors import UserError
 
@@ -32,7 +34,7 @@ class PromptRow(Row):
         return self.input_ids[: self.tokens].tolist()
 
 
-class PromptRows(Rows):
+class PromptRows(Examples):
     def __init__(self, asked: Sequence[Asked], seq_len: int) -> None:
         self.asked, self.seq_len = asked, seq_len
         self.fingerprint = digest(
@@ -49,17 +51,24 @@ class PromptRows(Rows):
         row.record = record
         return row
 
+    def examples(self) -> Iterator[np.ndarray]:
+        return (np.array(ids) for _, ids in self.asked)
+
+    def first(self, count: int) -> Rows:
+        return PromptRows(self.asked[:count], self.seq_len)
+
 
 @dataclass(kw_only=True)
-class Prompts(TemplatedSource):
+class Prompts(SizedRows, TemplatedSource):
     column: str = "prompt"
     chat: bool = False
     system: str | None = None
-    seq_len: SeqLen | None = None
+    seq_len: SeqLen | Literal["auto"] | None = None
     reply_tokens: int = 0  # the objective's
 
     def load(self, tokenizer: Tokenizer) -> Dataset:
-        splits, warnings = self.read()
+        splits, files = self.read()
+        warnings = files.warnings
         chat, every = self.chat or self.system is not None, [record for split in splits for record in split]
         for each in every:
             each.require(self.column, "Name the prompts' column as data.column.")
@@ -79,19 +88,21 @@ class Prompts(TemplatedSource):
         ]
         if empty := [record for split in asked for record, ids in split if not ids]:
             raise empty[0].error(f"{self.column} is empty.")
-        lengths = [len(ids) + self.reply_tokens for split in asked for _, ids in split]
-        seq_len = self.seq_len or max(lengths)
-        kept = [[each for each in split if len(each[1]) + self.reply_tokens <= seq_len] for split in asked]
-        room = f"no room for objective.max_new_tokens={self.reply_tokens} in data.seq_len={seq_len}"
-        if not kept[0]:
-            raise UserError(f"Every prompt leaves {room}: set data.seq_len=null.")
-        if dropped := sum(length > seq_len for length in lengths):
-            warnings.append(f"Prompts dropped for leaving {room}: {dropped:,}.")
+        needed = [np.array([len(ids) + self.reply_tokens for _, ids in split]) for split in asked]
+        seq_len = self.row_length(lengths := np.concatenate(needed))
+        kept = [np.flatnonzero(each <= seq_len) for each in needed]
+        room = f"no room for objective.max_new_tokens={self.reply_tokens} in"
+        if none := [each for each, indices in zip(needed, kept, strict=True) if not len(indices)]:
+            raise UserError(*self.overlong_note(f"Every prompt leaves {room}", none[0], len(none[0]), seq_len))
+        dropped = int((lengths > seq_len).sum())
+        warnings += self.overlong_note(f"Prompts dropped for leaving {room}", lengths, dropped, seq_len)
         if len(kept) == 1:
-            cut = len(kept[0]) - held_out(len(kept[0]), self.val_fraction, least=1)
-            kept = [kept[0][:cut], kept[0][cut:]]
-        train, validation = (PromptRows(split, seq_len) for split in kept)
-        return Dataset(
+            kept = split_examples(kept[0], len(lengths) if self.hold_out_first else None, self.val_fraction)
+            asked *= 2
+        train, validation = (
+            PromptRows([split[index] for index in indices], seq_len) for split, indices in zip(asked, kept, strict=True)
+        )
+        dataset = Dataset(
             train=train,
             validation=validation,
             tokenizer=tokenizer,
@@ -100,21 +111,21 @@ class Prompts(TemplatedSource):
             largest_id=tokenizer.vocab_size - 1,
             fingerprints={"train": train.fingerprint, "validation": validation.fingerprint},
             rows_per_epoch=len(train),
-            tokens_per_epoch=sum(len(ids) for _, ids in kept[0]),
+            tokens_per_epoch=sum(len(ids) for _, ids in train.asked),
             statistics={"prompts": len(lengths), "dropped_too_long": dropped},
-            warnings=tuple(warnings),
             kind="prompts",
             chat=templated,
         )
+        return files.noted_in(dataset)
 
-    def read(self) -> tuple[list[list[Record]], list[str]]:
-        """The records that train, then those that validate unless `val_fraction` picks them; and warnings."""
+    def read(self) -> tuple[list[list[Record]], Splits]:
+        """The records that train, then those that validate unless `val_fraction` picks them; and their files."""
         files = self.find_splits()
         parts = [part for part in (files.train, files.validation) if part]
         splits = [list(records_of(part)) for part in parts]
         if not all(splits):
             raise no_data(parts[splits.index([])])
-        return splits, files.warnings
+        return splits, files
 
 
 @dataclass(kw_only=True)
@@ -123,6 +134,7 @@ class LargerDigit(Prompts):
 
     path: None = None  # type: ignore[assignment]
 
-    def read(self) -> tuple[list[list[Record]], list[str]]:
+    def read(self) -> tuple[list[list[Record]], Splits]:
         prompts = random.Random(0).sample([f"{number:02}" for number in range(100)], 100)
-        return [[Record(f"The prompt {each}=", {"prompt": f"{each}=", "answer": max(each)}) for each in prompts]], []
+        records = [Record(f"The prompt {each}=", {"prompt": f"{each}=", "answer": max(each)}) for each in prompts]
+        return [records], Splits([], [], [], [])

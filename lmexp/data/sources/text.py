@@ -51,7 +51,7 @@ class Text(FileSource):
             if files.validation
             else self.val_fraction
         )
-        return corpus_dataset(train, held, tokenizer, self.seq_len, self.isolate_documents, files.warnings)
+        return files.noted_in(corpus_dataset(train, held, tokenizer, self.seq_len, self.isolate_documents))
 
     def _stream(self, tokenizer: Tokenizer) -> Dataset:
         if needs_alphabet(tokenizer):
@@ -78,7 +78,7 @@ class Text(FileSource):
         tokens = validation.array("tokens", encoder.dtype)
         if files.validation and not len(tokens):
             raise no_data(files.validation)
-        return Dataset(
+        dataset = Dataset(
             train=TextStream(
                 train,
                 self.column,
@@ -102,8 +102,8 @@ class Text(FileSource):
                 "validation_documents": validation.summary["documents"],
                 "validation_tokens": len(tokens),
             },
-            warnings=tuple(files.warnings),
         )
+        return files.noted_in(dataset)
 
     def _hold_out(self, parts: list[Part]) -> tuple[list[Part], list[Part]]:
         """The last `val_fraction` of the bytes, or as much more as it takes to hold a document."""

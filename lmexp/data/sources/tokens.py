@@ -16,6 +16,7 @@ from lmexp.data.io.files import compression_of, format_of, open_bytes
 from lmexp.data.io.readers import file_records
 from lmexp.data.io.record import Record
 from lmexp.data.io.watch import FileArray
+from lmexp.data.lengths import SizedRows, share
 from lmexp.data.limits import SeqLen
 from lmexp.data.packing import StoredSequences, sequence_dataset, write_sequences
 from lmexp.data.sources.base import FileSource, Splits, no_data
@@ -42,7 +43,7 @@ class Tokens(FileSource):
             raise UserError("Token ids cannot tell their characters: set tokenizer.alphabet.")
         files = self.find_splits()
         if format_of(files.train[0]) not in ("tokens", None):
-            return self._from_rows(files, tokenizer)
+            return files.noted_in(self._from_rows(files, tokenizer))
         if self.seq_len is None:
             raise UserError("Binary shards have no rows of their own: set data.seq_len.")
         dtype = self.dtype or id_dtype(tokenizer)
@@ -50,7 +51,7 @@ class Tokens(FileSource):
             _corpus(part, dtype, guessed=not self.dtype) for part in (files.train, files.validation) if part
         )
         held = validation[0] if validation else self.val_fraction
-        return corpus_dataset(train, held, tokenizer, self.seq_len, self.isolate_documents, files.warnings)
+        return files.noted_in(corpus_dataset(train, held, tokenizer, self.seq_len, self.isolate_documents))
 
     def _from_rows(self, files: Splits, tokenizer: Tokenizer) -> Dataset:
         stores = [_stored_rows(part) for part in (files.train, files.validation) if part]
@@ -61,16 +62,18 @@ class Tokens(FileSource):
         chosen = [(store, np.flatnonzero(store.learnable(longest))) for store in stores]
         if not all(len(indices) for _, indices in chosen):
             raise UserError("No row of token ids has a target: check data.path and data.val_path.")
-        dropped = sum(len(store.lengths) - len(indices) for store, indices in chosen)
+        total = sum(len(store.lengths) for store in stores)
+        dropped = total - sum(len(indices) for _, indices in chosen)
         return sequence_dataset(
             chosen,
             self.val_fraction,
             tokenizer,
+            SizedRows(seq_len=seq_len),
             seq_len=seq_len,
             limit=longest,
             pack=False,
             statistics={"longest_row": longest, "dropped_without_target": dropped},
-            warnings=files.warnings + ([f"Rows dropped for having no target: {dropped:,}."] if dropped else []),
+            warnings=[f"Rows dropped for having no target: {share(dropped, total)}."] if dropped else [],
         )
 
 

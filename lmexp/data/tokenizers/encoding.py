@@ -103,11 +103,9 @@ class ProgressBar(tqdm):
 
     monitor_interval = 0  # or tqdm would leave a thread behind
 
-    def __init__(self, unit: str, total: int | None = None) -> None:
+    def __init__(self, unit: str, total: int | None = None, title: str = "Tokenizing") -> None:
         seconds = 0.2 if sys.stderr.isatty() else 5
-        super().__init__(
-            desc="Tokenizing", total=total, unit=unit, unit_scale=True, delay=1, mininterval=seconds, leave=False
-        )
+        super().__init__(desc=title, total=total, unit=unit, unit_scale=True, delay=1, mininterval=seconds, leave=False)
 
 
 def id_dtype(tokenizer: Tokenizer) -> str:
