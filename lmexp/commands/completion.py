@@ -16,8 +16,9 @@ from lmexp.config.components import defaults_of, is_component
 from lmexp.config.composition import Composer
 from lmexp.config.hydra_compat import get_args_parser, isolated
 from lmexp.config.keys import flatten, key_of
-from lmexp.config.schema import INJECTED, make_importable
+from lmexp.config.schema import INJECTED
 from lmexp.errors import UserError
+from lmexp.store.code import make_importable
 
 # Each passes the line up to the cursor, and the end of it that the shell replaces. With no answer, it completes a path.
 SCRIPTS = {

@@ -11,10 +11,10 @@ from lmexp.errors import UserError
 from lmexp.run.evaluation import Evaluation
 from lmexp.run.exports import CODE
 from lmexp.run.loading import model_config
-from lmexp.run.own_code import trained_code
 from lmexp.run.writing import write_adapter, write_model
 from lmexp.store import Checkpoint, RunFolder, find_checkpoint
 from lmexp.store.checkpoint import list_checkpoints
+from lmexp.store.outputs import check_output
 
 
 def main(argv: list[str]) -> None:
@@ -35,8 +35,8 @@ def main(argv: list[str]) -> None:
     with stdout_reserved():
         folder = RunFolder(checkpoint.run_path)
         sources = checkpoints_to_average(folder, args.average, checkpoint) if args.average else [checkpoint]
-        config_dirs = args.config_dirs or trained_code(folder, checkpoint.step)
-        config = model_config(str(checkpoint.path), ["eval=none", "hw=cpu", *args.overrides], None, config_dirs)
+        config = model_config(str(checkpoint.path), ["eval=none", "hw=cpu", *args.overrides], None, args.config_dirs)
+        check_output(f"OUT={args.out}", args.out, config, is_folder=True)
         if args.adapter and (args.average or not config["adapter"]):
             raise UserError("--adapter takes one checkpoint of a run that was trained with adapter=lora.")
         run = Evaluation(copy.deepcopy(config))

@@ -64,9 +64,9 @@ def main(argv: list[str]) -> None:
         reports = {}
         with _scratch_folder(config, args.on_device, launchers) as scratch:
             with _silenced():
-                reference = launchers.on_leader(lambda: train_reference(plan.reference, scratch / "reference"))
-                leaks = launchers.on_leader(lambda: leaks_of(reference))
-            for name in dict.fromkeys(args.only or plan.cases):
+                if not (leaks := launchers.on_leader(lambda: leaks_of(plan.reference))):  # or it would not launch
+                    reference = launchers.on_leader(lambda: train_reference(plan.reference, scratch / "reference"))
+            for name in () if leaks else dict.fromkeys(args.only or plan.cases):
                 with _silenced():
                     reports[name] = check(plan.tested, plan.cases[name], scratch / name, reference, launchers)
                 show(f"{name:<22}{_describe(plan.cases[name], reports[name])}")

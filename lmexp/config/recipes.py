@@ -43,7 +43,7 @@ def fit_to_option(composed: DictConfig, without_recipe: DictConfig, group: str, 
 def _takes_unlisted(option: dict[str, Any], name: str, import_paths: list[str]) -> bool:
     """Our own options list all their arguments, and importing them would load torch before the hardware is set up."""
     from lmexp.config.components import accepts
-    from lmexp.config.schema import make_importable
+    from lmexp.store.code import make_importable
 
     make_importable(import_paths)
     return not str(option["_target_"]).startswith("lmexp.") and accepts(option, name)

@@ -1,7 +1,6 @@
 """Check a whole config's keys and types, before any data is read."""
 
 import glob
-import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal, NotRequired
 
@@ -12,7 +11,7 @@ from lmexp.config.components import MARKS, check_node, check_type, not_a_setting
 from lmexp.config.composition import BUILT_IN, PART_GROUPS, Config, suggestion
 from lmexp.config.keys import ALTERNATIVES, flatten, is_path
 from lmexp.errors import UserError
-from lmexp.store.code import is_copy
+from lmexp.store.code import use_code
 from lmexp.store.files import read_yaml
 
 MOST_ROWS_PER_STEP = 2**20
@@ -112,7 +111,7 @@ def check_plain_keys(config: Config) -> Config:
     for keys in ALTERNATIVES:
         if len(chosen := [f"{key}={flat[key]}" for key in keys if flat.get(key) is not None]) > 1:
             raise UserError(f"{' and '.join(chosen)} are alternatives: give only one.")
-    make_importable(checked["run"]["import_paths"])
+    use_code(checked)
     return _with_absolute_paths(checked, "")
 
 
@@ -125,12 +124,6 @@ def check_decoder_keys(node: Config) -> None:
     for name in node if node.get("_target_") == family["_target_"] else ():
         if name not in (*known, *MARKS):
             raise not_a_setting("model", node, str(name), known)
-
-
-def make_importable(import_paths: list[str]) -> None:
-    folders = [folder for folder in import_paths if folder not in sys.path]
-    copies = [folder for folder in folders if is_copy(Path(folder))]  # a run's, which must hide the originals
-    sys.path[:] = [*copies, *sys.path, *(folder for folder in folders if folder not in copies)]
 
 
 def check_group(group: str, node: Any) -> Any:

@@ -21,6 +21,9 @@ def inherited_config(
     frozen["train"]["stop_at"] = stop_at
     frozen["run"]["dir"] = run_dir
     frozen["hw"] |= {"nodes": 1, "node_rank": 0, "master_addr": None, "device_ids": None}
+    for node in frozen["eval"].values() if run_dir is None else ():  # a new run must not replace the old one's answers
+        if node and node.get("answers_file"):
+            node["answers_file"] = None
     config = apply_overrides(frozen, overrides, config_dirs)
     keys = {key_of(each) for each in overrides}
     if config["adapter"] and "init_from" in keys and "adapter.base_path" not in keys:

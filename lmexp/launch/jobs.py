@@ -34,6 +34,7 @@ from lmexp.run.setup import Setup, inherit_choices, resolve_setup
 from lmexp.run.start import find_start
 from lmexp.store import Checkpoint, RunFolder
 from lmexp.store.lock import writer_of
+from lmexp.store.outputs import check_answers_files
 from lmexp.store.secrets import redact
 
 Prepare = Callable[[], AbstractContextManager[Job | Outcome]]
@@ -79,7 +80,8 @@ def evaluate(config: Config) -> Metrics:
     @contextmanager
     def prepare() -> Iterator[Job]:
         run = Evaluation(setup.config, processes=setup.processes)
-        _ = run.dims, run.evals, find_start(run, None)  # refuse before any worker starts
+        check_answers_files(run.config)
+        _ = run.dims, run.evals, run.validator, find_start(run, None)  # refuse before any worker starts
         run.warn_of_changed_data()
         yield Job(run, partial(_evaluate, run))
 

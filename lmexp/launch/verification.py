@@ -80,11 +80,11 @@ def train_reference(shrunk: Config, folder: Path) -> RunFolder:
     return _train(_configs(shrunk, ["parallel=single"], folder), folder, alone=True)
 
 
-def leaks_of(reference: RunFolder) -> list[str]:
+def leaks_of(shrunk: Config) -> list[str]:
     """What the model's tokens can see, and must not. A part of the decoder has to keep documents apart on any data."""
     from lmexp.models.leaks import find_leaks
 
-    run = Run(reference.config)
+    run = Run(apply_overrides(shrunk, ["parallel=single"]), processes=1)
     packed = run.spec.isolated or run.model.reports_values
     return find_leaks(run.model, find_start(run, None).initial_weight, min(run.seq_len, LONGEST_LEAK_ROW), packed)
 

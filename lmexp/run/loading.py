@@ -70,7 +70,8 @@ def model_config(
         if Path(model).is_dir() and not Path(model, "config.json").exists():
             raise UserError(f"{model} is neither a run nor a Hugging Face model: it has no config.json.")
         return compose(["model=hf", f"model.name={quote(model)}", *options, *overrides], config_dirs)
-    config = runnable_config(RunFolder(checkpoint.run_path), config_dirs, checkpoint.step)
+    unused = ("optimizer", "schedule", "sync", "logger", "monitor")
+    config = runnable_config(RunFolder(checkpoint.run_path), config_dirs, checkpoint.step, unused)
     config |= {
         "init_from": str(checkpoint.path),
         "init_weights": "model",

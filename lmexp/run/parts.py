@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 from lmexp.config import Config, build
 from lmexp.config.frozen import FrozenConfig
-from lmexp.config.schema import make_importable
+from lmexp.config.keys import flatten
 from lmexp.contracts import Dataset, Eval, Logger, Tokenizer, TokenObjective, Weights
 from lmexp.data.io.listings import Listings, using_listings
 from lmexp.data.schedules import BatchSizes
 from lmexp.errors import UserError
+from lmexp.imports import texts
 from lmexp.objectives import CrossEntropy, Objective
 from lmexp.run.inputs import build_part, meta_model, resolve_data, resolve_model, with_resolved
 from lmexp.run.monitoring import Monitors
 from lmexp.run.setup import resolve_setup
 from lmexp.run.sources import base_path_of, fingerprint, open_base, with_base_path
+from lmexp.store.code import use_code
 
 if TYPE_CHECKING:  # torch must not load before the hardware has set its environment
     import torch
@@ -51,11 +53,12 @@ class Run:
             name: vars(self)[name]
             for name in ("config", "saved_tokenizer", "processes", "listings", "frozen_fingerprints")
         }
-        return kept | {"device_memory_bytes": self.device_memory_bytes}
+        return kept | {"device_memory_bytes": self.device_memory_bytes, "code": texts}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        texts.update(state.pop("code"))
         vars(self).update(state, config=FrozenConfig(state["config"]))
-        make_importable(self.config["run"]["import_paths"])
+        use_code(self.config)
         self.hardware = build_part(self.config, "hw").resolve()
 
     def under(self, layout: Layout, **spec: Any) -> Run:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from lmexp.errors import UserError
+from lmexp.imports import Version
 from lmexp.models import StagedModel, starting_weights
 from lmexp.models.decoder.config import check_length
 from lmexp.parallel.dims import ParallelDims
@@ -30,11 +31,13 @@ UNTRAINED_GAIN = 4.0  # or it would be as uniform as the student, and teach noth
 class TeacherOf:
     def __init__(self, student: Run, name: str) -> None:
         self.student, self.name, self.run = student, name, None
+        self.code = Version()  # its modules may have the names of the student's
         if name == UNTRAINED:
             self.model = meta_model(student.config, student.seq_len)
             return
         with self._named():
-            config = model_config(name, ["eval=none", "adapter=none"], None, student.config["run"]["import_paths"])
+            trusted = [] if find_checkpoint(name) else student.config["run"]["import_paths"]  # for an export's code
+            config = model_config(name, ["eval=none", "adapter=none"], None, trusted)
             self.run = Evaluation(config | {"hw": student.config["hw"] | {"devices": None, "nodes": 1}}, processes=1)
             self.model = self.run.model
             check_length(self.model.context_length, student.seq_len)
@@ -80,6 +83,7 @@ class TeacherOf:
     @contextmanager
     def _named(self) -> Iterator[None]:
         try:
-            yield
+            with self.code.in_use():
+                yield
         except UserError as error:
             raise UserError(f"The teacher {self.name}: {error}") from None
