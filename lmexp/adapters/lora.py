@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field
 from torch import Tensor, nn
 
 from lmexp.adapters.formats import FORMATS, Floats, Format
@@ -25,8 +25,8 @@ Weight = Callable[[str], Tensor]
 
 @dataclass
 class Lora:
-    rank: PositiveInt = 16
-    alpha: PositiveFloat = 32.0
+    rank: Annotated[int, Field(gt=0, le=131_072)] = 16
+    alpha: Annotated[float, Field(gt=0, le=1e6)] = 32.0
     match: list[str] | str = "*"
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     rslora: bool = False

@@ -18,6 +18,8 @@ MOST_ROWS_PER_STEP = 2**20
 MONITOR_EVERY_STEPS = 100
 BatchSize = Annotated[int, Field(gt=0, le=MOST_ROWS_PER_STEP)]
 
+Factor = Annotated[float, Field(ge=0, le=1e6)]
+
 
 class RampStage(TypedDict):
     until: PositiveInt
@@ -26,8 +28,8 @@ class RampStage(TypedDict):
 
 class ParamGroup(TypedDict):
     match: str
-    lr_scale: NotRequired[NonNegativeFloat | None]
-    weight_decay: NotRequired[NonNegativeFloat | None]
+    lr_scale: NotRequired[Factor | None]
+    weight_decay: NotRequired[Factor | None]
 
 
 PLAIN_KEYS: dict[str, Any] = {
@@ -37,9 +39,9 @@ PLAIN_KEYS: dict[str, Any] = {
     "fork_from": str | None,
     "precision": Literal["auto", "fp32", "bf16_mixed", "bf16", "fp16_mixed"],
     "train": {
-        "steps": PositiveInt | None,
-        "epochs": PositiveFloat | None,
-        "tokens": PositiveInt | None,
+        "steps": Annotated[int, Field(gt=0, le=10**12)] | None,
+        "epochs": Annotated[float, Field(gt=0, le=1e9)] | None,
+        "tokens": Annotated[int, Field(gt=0, le=10**18)] | None,
         "batch_size": BatchSize,
         "batch_ramp": list[RampStage],
         "micro_batch_size": PositiveInt | None,
@@ -75,8 +77,8 @@ PLAIN_KEYS: dict[str, Any] = {
     "run": {
         "dir": str | None,
         "name": str | None,
-        "metric": str,
-        "sample_tokens": NonNegativeInt,
+        "metric": str | None,
+        "sample_tokens": Annotated[int, Field(ge=0, le=131_072)],
         "import_paths": list[str],
         "model_overrides": list[str],
     },

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from pydantic import NonNegativeFloat
+from pydantic import Field
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
 class CrossEntropy:
-    def __init__(self, z_loss: NonNegativeFloat = 0.0) -> None:
+    def __init__(self, z_loss: Annotated[float, Field(ge=0, le=1e6)] = 0.0) -> None:
         self.z_loss = z_loss
 
     def token_losses(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:

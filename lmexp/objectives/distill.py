@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field
 
 from lmexp.contracts import Batch, Logits, Tokenizer
 from lmexp.objectives.base import Objective
@@ -20,7 +20,7 @@ class Distill(Objective):
         tokenizer: Tokenizer,
         teacher: str,
         weight: Annotated[float, Field(ge=0, le=1)] = 0.5,
-        temperature: PositiveFloat = 1.0,
+        temperature: Annotated[float, Field(ge=1e-3, le=1e3)] = 1.0,
         direction: Literal["forward", "reverse"] = "forward",
     ) -> None:
         self.teacher, self.weight, self.temperature, self.direction = teacher, weight, temperature, direction

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
 import xxhash
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import Field
 
 from lmexp.console import say, warn
 from lmexp.contracts import IGNORED, Batch, Generator, Logits, Metrics, Row, SavedState, Scorer
@@ -25,9 +25,9 @@ DOCUMENTS_AT_ONCE = 4096
 class Dpo(Objective):
     """The reference is the starting weights. Its scores are found once, and kept by each document's checksum."""
 
-    beta: PositiveFloat | None = None
+    beta: Annotated[float, Field(ge=1e-6, le=1e6)] | None = None
     variant: Literal["dpo", "normalised", "ipo", "simpo"] = "dpo"
-    gamma: NonNegativeFloat = 0.5  # SimPO's margin
+    gamma: Annotated[float, Field(ge=0, le=1e6)] = 0.5  # SimPO's margin
 
     data_kind = "preference"
     dropout = False

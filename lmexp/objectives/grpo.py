@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 SMALLEST_DEVIATION = 1e-4
+MOST_NEW_TOKENS = 131_072
 
 
 class Rollout(Row):
@@ -54,7 +55,7 @@ class Grpo(Objective):
         self,
         reward: Annotated[Callable, Offers((), positional=2)],
         group_size: Annotated[int, Field(ge=2, le=1024)] = 8,
-        max_new_tokens: PositiveInt = 256,
+        max_new_tokens: Annotated[int, Field(gt=0, le=MOST_NEW_TOKENS)] = 256,
         scale_rewards: bool = True,
         show_every: PositiveInt = 10,
     ) -> None:
