@@ -21,6 +21,7 @@ from lmexp.run.loading import evaluation_config, load_model, with_weights
 from lmexp.run.opening import Origin, derived_origin
 from lmexp.run.own_code import runnable_config
 from lmexp.store import RunFolder
+from lmexp.store.folder import Step
 from lmexp.store.result import RunResult
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def resume(path: AnyPath, *overrides: str, config_dir: ConfigDirs = None) -> Run
         return RunResult.of(launch.train(config, origin, saved_tokenizer=inherited_tokenizer(folder, overrides)))
 
 
-def fork(path: AnyPath, *overrides: str, step: int | None = None, config_dir: ConfigDirs = None) -> RunResult:
+def fork(path: AnyPath, *overrides: str, step: Step = None, config_dir: ConfigDirs = None) -> RunResult:
     """Start a new run from the checkpoint of `step`, by default the latest."""
     with _call(overrides, config_dir, step) as dirs:
         parent = _folder(path)
@@ -70,7 +71,7 @@ def open_run(path: AnyPath) -> RunResult:
 
 
 def evaluate(
-    model: AnyPath, *overrides: str, step: int | None = None, config_dir: ConfigDirs = None, weights: str = "model"
+    model: AnyPath, *overrides: str, step: Step = None, config_dir: ConfigDirs = None, weights: str = "model"
 ) -> Metrics:
     """Score a run, a Hugging Face folder or a hub model. `weights` may be "ema"."""
     with _call(overrides, config_dir, step) as dirs:
@@ -82,7 +83,7 @@ def evaluate(
 
 
 def load(
-    model: AnyPath, *overrides: str, step: int | None = None, config_dir: ConfigDirs = None, weights: str = "model"
+    model: AnyPath, *overrides: str, step: Step = None, config_dir: ConfigDirs = None, weights: str = "model"
 ) -> tuple[LanguageModel, Tokenizer]:
     """A plain module in eval mode, whose call on input ids gives logits. It is on the CPU unless `hw` is given."""
     with _call(overrides, config_dir, step) as dirs:
@@ -91,9 +92,9 @@ def load(
 
 
 @contextmanager
-def _call(overrides: Sequence[str] = (), config_dir: ConfigDirs = None, step: int | None = None) -> Iterator[list[str]]:
-    if not isinstance(step, Integral | None):
-        raise UserError(f"Give the step as a whole number, not as {step!r}.")
+def _call(overrides: Sequence[str] = (), config_dir: ConfigDirs = None, step: Step = None) -> Iterator[list[str]]:
+    if not isinstance(step, Integral | None) and step != "best":
+        raise UserError(f"Give the step as a whole number or as 'best', not as {step!r}.")
     if wrong := [each for each in overrides if not isinstance(each, str)]:
         raise UserError(f"Give each override as a string of its own, such as 'train.steps=20', not as {wrong[0]!r}.")
     given = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir or []

@@ -27,6 +27,15 @@ def add_overrides(command: argparse.ArgumentParser) -> None:
     )
 
 
+def add_step(command: argparse.ArgumentParser) -> None:
+    def step(text: str) -> int | str:
+        return text if text == "best" else int(text)
+
+    command.add_argument(
+        "--step", type=step, help="of the run's checkpoint, or best, by run.metric; default: the latest"
+    )
+
+
 def add_weights(command: argparse.ArgumentParser) -> None:
     command.add_argument("--weights", choices=["model", "ema"], default="model", help="ema is a run's moving average")
 

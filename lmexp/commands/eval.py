@@ -1,7 +1,7 @@
 """Score a run, a Hugging Face folder or a hub model."""
 
 from lmexp import api
-from lmexp.commands.common import add_json, add_overrides, add_weights, parser, print_json, stdout_reserved
+from lmexp.commands.common import add_json, add_overrides, add_step, add_weights, parser, print_json, stdout_reserved
 from lmexp.console import say
 from lmexp.launch.session import is_leader
 
@@ -10,7 +10,7 @@ def main(argv: list[str]) -> None:
     command = parser("eval", __doc__)
     command.add_argument("model", metavar="MODEL")
     add_overrides(command)
-    command.add_argument("--step", type=int, help="of the run's checkpoint; the latest by default")
+    add_step(command)
     add_weights(command)
     add_json(command)
     args = command.parse_args(argv)

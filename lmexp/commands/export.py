@@ -5,7 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
-from lmexp.commands.common import add_json, add_overrides, add_weights, parser, print_json, stdout_reserved
+from lmexp.commands.common import add_json, add_overrides, add_step, add_weights, parser, print_json, stdout_reserved
 from lmexp.console import say
 from lmexp.errors import UserError
 from lmexp.run.evaluation import Evaluation
@@ -21,7 +21,7 @@ def main(argv: list[str]) -> None:
     command = parser("export", __doc__)
     command.add_argument("run", metavar="RUN")
     command.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
-    command.add_argument("--step", type=int, help="of the run's checkpoint; the latest by default")
+    add_step(command)
     command.add_argument("--average", help="the mean of checkpoints: the last so many, steps such as 100,200, or all")
     command.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default as trained")
     command.add_argument("--adapter", action="store_true", help="write the adapter alone, in peft's format")

@@ -4,7 +4,7 @@ import argparse
 import sys
 from typing import Any
 
-from lmexp.commands.common import add_json, add_overrides, add_weights, parser, print_json, stdout_reserved
+from lmexp.commands.common import add_json, add_overrides, add_step, add_weights, parser, print_json, stdout_reserved
 from lmexp.console import printable, say
 from lmexp.contracts import Sampling
 from lmexp.data import Record, read_records
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> None:
     command.add_argument("--top-p", type=float, default=1.0, help="default: %(default)s")
     command.add_argument("--stop", action="append", default=[], help="end the text before this; may repeat")
     command.add_argument("--seed", type=int, default=0)
-    command.add_argument("--step", type=int, help="of the run's checkpoint; the latest by default")
+    add_step(command)
     add_weights(command)
     add_json(command)
     add_overrides(command)

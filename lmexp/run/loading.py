@@ -18,6 +18,7 @@ from lmexp.run.exports import own_model_of
 from lmexp.run.own_code import runnable_config
 from lmexp.run.start import find_start
 from lmexp.store import RunFolder, find_checkpoint
+from lmexp.store.folder import Step
 
 if TYPE_CHECKING:
     from lmexp.models import LanguageModel
@@ -47,7 +48,11 @@ LONGEST_DEFAULT_WINDOW = 2048  # RoPE models claim lengths that few devices coul
 
 
 def model_config(
-    model: str, overrides: Sequence[str] = (), step: int | None = None, config_dirs: Sequence[str] = ()
+    model: str,
+    overrides: Sequence[str] = (),
+    step: Step = None,
+    config_dirs: Sequence[str] = (),
+    keeps: Sequence[str] = (),
 ) -> Config:
     """A config that starts from MODEL."""
     overridden = {key_of(each) for each in overrides}
@@ -100,7 +105,7 @@ def with_weights(overrides: Sequence[str], weights: str) -> list[str]:
     return [*overrides, *[f"init_weights={weights}"] * (weights != "model")]
 
 
-def evaluation_config(model: str, overrides: Sequence[str], step: int | None, config_dirs: Sequence[str]) -> Config:
+def evaluation_config(model: str, overrides: Sequence[str], step: Step, config_dirs: Sequence[str]) -> Config:
     """Unlike training, it runs `loss` beside another eval only if that is named too."""
     config = model_config(model, overrides, step, config_dirs)
     given = {override.key_or_group: override.value() for override in parse(overrides)}
@@ -123,7 +128,7 @@ def evaluation_config(model: str, overrides: Sequence[str], step: int | None, co
 
 
 def load_model(
-    model: str, overrides: Sequence[str] = (), step: int | None = None, config_dirs: Sequence[str] = ()
+    model: str, overrides: Sequence[str] = (), step: Step = None, config_dirs: Sequence[str] = ()
 ) -> tuple[LanguageModel, Tokenizer]:
     """MODEL in this process, ready to generate."""
     run = Evaluation(model_config(model, ["eval=none", *overrides], step, config_dirs))

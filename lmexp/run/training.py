@@ -27,6 +27,7 @@ from lmexp.run.start import Start, find_start
 from lmexp.run.summary import describe
 from lmexp.store.checkpoint import Checkpoint, verified_elsewhere
 from lmexp.store.checkpoint_writer import AsyncCheckpointWriter
+from lmexp.store.metrics import Ranking
 from lmexp.sync import Replicas
 from lmexp.training.checkpointing import CheckpointManager
 from lmexp.training.loop import Intervals, Loop
@@ -137,9 +138,10 @@ def _assemble_loop(attempt: Attempt, start: Start, log: Callable[[Metrics], None
         loss_is_cross_entropy=run.objective is None,
     )
     sync = start_replicas(run, start, strategy)
-    writer = AsyncCheckpointWriter(
-        attempt.folder.checkpoints_path, config["checkpoint"]["keep"], config["checkpoint"]["keep_every"]
-    )
+    kept, ranking = config["checkpoint"], Ranking(config["run"]["metric"], start.records if own_rank() == 0 else ())
+    writer = AsyncCheckpointWriter(attempt.folder.checkpoints_path, kept["keep"], kept["keep_every"], ranking)
+    if starts_trained(config) and not start.progress.step and any(intervals.eval_every[name] for name in run.evals):
+        start.progress.unlogged = dict.fromkeys(("step", "rows", "tokens", "targets"), 0)
     validates = isinstance(run.objective, Objective) and "loss" in run.evals
     validation: dict[str, Any] = {"objective.": partial(_validate, run)} if validates else {}
     stop = StopCoordinator(lagged=run.dims.replicas > 1)

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import math
 import shutil
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,14 +15,15 @@ from lmexp.ranks import from_all_ranks, own_rank
 from lmexp.store.checkpoint import MANIFEST, Checkpoint, checksum, list_checkpoints, manifest_checksum
 from lmexp.store.files import FORMAT_VERSION, PARTIAL, flush, write_atomically
 from lmexp.store.lock import check_lock
+from lmexp.store.metrics import Ranking
 
 
-def expired(checkpoints: list[Checkpoint], keep: int) -> list[Checkpoint]:
+def expired(checkpoints: list[Checkpoint], keep: int, ranking: Ranking) -> list[Checkpoint]:
     """All but the latest, the best and the permanent. One saved amid skipped steps displaces no other."""
     checkpoints = list(filter(_is_readable, checkpoints))  # any other may be the best, or permanent
     sound = [each for each in checkpoints if each.manifest.get("sound")]
-    scored = [each for each in sound if math.isfinite(each.manifest["val_loss"] or math.inf)]
-    best = sorted(scored, key=lambda each: each.manifest["val_loss"])[:1]
+    best_step = ranking.best_of(each.step for each in sound)
+    best = [each for each in sound if each.step == best_step]
     permanent = [each for each in checkpoints if each.manifest.get("permanent")]
     return [each for each in checkpoints[:-1] if each not in sound[-keep:] + best + permanent]
 
@@ -38,8 +38,8 @@ def _is_readable(checkpoint: Checkpoint) -> bool:
 class AsyncCheckpointWriter:
     """Every rank makes the same calls. At most one save is under way."""
 
-    def __init__(self, folder: Path, keep: int, keep_every: int | None) -> None:
-        self.folder, self.keep, self.keep_every = folder, keep, keep_every
+    def __init__(self, folder: Path, keep: int, keep_every: int | None, ranking: Ranking) -> None:
+        self.folder, self.keep, self.keep_every, self.ranking = folder, keep, keep_every, ranking
         self.rank = own_rank()
         # A group of its own, since its collectives run beside those of training.
         self.group = dist.new_group(backend="gloo") if dist.is_initialized() else None
@@ -107,5 +107,5 @@ class AsyncCheckpointWriter:
         flush(partial, self.folder.parent / "metrics.jsonl")
         partial.rename(final)
         flush(self.folder)  # before any older one goes
-        for checkpoint in expired(list_checkpoints(self.folder), self.keep):
+        for checkpoint in expired(list_checkpoints(self.folder), self.keep, self.ranking):
             checkpoint.remove()

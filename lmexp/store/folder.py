@@ -24,12 +24,15 @@ from lmexp.store.files import (
     writing,
 )
 from lmexp.store.lock import LOCK, is_locked, writer_lock
-from lmexp.store.metrics import Records, last_values
+from lmexp.store.metrics import Ranking, Records, last_values
 from lmexp.store.migration import migrate
 from lmexp.store.secrets import redact, redact_config
 
 FORMAT = "lmexp run"
 CONFIG_BACKUP = "config.backup.yaml"
+
+Step = int | Literal["best"] | None
+"""Which of a run's checkpoints: by its step, the best by `run.metric`, or else the latest."""
 
 
 def is_run(path: str | Path) -> bool:
@@ -39,7 +42,7 @@ def is_run(path: str | Path) -> bool:
         return False
 
 
-def find_checkpoint(path: str | Path, step: int | None = None) -> Checkpoint | None:
+def find_checkpoint(path: str | Path, step: Step = None) -> Checkpoint | None:
     """The checkpoint that a run's folder, or one of its `checkpoints/step_N`, stands for; None for other paths."""
     path = Path(path).absolute()
     if is_run(path):
@@ -137,10 +140,11 @@ class RunFolder:
         attempts = [each for each in self.provenance["resumes"] if step is None or each["step"] < step]
         return {name: value for name, value in [self.provenance, *attempts][-1]["code"].items() if name != "lmexp"}
 
-    def checkpoint(self, step: int | None = None) -> Checkpoint:
+    def checkpoint(self, step: Step = None) -> Checkpoint:
         """The one of `step`, or the latest that is intact."""
         check_format(self.provenance, self.path)
         present = {each.step: each for each in list_checkpoints(self.checkpoints_path)}
+        step = self._best_of(list(present)) if step == "best" else step
         if step is None:
             if latest := self.latest_checkpoint():
                 return latest
@@ -202,6 +206,15 @@ class RunFolder:
             if checkpoint.step > step:
                 checkpoint.set_aside()
         write_atomically(self.metrics_path, map(to_json, records))
+
+    def _best_of(self, steps: list[int]) -> int:
+        metric = self.config["run"]["metric"]
+        if (best := Ranking(metric, Records(self.metrics_path)).best_of(steps)) is None:
+            raise UserError(
+                f"{self.path} has no checkpoint of a step at which run.metric={metric} was measured: give --step one "
+                f"of {steps}."
+            )
+        return best
 
     def _check_provenance_opens(self) -> None:
         file = self.path / "provenance.json"

@@ -1,6 +1,8 @@
 """`metrics.jsonl`, read a line at a time, since a long run's records would not fit in memory."""
 
 import json
+import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +10,11 @@ from pathlib import Path
 from lmexp.console import counted, warn_once
 from lmexp.contracts import Metrics
 from lmexp.store.files import reading
+
+HIGHER_IS_BETTER = re.compile(
+    r"(^|[/_])(acc|acc_norm|accuracy|accuracies|f1|mcc|bleu|exact_match(_flexible)?|reward|margins?|per_second|mfu)(/[^/]+)?$"
+    r"|(^|/)rewards/mean$"
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,24 @@ def last_values(records: Iterable[Metrics], finished: bool, first_step: int = 0)
         if record["step"] > first_step:
             last = record if finished else last | record
     return last
+
+
+class Ranking:
+    """Steps by one metric."""
+
+    def __init__(self, metric: str, records: Iterable[Metrics] = ()) -> None:
+        self.metric, self.sign = metric, -1 if HIGHER_IS_BETTER.search(metric) else 1
+        self.costs: dict[int, float] = {}
+        for record in records:
+            self.note(record)
+
+    def note(self, record: Metrics) -> None:
+        if isinstance(value := record.get(self.metric), int | float) and math.isfinite(value):
+            self.costs[int(record["step"])] = self.sign * value
+
+    def best_of(self, steps: Iterable[int]) -> int | None:
+        """The earliest of equals; None if none has a score."""
+        return min((step for step in steps if step in self.costs), key=self.costs.__getitem__, default=None)
 
 
 def _parse(line: bytes) -> Metrics | None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lmexp.contracts import Cursor, Metrics, Strategy
+from lmexp.contracts import Cursor, Strategy
 from lmexp.ranks import from_all_ranks
 from lmexp.shards import local
 from lmexp.store.checkpoint_writer import AsyncCheckpointWriter
@@ -36,15 +36,10 @@ class CheckpointManager:
         """`frozen_weights` has the fingerprints of those that a checkpoint depends on and does not hold."""
         self.fixed_details = {"frozen_weights": frozen_weights} if frozen_weights else {}
         self.writer, self.strategy, self.sync, self.saved_step = writer, strategy, sync, saved_step
-        self.wait, self.check = writer.wait, writer.check
-        self.last_record: Metrics = {}
+        self.wait, self.check, self.note = writer.wait, writer.check, writer.ranking.note
 
     def has(self, step: int) -> bool:
         return step in (0, self.saved_step)  # the seed is all that step 0 needs
-
-    def note(self, record: Metrics) -> None:
-        """So that a checkpoint of the same step can be ranked by its score."""
-        self.last_record = record
 
     def save(self, progress: Progress, cursor: Cursor) -> bool:
         """Starts the save, unless a weight is not finite."""
@@ -58,7 +53,6 @@ class CheckpointManager:
         details = {
             "progress": asdict(progress),
             "cursor": {"rows": cursor.rows, "shards": shards},
-            "val_loss": self.last_record.get("val/loss") if self.last_record.get("step") == progress.step else None,
             "sound": not any(rank.skipped_in_a_row for rank in ranks),
         }
         self.writer.save(progress.step, state, details | self.fixed_details)
