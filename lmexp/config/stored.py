@@ -12,14 +12,18 @@ from lmexp.console import warn_once
 from lmexp.errors import UserError
 from lmexp.store import RunFolder
 from lmexp.store.files import read_yaml
+from lmexp.store.kept import START_KEYS, run_id, with_kept, with_originals
 from lmexp.store.secrets import is_hidden, redact_config
 
 
 def experiment_changes(stored: Config, current: Config) -> list[str]:
     """One line for each key by which the two are different experiments."""
-    before, after = experiment_of(with_gained_arguments(stored, current)), experiment_of(redact_config(current))
+    stored_now = with_gained_arguments(stored, current)
+    before, after = (experiment_of(redact_config(with_originals(each))) for each in (stored_now, current))
     unknown = {key: after.get(key) for key, value in before.items() if is_hidden(key, value)}  # a secret may be renewed
-    return differences(before | unknown, after)
+    ids = {key: {run_id(each[key]) for each in (stored, current) if each[key]} - {None} for key in START_KEYS}
+    replaced = [f"{key}: {after[key]} is now of another run" for key in ids if len(ids[key]) > 1]
+    return differences(before | unknown, after) or replaced
 
 
 def with_gained_arguments(stored: Any, current: Any) -> Any:
@@ -40,11 +44,13 @@ def without_stray_sizes(node: Config) -> Config:
 
 
 def experiment_hash(config: Config, fingerprints: dict[str, str]) -> str:
-    return xxhash.xxh3_64_hexdigest(repr(sorted((experiment_of(config) | fingerprints).items())).encode())
+    return xxhash.xxh3_64_hexdigest(
+        repr(sorted((experiment_of(with_originals(config)) | fingerprints).items())).encode()
+    )
 
 
 def checked_config(folder: RunFolder, to_continue: bool = False) -> Config:
-    """The folder's config, unless `config.yaml` has been edited into another experiment than the one that ran."""
+    """The folder's config, naming the weights that it keeps. It is refused if it was edited into another experiment."""
     config, provenance, file = folder.config, folder.provenance, folder.config_path
     fork = f"lmexp fork {shlex.quote(str(folder.path))} [overrides]"
     if folder.config_backup:
@@ -63,4 +69,4 @@ def checked_config(folder: RunFolder, to_continue: bool = False) -> Config:
         if to_continue:
             raise UserError(f"{text} Undo that, or make the change with: {fork}.")
         warn_once(text)
-    return config
+    return with_kept(config, folder.path)

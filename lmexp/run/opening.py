@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lmexp.config import stored
+from lmexp.config.frozen import FrozenConfig
 from lmexp.config.keys import key_of
 from lmexp.console import abbreviate, warn
 from lmexp.errors import UserError
@@ -27,6 +28,7 @@ from lmexp.store.checkpoint import list_checkpoints
 from lmexp.store.code import checksums_of, copy_path, imported_sources, targets_in, write_copy
 from lmexp.store.files import writing
 from lmexp.store.inline_code import inline_checksums
+from lmexp.store.kept import keep, with_kept
 from lmexp.store.metrics import Records
 from lmexp.store.outputs import check_answers_files, check_output
 from lmexp.store.provenance import describe_software, without_unused_diffs
@@ -122,6 +124,7 @@ def open_attempt(run: Run, path: Path, origin: Origin) -> Iterator[Attempt]:
         _record_attempt(run, folder, origin, start)
         folder.rewind(start.progress.step, start.records)
         run.saved_tokenizer = folder.tokenizer_path
+        run.config = FrozenConfig(with_kept(run.config, folder.path))  # the originals may go while the workers start
         yield Attempt(run, folder, checkpoint, start.parent)
 
 
@@ -222,6 +225,7 @@ def _record_attempt(run: Run, folder: RunFolder, origin: Origin, start: Start) -
             folder.tokenizer_path.mkdir(exist_ok=True)
             run.tokenizer.save(folder.tokenizer_path)
         keep_companions(run, folder)
+    keep(run.config, folder.path, with_ancestors=run.row_objective.has_reference)
     write_copy(sources, copy_path(folder.path, checksums))
     folder.write_config(run.config | {"run": run.config["run"] | {"name": name, "dir": str(folder.path)}})
 

@@ -110,11 +110,13 @@ def with_base_path(config: Config) -> Config:
     """An adapter that goes on training keeps its base, and so depends on that alone, and not on the runs before."""
     if not config["adapter"] or not (source := config["init_from"]):
         return config
+    if Path(source).is_absolute() and not Path(source).exists():  # a run with checkpoints of its own does without it
+        return config
     adapter = dict(config["adapter"])
     from lmexp.adapters.peft_format import peft_config
 
     if checkpoint := find_checkpoint(source):
-        if (theirs := RunFolder(checkpoint.run_path).config)["adapter"]:
+        if (theirs := checked_config(RunFolder(checkpoint.run_path)))["adapter"]:
             source = base_path_of(theirs)
             adapter |= {"base": theirs["adapter"]["base"]} if adapter["base"] == "auto" else {}
         elif config["init_weights"] != "model":

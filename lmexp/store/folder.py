@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lmexp.console import warn, warn_once
 from lmexp.contracts import Metrics
@@ -23,6 +23,7 @@ from lmexp.store.files import (
     write_atomically,
     writing,
 )
+from lmexp.store.kept import with_originals
 from lmexp.store.lock import LOCK, is_locked, writer_lock
 from lmexp.store.metrics import Ranking, Records, last_values
 from lmexp.store.migration import migrate
@@ -183,7 +184,7 @@ class RunFolder:
         write_atomically(self.path / "provenance.json", to_json(self.provenance, indent=2))
 
     def write_config(self, config: dict[str, Any]) -> None:
-        self._config = self.config_backup = redact_config(config)
+        self._config = self.config_backup = redact_config(with_originals(config))
         text = to_yaml(self._config)
         write_atomically(self.path / CONFIG_BACKUP, text)
         write_atomically(self.config_path, text)
