@@ -9,7 +9,7 @@ defaults:
   - data: stdlib
   - objective: cross_entropy
   - adapter: none
-  - optimizer: muon
+  - optimizer: muon # from trained weights: adamw, at a rate that suits the objective
   - schedule: wsd
   - precision: auto
   - quantize: none
@@ -31,7 +31,7 @@ init_weights: model # of the run in init_from: model, or ema for their moving av
 fork_from: null # the checkpoint that `lmexp fork` continues
 
 train:
-  # The length, in one of three units. With none of them, 400 steps.
+  # The length, in one of three units. With none of them, 400 steps, and from trained weights at most one pass.
   steps: null
   epochs: null
   tokens: null
@@ -61,7 +61,7 @@ monitor: {}
 checkpoint:
   every: 500
   every_minutes: null
-  keep: 2 # the latest ones; the best by val/loss is kept too
+  keep: 2 # the latest ones; the best by run.metric is kept too
   keep_every: null # steps between permanent snapshots
 
 profile:
@@ -76,7 +76,7 @@ profile:
 run:
   dir: null # null is a new folder under runs/
   name: null # null is the model and its size
-  metric: val/loss # what a job returns to a sweeper
+  metric: null # ranks checkpoints and a sweep's jobs; null is the objective's own, such as val/loss
   sample_tokens: 200 # of generated text, shown when a small model finishes
   import_paths: [] # where a `_target_` of your own is found; --config-dir adds itself
   model_overrides: [] # model keys that may differ from the starting weights' own; an override adds itself

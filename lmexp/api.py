@@ -57,8 +57,9 @@ def fork(path: AnyPath, *overrides: str, step: Step = None, config_dir: ConfigDi
         parent = _folder(path)
         checkpoint = parent.checkpoint(step)
         frozen = runnable_config(parent, dirs, checkpoint.step)
+        was_tuned = bool(frozen["init_from"]) or "init_from" in map(key_of, parent.provenance["overrides"])
         frozen |= {"fork_from": str(checkpoint.path.absolute()), "init_from": None}
-        config = inherited_config(frozen, overrides, dirs, run_dir=None)
+        config = inherited_config(frozen, overrides, dirs, run_dir=None, was_tuned=was_tuned)
         origin = derived_origin(parent, overrides, checkpoint.step)
         origin.command = _command(["fork", path, "--step", str(checkpoint.step)], overrides, dirs)
         return RunResult.of(launch.train(config, origin, saved_tokenizer=inherited_tokenizer(parent, overrides)))

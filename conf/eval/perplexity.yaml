@@ -5,6 +5,6 @@ perplexity:
   subset: null # of a hub data set
   split: test # of a hub or saved data set
   column: text # of records
-  window: null # tokens that the model sees at once; null for its context
+  window: auto # tokens that the model sees at once: the length that it was made for, up to 2048
   stride: null # tokens between windows; null for the window, so that they do not overlap
   limit: null # windows; null for all

@@ -12,12 +12,7 @@ data:
   chat: true
 objective:
   max_new_tokens: 128
-optimizer:
-  lr: 1.0e-4
-  weight_decay: 0.0
 train:
   steps: 100
   batch_size: 4
   micro_batch_size: 8
-run:
-  metric: val/reward

@@ -17,4 +17,3 @@ train:
   batch_size: 16
 run:
   sample_tokens: 0
-  metric: val/reward

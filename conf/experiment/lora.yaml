@@ -7,11 +7,6 @@ defaults:
   - override /optimizer: adamw
   - override /schedule: linear
 
-data:
-  seq_len: 512
-optimizer:
-  lr: 2.0e-4
-  weight_decay: 0.0
 train:
   epochs: 1
   batch_size: 4

@@ -123,7 +123,7 @@ def _settings(name: str, config: dict[str, Any]) -> Lora:
     rank, alpha = config.get("r"), config.get("lora_alpha")
     if not (type(rank) is int and isinstance(alpha, int | float) and rank > 0 and alpha > 0):
         raise UserError(f"The {CONFIG} of {name} needs r and lora_alpha, as positive numbers.")
-    return Lora(rank, alpha, rslora=bool(config.get("use_rslora")))
+    return Lora(rank, alpha, dropout=config.get("lora_dropout") or 0.0, rslora=bool(config.get("use_rslora")))
 
 
 def _locate(model: LanguageModel, layer: str) -> TensorLocation:

@@ -5,7 +5,6 @@ import difflib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,7 +12,9 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationToMissingValueError, MissingMandatoryValue, OmegaConfBaseException
 
+from lmexp.config.defaults import Given, with_defaults
 from lmexp.config.hydra_compat import (
+    ConfigFile,
     HydraException,
     Loader,
     MissingConfigException,
@@ -21,7 +22,7 @@ from lmexp.config.hydra_compat import (
     RunMode,
     isolated,
 )
-from lmexp.config.keys import ALTERNATIVES, flatten, key_of
+from lmexp.config.keys import ALTERNATIVES, BUILT_IN, flatten, key_of
 from lmexp.config.overrides import parse, with_quotes
 from lmexp.config.recipes import fit_to_option
 from lmexp.console import warn
@@ -32,7 +33,6 @@ from lmexp.store.secrets import redact
 
 Config = dict[str, Any]
 
-BUILT_IN = Path(str(files("lmexp.conf")))
 PART_GROUPS = ("model/attention", "model/mlp", "model/block", "model/norm")
 # Their classes share no keys, so another `_target_` starts without the defaults that the last one froze.
 OWN_KEYS = ("objective", "objective.reward", *(group.replace("/", ".") for group in PART_GROUPS))
@@ -59,22 +59,55 @@ class Composer(Loader):
             warn(redact(note))
         return composed
 
-    def adjust(self, composed: DictConfig, overrides: list[Override]) -> None:
+    def adjust(self, composed: DictConfig, overrides: list[Override], files: list[ConfigFile]) -> None:
+        lines = {each.get_key_element(): str(each.input_line) for each in overrides if not each.is_delete()}
+        written_for = {}
+        if recipe := lines.get("experiment"):
+            written_for = self.options_chosen_by([recipe, *(lines[key] for key in lines if key == "hydra.searchpath")])
+            self._swap_options(composed, overrides, written_for)
+        self._take_defaults(composed, overrides, files, written_for)
+
+    def _swap_options(self, composed: DictConfig, overrides: list[Override], written_for: Config) -> None:
         """Swap a recipe's options for those that the overrides choose."""
         lines = {each.get_key_element(): str(each.input_line) for each in overrides if not each.is_delete()}
-        if not (recipe := lines.pop("experiment", None)):
-            return
-        written_for = self.options_chosen_by([recipe, *(lines[key] for key in lines if key == "hydra.searchpath")])
+        recipe = lines.pop("experiment")
         # Without the recipe there may be no place for a group of the user's own.
         others = [lines[key] for key in lines if is_group(key) or key not in composed.hydra.runtime.choices]
         options = {each.get_key_element(): each.value() for each in overrides if isinstance(each.value(), str | list)}
         swapped = [key for key in lines if is_group(key) and key in options and options[key] != written_for.get(key)]
         if swapped:
-            without_recipe = self.load_configuration(self.config_name, others, RunMode.RUN)
+            plain = self.load_as_written(self.config_name, others, RunMode.RUN)
+        folders = [*self.config_dirs, *composed.run.import_paths]
         for group in swapped:
-            changes = fit_to_option(composed, without_recipe, group, [*self.config_dirs, *composed.run.import_paths])
+            changes = fit_to_option(composed, plain, group, written_for.get(group), folders)
             if changes and (note := f"{recipe} was not written for {lines[group]}: {changes}.") not in self.notes:
                 self.notes.append(note)
+
+    def _take_defaults(
+        self, composed: DictConfig, overrides: list[Override], files: list[ConfigFile], written_for: Config
+    ) -> None:
+        job = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+        config, choices = cast(Config, OmegaConf.to_container(job)), choices_of(composed.hydra)
+        try:
+            config["init_from"], config["run"]["dir"] = composed.init_from, composed.run.dir
+            if not all(isinstance(config[name], dict) for name in ("optimizer", *SECTIONS)):
+                return
+        except (OmegaConfBaseException, KeyError, TypeError):  # resolving it will say what is wrong
+            return
+        values, keys = flatten(config), {True: set[str](), False: set[str]()}
+        for file in files:  # less what a swap has dropped
+            keys[file.is_built_in] |= {key for key, value in flatten(file.content).items() if values.get(key) == value}
+        typed = {each.key_or_group for each in overrides}
+        chosen = typed & choices.keys() | ({*written_for} if not any(file.is_built_in for file in files) else set())
+        chosen |= {"optimizer"} if "optimizer" in written_for or choices.get("optimizer") != "muon" else set()
+        chosen |= {"model"} if "model" not in written_for and choices.get("model") != "tiny" else set()
+        options = {group: option for group, option in choices.items() if group in chosen}
+        lines = [str(each.input_line) for each in overrides]
+        given = Given(lines, keys[False] | {key for key in typed if not is_group(key)}, options, self.config_dirs)
+        for name, node in with_defaults(config, choices, given, recipe_keys=keys[True]).items():
+            if node != config[name]:
+                OmegaConf.update(composed, name, node, merge=False, force_add=True)
+        OmegaConf.update(composed, "hydra.runtime.choices", choices, force_add=True)
 
     def resolve(self, composed: DictConfig) -> Config:
         with isolated(composed):

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -21,10 +21,17 @@ from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigSource
 from hydra.types import HydraContext, RunMode
 from hydra.version import VersionBase
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.basecontainer import BaseContainer
 
 __all__ = ["ChoiceSweep", "HydraConfig", "HydraException", "IntervalSweep", "MissingConfigException", "RangeSweep"]
+
+
+class ConfigFile(NamedTuple):
+    """A recipe, or any file of the user's."""
+
+    is_built_in: bool
+    content: dict[str, Any]
 
 
 @contextmanager
@@ -66,8 +73,8 @@ class Loader(ConfigLoaderImpl):
             search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
         super().__init__(search_path)
 
-    def adjust(self, composed: DictConfig, overrides: list[Override]) -> None:
-        """Change the config of a single job, once it is composed."""
+    def adjust(self, composed: DictConfig, overrides: list[Override], files: list[ConfigFile]) -> None:
+        """Change the config of a single job, once it is composed from `files`."""
 
     def options_chosen_by(self, overrides: list[str]) -> dict[str, Any]:
         return self.compute_defaults_list(self.config_name, overrides, RunMode.MULTIRUN).overrides.override_choices
@@ -102,11 +109,15 @@ class Loader(ConfigLoaderImpl):
             for result in launcher.launch(jobs, initial_job_idx=0):
                 _ = result.return_value  # which raises what the job did
 
+    def load_as_written(self, config_name: Any, overrides: list[str], run_mode: RunMode, **flags: bool) -> DictConfig:
+        self.files: list[ConfigFile] = []
+        return super().load_configuration(config_name, overrides, run_mode, **flags)
+
     def load_configuration(self, config_name: Any, overrides: list[str], run_mode: RunMode, **flags: bool) -> Any:  # type: ignore[override]
         with isolated():
-            composed = super().load_configuration(config_name, overrides, run_mode, **flags)
+            composed = self.load_as_written(config_name, overrides, run_mode, **flags)
             if run_mode is RunMode.RUN:
-                self.adjust(composed, [parse_override(each) for each in overrides])
+                self.adjust(composed, [parse_override(each) for each in overrides], self.files)
         return composed
 
     def _parse_overrides_and_create_caching_repo(self, config_name: str | None, overrides: list[str]) -> Any:
@@ -121,4 +132,8 @@ class Loader(ConfigLoaderImpl):
     def _load_single_config(self, default: Any, repo: Any) -> Any:
         """Hydra would hold a file against any class of the same name, such as "config", in a caller's ConfigStore."""
         repo.load_config(default.config_path).is_schema_source = True
-        return super()._load_single_config(default, repo)
+        loaded, path = super()._load_single_config(default, repo), default.config_path
+        is_built_in = loaded.provider == "main"
+        if not path.startswith("hydra/") and (path.startswith("experiment/") or not is_built_in):
+            self.files.append(ConfigFile(is_built_in, cast(dict, OmegaConf.to_container(loaded.config))))
+        return loaded

@@ -1,9 +1,12 @@
 """Dotted keys, and which of them make up the experiment."""
 
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from lmexp.dotted_keys import flatten
 
+BUILT_IN = Path(str(files("lmexp.conf")))
 ALTERNATIVES = (("train.steps", "train.epochs", "train.tokens"), ("schedule.warmup_steps", "schedule.warmup_fraction"))
 LAYOUT_NODES = ("parallel", "hw", "logger", "monitor", "eval", "checkpoint", "profile", "run", "hydra")
 LAYOUT_KEYS = (

@@ -9,9 +9,12 @@ from lmexp.config.keys import flatten
 NAMING_KEYS = ("_target_", "path", "name")  # a recipe's value would put its own choice back
 # So would splitting a layout that does not.
 UNSPLIT = {"stages": 1, "tp": 1, "sequence_parallel": False, "cp": 1, "ep": 1, "replicate": 1, "zero_stage": 0}
+STEP_SIZE_KEYS = ("lr", "momentum")  # which mean another step under another update rule
 
 
-def fit_to_option(composed: DictConfig, without_recipe: DictConfig, group: str, import_paths: list[str]) -> str:
+def fit_to_option(
+    composed: DictConfig, without_recipe: DictConfig, group: str, written_for: str | None, import_paths: list[str]
+) -> str:
     """Drop the recipe's keys that do not fit. Returns what was dropped and kept, in words."""
     key = group.replace("/", ".")
     node, own = (OmegaConf.select(config, key) for config in (composed, without_recipe))
@@ -22,6 +25,10 @@ def fit_to_option(composed: DictConfig, without_recipe: DictConfig, group: str, 
         for name, value in node.items():
             if not is_component:  # a list group, in which the recipe may have a component of its own
                 fits = not isinstance(value, dict) or "_target_" in value
+            elif key == "optimizer" and name in STEP_SIZE_KEYS:
+                fits = _same_rule(composed, own, written_for) and (
+                    name in own or _takes_unlisted(own, name, import_paths)
+                )
             elif key == "parallel" and name in UNSPLIT and own.get(name) == UNSPLIT[name]:
                 fits = False
             elif name in own:
@@ -38,6 +45,15 @@ def fit_to_option(composed: DictConfig, without_recipe: DictConfig, group: str, 
         if is_component and value != defaults.get(name)
     ]
     return "; ".join(f"{verb} {', '.join(keys)}" for verb, keys in (("dropped", dropped), ("kept", kept)) if keys)
+
+
+def _same_rule(composed: DictConfig, option: dict[str, Any], written_for: str | None) -> bool:
+    """Whether the recipe's optimizer and the option are both Adam, both Muon or both SGD."""
+    default = "adamw" if OmegaConf.select(composed, "model.pretrained") else "muon"
+    theirs = (
+        composed.optimizer._target_ if composed.optimizer._target_ != option["_target_"] else written_for or default
+    )
+    return any(rule in theirs.lower() and rule in option["_target_"].lower() for rule in ("adam", "muon", "sgd"))
 
 
 def _takes_unlisted(option: dict[str, Any], name: str, import_paths: list[str]) -> bool:

@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 
 from lmexp.config.components import MARKS, check_node, check_type, not_a_setting
 from lmexp.config.composition import BUILT_IN, PART_GROUPS, Config, suggestion
+from lmexp.config.defaults import ADAPTER_KEYS, AUTO
 from lmexp.config.keys import ALTERNATIVES, flatten, is_path
 from lmexp.errors import UserError
 from lmexp.store.code import use_code
@@ -89,7 +90,7 @@ INJECTED = {
     "hw": (),
     "parallel": (),
     "tokenizer": (),
-    "data": ("reply_tokens",),
+    "data": ("reply_tokens", "find_context"),
     "model": ("seq_len",),
     "objective": ("tokenizer",),
     "adapter": (),
@@ -103,6 +104,8 @@ INJECTED = {
 }
 # The keys of a component's node that the run reads, and the component never sees.
 RESERVED = {"model": ("default_tokenizer",), "eval": ("every",), "monitor": ("every",)}
+# Those that may be `auto` until the model and the data are open.
+DECIDED_LATER = {"optimizer": ("lr", "adamw"), "adapter": ADAPTER_KEYS, "eval": ("window",)}
 LIST_GROUPS = ("sync", "eval", "logger", "monitor")
 
 
@@ -132,6 +135,7 @@ def check_group(group: str, node: Any) -> Any:
     def check(key: str, component: Any) -> Config:
         unsized = group == "model" and isinstance(component, dict) and component.get("vocab_size") is None
         later = ["vocab_size"] if unsized else []  # the tokenizer will say
+        later += [name for name in DECIDED_LATER.get(group, ()) if _is_undecided(component, name)]
         return check_node(key, component, [*INJECTED[group], *later], [*RESERVED.get(group, ()), *later])
 
     if group not in LIST_GROUPS:
@@ -147,6 +151,10 @@ def check_group(group: str, node: Any) -> Any:
                 every = entry.get("every", MONITOR_EVERY_STEPS if group == "monitor" else None)
                 checked[name]["every"] = check_type(f"{key}.every", every, NonNegativeInt | None)
     return checked
+
+
+def _is_undecided(node: Any, name: str) -> bool:
+    return isinstance(node, dict) and AUTO in flatten({name: node.get(name)}).values()
 
 
 def _check_section(node: Config, types: dict[str, Any], prefix: str) -> Config:

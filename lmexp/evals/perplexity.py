@@ -51,7 +51,8 @@ class Perplexity:
 
     def __call__(self, score: Scorer) -> Metrics:
         tokens = len(self.rows.ids) - 1
-        return {"perplexity/value": perplexity_of(score(self.rows).sum() / tokens), "perplexity/tokens": tokens}
+        value = perplexity_of(score(self.rows).sum() / tokens)
+        return {"perplexity/value": value, "perplexity/tokens": tokens, "perplexity/window": self.rows.window}
 
 
 def _texts(file: str, column: str) -> Iterator[str]:

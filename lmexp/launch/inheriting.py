@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lmexp.config import Config, apply_overrides
+from lmexp.config.defaults import for_tuning, starts_trained
 from lmexp.config.keys import key_of
 from lmexp.launch.rank_info import external_rank
 from lmexp.run.setup import resolve_setup
@@ -16,6 +17,7 @@ def inherited_config(
     config_dirs: Sequence[str],
     run_dir: str | None,
     stop_at: int | None = None,
+    was_tuned: bool = False,
 ) -> Config:
     """A frozen config with overrides, less what held for one launch only."""
     frozen["train"]["stop_at"] = stop_at
@@ -28,6 +30,8 @@ def inherited_config(
     keys = {key_of(each) for each in overrides}
     if config["adapter"] and "init_from" in keys and "adapter.base_path" not in keys:
         config["adapter"]["base_path"] = None  # which followed from the old one
+    if not run_dir:
+        _reopen_defaults(config, frozen, keys, was_tuned or starts_trained(config))
     if "hw.devices" not in keys and (external_rank() or ("parallel" in keys and not _fits(config))):
         config["hw"]["devices"] = None
     return config
@@ -37,6 +41,17 @@ def inherited_tokenizer(folder: RunFolder, overrides: Sequence[str]) -> Path | N
     """The run's own copy, which outlives the original, unless the overrides ask for another."""
     replaced = any(key_of(each).startswith("tokenizer") for each in overrides)
     return None if replaced else folder.tokenizer_path.absolute()
+
+
+def _reopen_defaults(config: Config, frozen: Config, keys: set[str], was_tuned: bool) -> None:
+    """A new run that changes the method takes that method's metric and, from trained weights, its rate."""
+    is_new_method = config["objective"]["_target_"] != frozen["objective"]["_target_"]
+    if is_new_method and "run.metric" not in keys:
+        config["run"]["metric"] = None
+    begins_feedback = is_new_method and config["objective"].keys() & {"beta", "reward"}  # DPO, GRPO or a subclass
+    if (was_tuned and "optimizer" in keys) or (begins_feedback and (was_tuned or config["fork_from"])):
+        typed = {key.removeprefix("optimizer.") for key in keys if key.startswith("optimizer.")}
+        config["optimizer"] = for_tuning(config["optimizer"], typed, is_chosen=was_tuned or "optimizer" in keys)
 
 
 def _fits(config: Config) -> bool:

@@ -41,6 +41,9 @@ class Objective:
     """Only `losses` is required. Every rank makes the same calls, each with its share of the rows."""
 
     data_kind = "text"
+    metric = "val/loss"  # the default `run.metric`
+    # Adam's default rate from trained weights: for an adapter, and for the whole model, where it falls with the width.
+    adapter_rate, rate_times_width = 2e-4, 0.05
     dropout = True  # False trains without it
     samples = 0  # the replies that `steps` samples for each row of the data
     teacher: str | None = None  # a model to lay out like this one, and to offer as `Strategy.teacher`

@@ -30,6 +30,8 @@ class Dpo(Objective):
     gamma: Annotated[float, Field(ge=0, le=1e6)] = 0.5  # SimPO's margin
 
     data_kind = "preference"
+    metric = "val/preference_loss"
+    adapter_rate, rate_times_width = 5e-5, 0.002
     dropout = False
 
     def __post_init__(self) -> None:

@@ -49,6 +49,8 @@ class Rollout(Row):
 
 class Grpo(Objective):
     data_kind = "prompts"
+    metric = "val/reward"
+    adapter_rate, rate_times_width = 1e-4, 0.004
     dropout = False
 
     def __init__(

@@ -245,7 +245,8 @@ def _sizes(run: Run, start: Start) -> dict[str, Any]:
         "non_embedding": run.parameter_count - sum(weight.numel() for weight in embeddings),
     }
     offset = inherited - per_token * tokens if inherited else 0
-    return {"parameters": parameters, "flops": {"per_token": per_token, "offset": offset}}
+    flops = {"per_token": per_token, "offset": offset}
+    return {"parameters": parameters, "flops": flops, "trained_length": model.trained_length}
 
 
 def _rewinds(folder: RunFolder, start: Start) -> bool:

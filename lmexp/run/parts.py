@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmexp.config import Config, build
+from lmexp.config.defaults import ADAPTER_KEYS, AUTO
 from lmexp.config.frozen import FrozenConfig
 from lmexp.config.keys import flatten
 from lmexp.contracts import Dataset, Eval, Logger, Tokenizer, TokenObjective, Weights
@@ -17,6 +18,14 @@ from lmexp.data.schedules import BatchSizes
 from lmexp.errors import UserError
 from lmexp.imports import texts
 from lmexp.objectives import CrossEntropy, Objective
+from lmexp.run.defaults import (
+    default_length,
+    evals_with_windows,
+    inherited_adapter,
+    inherited_length,
+    tuning_optimizer,
+    with_room_for_tokens,
+)
 from lmexp.run.inputs import build_part, meta_model, resolve_data, resolve_model, with_resolved
 from lmexp.run.monitoring import Monitors
 from lmexp.run.setup import resolve_setup
@@ -45,7 +54,23 @@ class Run:
         self.frozen_fingerprints: dict[str, str] = {}
         config, self.hardware, self.layout, self.processes = resolve_setup(config, processes)
         config, self.dataset = self.open_data(with_base_path(config))
-        self.config: Config = FrozenConfig(with_resolved(resolve_model(config, self.dataset), parallel=self.layout))
+        self.config: Config = with_resolved(
+            resolve_model(with_room_for_tokens(config, self.dataset), self.dataset), parallel=self.layout
+        )
+        self._decide_the_rest()
+        self.config = FrozenConfig(self.config)
+
+    def _decide_the_rest(self) -> None:
+        """Each choice builds parts, which later ones leave as they are."""
+        config = self.config
+        if config["adapter"] and AUTO in map(config["adapter"].get, ADAPTER_KEYS):
+            config["adapter"] = inherited_adapter(config, meta_model(config, self.seq_len))
+        if AUTO in flatten(config["optimizer"]).values():
+            config["optimizer"] = tuning_optimizer(config, self.model, self.row_objective)
+        if any(node.get("window") == AUTO for node in config["eval"].values()):
+            config["eval"] = evals_with_windows(config["eval"], self.model, self.seq_len)
+        config["train"] = config["train"] | default_length(config, self.dataset, self.batch_sizes)
+        config["run"] = config["run"] | {"metric": config["run"]["metric"] or self.row_objective.metric}
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process builds its own parts from the config, and from what this one has looked up for all."""
@@ -137,6 +162,8 @@ class Run:
         from lmexp.run.checks import check_data_fits
 
         model = meta_model(self.config, self.seq_len)
+        if not model.pretrained_from:  # which has said how long its rows were
+            model.trained_length = max(model.trained_length or 0, inherited_length(self.config)) or None
         if self.quantize and self.adapter:
             raise UserError("An adapter quantizes its own base: use quantize=none, and adapter.base=int8 or nf4.")
         if self.quantize:

@@ -19,8 +19,6 @@ from lmexp.store import RunFolder, is_run
 if TYPE_CHECKING:  # torch must not load before the hardware has set its environment
     from lmexp.parallel.layout import Layout
 
-DEFAULT_STEPS = 400
-
 
 class Setup(NamedTuple):
     """All that a launcher needs to know before the data is opened."""
@@ -45,8 +43,6 @@ def resolve_setup(config: Config, processes: int | None = None) -> Setup:
         config["tokenizer"] = tokenizer_node(_choose_tokenizer(config))
     config |= {group: check_group(group, config[group]) for group in INJECTED}
     config["precision"] = _choose_precision(config, hardware)
-    if not any(config["train"][unit] for unit in ("steps", "epochs", "tokens")):
-        config["train"]["steps"] = DEFAULT_STEPS
     layout = build(config["parallel"], "parallel")
     # Null is as many replicas as there is room for. Without a method to keep them together, there is only one.
     replicas = config["sync"].get("replicas") if config["sync"].keys() - {"replicas"} else 1

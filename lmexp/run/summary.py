@@ -8,6 +8,7 @@ from lmexp.console import abbreviate, counted
 from lmexp.run.parts import Run
 from lmexp.run.start import Start
 from lmexp.store import RunFolder
+from lmexp.store.kept import original_of
 
 if TYPE_CHECKING:
     from lmexp.parallel.dims import ParallelDims
@@ -19,7 +20,8 @@ def describe(run: Run, folder: RunFolder, start: Start) -> str:
     size = f"{abbreviate(dataset.tokens_per_epoch)} tokens" if dataset.tokens_per_epoch else "no fixed size"
     passes = f", {describe_passes(count)}" if (count := count_passes(run, start)) else ""
     length = f"{counted(run.steps, 'step')} of {batch_size} x {run.seq_len} tokens{passes}"
-    methods = [short_name(config["optimizer"]), config["precision"], *run.sync_methods]
+    rate = f" at a rate of {lr:g}" if isinstance(lr := config["optimizer"].get("lr"), int | float) else ""
+    methods = [short_name(config["optimizer"]) + rate, config["precision"], *run.sync_methods]
     methods += [short_name(config["quantize"])] if config["quantize"] else []
     methods += [short_name(config["objective"])] if run.objective else []
     methods += [short_name(config["adapter"])] if run.adapter else []
@@ -27,6 +29,7 @@ def describe(run: Run, folder: RunFolder, start: Start) -> str:
         "run": f"{folder.path}" + (f", continuing after step {step}" if step else ""),
         "model": f"{abbreviate(run.parameter_count)} parameters, {counted(len(run.model.block_modules()), 'layer')}, "
         f"vocabulary {run.model.vocab_size:,}",
+        **({"from": original_of(source)} if (source := config["fork_from"] or config["init_from"]) else {}),
         "data": f"{short_name(config['data'])}, {size}, {counted(len(dataset.validation), 'validation row')}",
         "train": f"{length}; {', '.join(methods)}",
         "layout": describe_dims(run.dims, run.hardware.name()) + "; compiled" * run.spec.compile,

@@ -22,6 +22,11 @@ def written_in(group, option):
     return {key: value for base in bases for key, value in written_in(group, base).items()} | node
 
 
+def has_rule_of(recipe, option):
+    written_for = "muon" if "/optimizer: muon" in (BUILT_IN / "experiment" / f"{recipe}.yaml").read_text() else "adam"
+    return ("sgd" if recipe == "granite_sft" else written_for) in option
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", options_of("experiment"))
 def test_every_recipe_takes_every_data_optimizer_and_schedule(recipe, capsys):
@@ -37,19 +42,27 @@ def test_every_recipe_takes_every_data_optimizer_and_schedule(recipe, capsys):
             own = written_in(group, option)
             assert config[group].keys() == own.keys() and config[group]["_target_"] == own["_target_"]
             for key, value in written_in("experiment", recipe).get(group, {}).items():
-                if key not in own:
-                    assert said.count(f"{group}.{key}") == 1
+                swaps_rule = group == "optimizer" and key == "lr" and not has_rule_of(recipe, option)
+                if key not in own or swaps_rule:
+                    assert said.count(f"{group}.{key}") == 1 and config[group].get(key, "auto") == "auto"
                 elif not isinstance(value, dict):
                     assert config[group][key] == value
 
 
 def test_one_line_says_what_was_dropped_and_kept(capsys):
-    config = compose(["experiment=muon_gpt", "optimizer=adamw"])
-    assert config["optimizer"] == compose(["optimizer=adamw", "optimizer.lr=0.02"])["optimizer"]
+    config = compose(["experiment=diloco_pipeline", "optimizer=adamw_8bit"])
+    assert config["optimizer"] == compose(["optimizer=adamw_8bit", "optimizer.lr=3e-4"])["optimizer"]
     assert capsys.readouterr().err == (
-        "warning: experiment=muon_gpt was not written for optimizer=adamw: "
-        "dropped optimizer.adamw.lr; kept optimizer.lr=0.02 (in place of 0.001).\n"
+        "warning: experiment=diloco_pipeline was not written for optimizer=adamw_8bit: "
+        "kept optimizer.lr=0.0003 (in place of 0.001).\n"
     )
+
+
+@pytest.mark.parametrize(("recipe", "option"), [("muon_gpt", "adamw"), ("diloco_pipeline", "muon")])
+def test_a_rate_does_not_pass_to_another_update_rule(capsys, recipe, option):
+    swapped = compose([f"experiment={recipe}", f"optimizer={option}"])
+    assert swapped["optimizer"] == compose([f"optimizer={option}"])["optimizer"]
+    assert "dropped optimizer.lr" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -109,7 +122,7 @@ data: {path: book.txt, colunm: a}
         "size/small.yaml": "# @package _global_\nmodel: {width: 32}",
         "size/large.yaml": "# @package _global_\nmodel: {width: 64}",
         "optimizer/bare.yaml": "_target_: bare_optimizer.make",
-        "bare_optimizer.py": "def make(params, lr=1.0): ...",
+        "bare_optimizer.py": "def make(params, lr=1.0, alpha=0.5): ...",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -120,7 +133,7 @@ data: {path: book.txt, colunm: a}
 
 def test_a_recipe_never_puts_its_own_choice_back(own):
     options = "data=stdlib precision=fp32 quantize=none optimizer=sgd eval=piqa"
-    config, plain = own(f"experiment=mine {options}"), own(f"{options} optimizer.lr=0.5")
+    config, plain = own(f"experiment=mine {options}"), own(options)
     assert config["eval"].pop("extra")["every"] == 7
     assert config == plain
 
@@ -142,7 +155,7 @@ def test_a_group_that_only_the_recipe_has_can_be_chosen_beside_a_swap(own):
 
 
 def test_a_key_that_only_the_signature_has_is_kept(own):
-    assert own("experiment=mine optimizer=bare")["optimizer"] == {"_target_": "bare_optimizer.make", "lr": 0.5}
+    assert own("experiment=mine optimizer=bare")["optimizer"] == {"_target_": "bare_optimizer.make", "alpha": 0.9}
 
 
 @pytest.mark.slow

@@ -1,0 +1,98 @@
+"""Resolving a config, last part: decide each `auto` that depends on the model, the data or the objective."""
+
+from __future__ import annotations
+
+import copy
+import re
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from lmexp.config import Config, build
+from lmexp.config.components import defaults_of
+from lmexp.config.defaults import ADAPTER_KEYS, AUTO, read_json_of, starts_trained
+from lmexp.config.schema import check_group
+from lmexp.errors import UserError
+from lmexp.store import RunFolder, find_checkpoint
+
+if TYPE_CHECKING:
+    from lmexp.contracts import Dataset
+    from lmexp.data.schedules import BatchSizes
+    from lmexp.models import LanguageModel
+    from lmexp.objectives import Objective
+
+DEFAULT_STEPS = 400
+LONGEST_DEFAULT_WINDOW = 2048  # RoPE models claim lengths that few devices could score
+NARROWEST = 64  # a toy model is tuned at the rate of this width
+
+
+def with_room_for_tokens(config: Config, dataset: Dataset) -> Config:
+    """A vocabulary that came with the starting weights grows by the tokens that a chat template adds."""
+    size = config["model"].get("vocab_size")
+    if (
+        not (size and config["init_from"] and dataset.largest_id >= size)
+        or "vocab_size" in config["run"]["model_overrides"]
+    ):
+        return config
+    return config | {"model": config["model"] | {"vocab_size": max(size, dataset.tokenizer.vocab_size)}}
+
+
+def tuning_optimizer(config: Config, model: LanguageModel, objective: Objective) -> Config:
+    """The objective gives Adam's rate. The others' are those that move a weight about as far."""
+    optimizer = copy.deepcopy(config["optimizer"])
+    width = max([NARROWEST, *(min(weight.shape[-2:]) for weight in model.parameters() if weight.ndim > 1)])
+    rate = objective.adapter_rate if config["adapter"] else objective.rate_times_width / width
+    factors = {"Muon": 0.2 * width**0.5, "SGD": 100.0}
+    factor = next((value for name, value in factors.items() if re.search(name, optimizer["_target_"])), 1.0)
+    for node, value in ((optimizer, rate * factor), (optimizer.get("adamw"), rate)):
+        if isinstance(node, dict) and node.get("lr") == AUTO:
+            node["lr"] = float(f"{value:.2g}")
+    return check_group("optimizer", optimizer)
+
+
+def default_length(config: Config, dataset: Dataset, batch_sizes: BatchSizes) -> Config:
+    """Trained weights would only memorise rows that they saw again."""
+    if any(config["train"][unit] for unit in ("steps", "epochs", "tokens")):
+        return {}
+    steps, rows = DEFAULT_STEPS, dataset.rows_per_epoch or _rows_of_mix(dataset)
+    return {"steps": min(steps, batch_sizes.steps_for(rows)) if rows and starts_trained(config) else steps}
+
+
+def inherited_adapter(config: Config, model: LanguageModel) -> Config:
+    """With the settings of the adapter that it goes on training."""
+    from lmexp.adapters.peft_format import peft_config, read_peft
+
+    adapter, source = config["adapter"], config["init_from"]
+    theirs = None
+    if source and (checkpoint := find_checkpoint(source)):
+        stored = RunFolder(checkpoint.run_path).config["adapter"]
+        theirs = stored and build(stored, "adapter")
+    elif source and (peft := peft_config(source)):
+        theirs = read_peft(source, peft, model).settings
+    values = vars(theirs) if theirs else defaults_of(adapter)
+    return check_group("adapter", adapter | {key: values[key] for key in ADAPTER_KEYS if adapter.get(key) == AUTO})
+
+
+def inherited_length(config: Config) -> int:
+    """The longest rows that the starting weights were trained on, if that is known."""
+    if not (source := config["fork_from"] or config["init_from"]):
+        return 0
+    with suppress(UserError):  # a run that has checkpoints of its own does without its source
+        if checkpoint := find_checkpoint(source):
+            folder = RunFolder(checkpoint.run_path)
+            length = folder.provenance.get("trained_length") or folder.config["data"].get("seq_len")
+        else:
+            length = read_json_of(source, "config.json").get("max_position_embeddings")
+        return length if isinstance(length, int) else 0
+    return 0
+
+
+def evals_with_windows(evals: Config, model: LanguageModel, seq_len: int) -> Config:
+    """The same for a run, its base and its export, whatever rows each was last trained on."""
+    window = model.context_length or min(model.trained_length or seq_len, LONGEST_DEFAULT_WINDOW)
+    return {name: node | {"window": window} if node.get("window") == AUTO else node for name, node in evals.items()}
+
+
+def _rows_of_mix(dataset: Dataset) -> int | None:
+    """As many as its sources have together, unless one is a stream."""
+    counts = [each.get("rows_per_epoch") for each in dataset.statistics.values() if isinstance(each, dict)]
+    return sum(filter(None, counts)) if all(counts) else None
