@@ -10,6 +10,7 @@ from lmexp.launch.session import is_leader
 from lmexp.run.loading import load_model
 from lmexp.store import RunFolder
 from lmexp.store.checkpoint import list_checkpoints
+from lmexp.store.metrics import Records
 from lmexp.store.result import RunResult
 
 SAMPLE_LIMIT_BYTES = 200e6  # of the checkpoint, or of an adapter's base; a larger model would keep the user waiting
@@ -33,6 +34,8 @@ def conclude(run: RunResult) -> None:
 
     folder = RunFolder(run.path)
     say(f"\nFinished {counted(run.step, 'step')}.  {format_scores(run.last_metrics)}".rstrip())
+    if (first := next(iter(Records(folder.metrics_path)), {})).get("step") == 0:
+        say(f"Before step 1.  {format_scores(first)}")
     if skipped := run.last_metrics.get("train/skipped_steps"):
         on_purpose = any(folder.config["train"][key] for key in ("skip_spikes", "skip_steps"))
         warn(f"Skipped {counted(round(skipped), 'update')}{'' if on_purpose else ' whose gradients were not finite'}.")

@@ -158,7 +158,7 @@ def _train(attempt: Attempt) -> Outcome:
     return training.train(attempt) | {"folder": str(attempt.folder.path)}
 
 
-def _evaluate(run: Run) -> Outcome:
+def _evaluate(run: Evaluation) -> Outcome:
     from lmexp.run import training
 
     return _until_signalled(partial(training.evaluate, run))

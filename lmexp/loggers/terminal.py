@@ -51,7 +51,9 @@ class Terminal:
     def log(self, record: Metrics) -> None:
         step, scores = int(record["step"]), format_scores(record)
         rewards = "".join(f"{key} {record[key]:.3f}  " for key in BESIDE_THE_LOSS if key in record)
-        state = f"loss {record['train/loss']:.4f}  {rewards}{abbreviate(record['perf/tokens_per_second'])} tokens/s"
+        state = "before training"
+        if step:
+            state = f"loss {record['train/loss']:.4f}  {rewards}{abbreviate(record['perf/tokens_per_second'])} tokens/s"
         self.bar.update(self.task, completed=step, description=state)
         wait_seconds = SECONDS_BETWEEN_LINES if self.bar.disable else 0.2
         overdue = time.monotonic() - self.shown_at > wait_seconds

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +35,7 @@ class Policy:
     dataset: Dataset
     seed: int
     leads: bool  # whether this is the rank that speaks
+    starting_scorer: Callable[[], Scorer]  # of the weights that the objective began with. It may load a second model
 
 
 class Objective:
@@ -45,6 +46,7 @@ class Objective:
     # Adam's default rate from trained weights: for an adapter, and for the whole model, where it falls with the width.
     adapter_rate, rate_times_width = 2e-4, 0.05
     dropout = True  # False trains without it
+    has_reference = False  # whether it calls `Policy.starting_scorer`, so that forks must keep those weights
     samples = 0  # the replies that `steps` samples for each row of the data
     teacher: str | None = None  # a model to lay out like this one, and to offer as `Strategy.teacher`
     policy: Policy  # from the first step on

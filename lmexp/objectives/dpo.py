@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 from pydantic import Field
 
-from lmexp.console import say, warn
+from lmexp.console import say
 from lmexp.contracts import IGNORED, Batch, Generator, Logits, Metrics, Row, SavedState, Scorer
 from lmexp.objectives.base import Objective
 
@@ -33,6 +33,7 @@ class Dpo(Objective):
     metric = "val/preference_loss"
     adapter_rate, rate_times_width = 5e-5, 0.002
     dropout = False
+    has_reference = True
 
     def __post_init__(self) -> None:
         self.strength = self.beta or (2.0 if self.variant == "simpo" else 0.1)
@@ -44,14 +45,10 @@ class Dpo(Objective):
         if self.variant == "simpo" or (self.reference and all(_key(each) in self.reference for each in self._all())):
             return
         if self.policy.leads:
-            if self.reference:
-                warn(
-                    "This fork has pairs that its parent lacked, so the weights that it starts from are its reference."
-                )
             say("Scoring every reply under the starting weights, which are the reference.")
-        scores, documents = dict[int, float](), self._all()
+        scores, documents, score = dict[int, float](), self._all(), self.policy.starting_scorer()
         while some := list(islice(documents, DOCUMENTS_AT_ONCE)):
-            scores |= zip(map(_key, some), (-self.policy.score(some)).tolist(), strict=True)
+            scores |= zip(map(_key, some), (-score(some)).tolist(), strict=True)
         self.reference = scores
 
     def state(self) -> Mapping[str, Tensor]:
@@ -81,7 +78,9 @@ class Dpo(Objective):
 
         documents = [document for _, _, document in _documents(rows)]
         values = self._of_pairs(torch.from_numpy(-score(documents)).float(), **self._known_of(documents))
-        names = {"loss": "preference_loss", "rewards/accuracies": "preference_accuracy", "rewards/margins": "margin"}
+        # Before training every pair is a tie, which is no better than chance and no worse.
+        values["right"] = (values["rewards/margins"].sign() + 1) / 2
+        names = {"loss": "preference_loss", "right": "preference_accuracy", "rewards/margins": "margin"}
         return {f"val/{name}": float(values[key].mean()) for key, name in names.items()}
 
     def _of_pairs(self, logps: Tensor, reference: Tensor, lengths: Tensor) -> dict[str, Tensor]:

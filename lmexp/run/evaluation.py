@@ -1,10 +1,13 @@
 """A run that only scores."""
 
+from functools import cached_property
+
 from lmexp.config import Config
-from lmexp.config.components import takes
+from lmexp.config.components import locate, takes
 from lmexp.console import warn
 from lmexp.contracts import Dataset
-from lmexp.run.inputs import unread_dataset
+from lmexp.objectives import Objective
+from lmexp.run.inputs import build_part, unread_dataset
 from lmexp.run.parts import Run
 from lmexp.store import RunFolder, find_checkpoint
 
@@ -13,6 +16,18 @@ class Evaluation(Run):
     """It opens the `data` node only for an eval that asks for it."""
 
     trains = False
+    objective = None  # nothing is minimised, so no teacher is opened and no reply is sampled
+
+    @cached_property
+    def validator(self) -> Objective | None:
+        """The objective, if it has scores of its own for these rows, as DPO and GRPO do."""
+        if "loss" not in self.config["eval"] or not hasattr(locate(self.config["objective"]["_target_"]), "validate"):
+            return None
+        objective = build_part(self.config, "objective", tokenizer=self.tokenizer)
+        if objective.data_kind != self.dataset.kind:
+            return None
+        objective.check(self.dataset)
+        return objective
 
     @property
     def global_batch_size(self) -> int:

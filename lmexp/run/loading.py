@@ -44,7 +44,6 @@ UNUSED_IN_SCORING: Config = {
     "ema_decay": None,
 }
 EMA = "init_weights=ema"
-LONGEST_DEFAULT_WINDOW = 2048  # RoPE models claim lengths that few devices could score
 
 
 def model_config(
@@ -54,8 +53,8 @@ def model_config(
     config_dirs: Sequence[str] = (),
     keeps: Sequence[str] = (),
 ) -> Config:
-    """A config that starts from MODEL."""
-    overridden = {key_of(each) for each in overrides}
+    """A config that starts from MODEL. It `keeps` a run's own choice for these groups."""
+    overridden = {*keeps, *map(key_of, overrides)}
     options = [f"{group}={option}" for group, option in OPTIONS.items() if group not in overridden]
     checkpoint = find_checkpoint(model, step)
     if checkpoint is None:
@@ -107,24 +106,20 @@ def with_weights(overrides: Sequence[str], weights: str) -> list[str]:
 
 def evaluation_config(model: str, overrides: Sequence[str], step: Step, config_dirs: Sequence[str]) -> Config:
     """Unlike training, it runs `loss` beside another eval only if that is named too."""
-    config = model_config(model, overrides, step, config_dirs)
+    config = model_config(model, overrides, step, config_dirs, keeps=["objective"])
     given = {override.key_or_group: override.value() for override in parse(overrides)}
-    named = given.get("eval", "loss")
-    scores_loss = "loss" in (named if isinstance(named, list) else [named])
-    config["eval"] = {name: node for name, node in config["eval"].items() if node and (scores_loss or name != "loss")}
-    if not config["eval"]:
+    options = named if isinstance(named := given.get("eval"), list) else [named]
+    evals = {name: node for name, node in config["eval"].items() if node}
+    if evals.keys() - {"loss"} and "loss" not in options and not any(key.startswith("eval.loss") for key in given):
+        evals.pop("loss", None)
+    if not evals:
         raise UserError("There is nothing to score: name an eval, such as eval=perplexity.")
-    if config["init_from"] is None and "loss" not in config["eval"] and "data.seq_len" not in given:
-        # The length that a Hugging Face model was made for, which the default data knows nothing of.
-        probe = Evaluation(config | {"data": config["data"] | {"seq_len": 1}}).model
-        trained_length = min(probe.trained_length or LONGEST_DEFAULT_WINDOW, LONGEST_DEFAULT_WINDOW)
-        config["data"]["seq_len"] = probe.context_length or trained_length
-    if "loss" in config["eval"] and "data" not in given and not find_checkpoint(model, step):
+    if "loss" in evals and "data" not in given and not find_checkpoint(model, step):
         warn(
             f"{model} is not a run, so val/loss is that of the default data, in rows of "
             f"{config['data']['seq_len']} tokens. Choose your own with data=... and data.seq_len."
         )
-    return config
+    return config | {"eval": evals}
 
 
 def load_model(

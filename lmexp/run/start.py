@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from lmexp.config.stored import experiment_changes
+from lmexp.config import Config
+from lmexp.config.stored import checked_config, experiment_changes
 from lmexp.contracts import Cursor, Metrics, Weights
 from lmexp.data.forking import Parent, cursor_of_fork
 from lmexp.errors import UserError
@@ -72,6 +73,18 @@ def find_start(run: Run, own: Checkpoint | None, replica: int = 0, parent: Check
     if weights and run.trains:
         _check_added_tokens_train(run, weights)
     return start
+
+
+def origin_of(config: Config) -> Config:
+    """The keys that start a new run where this objective began: before any forks that kept it."""
+    while parent := config["fork_from"]:
+        if not (checkpoint := find_checkpoint(parent)):
+            raise UserError(f"The objective needs the weights that it started from, and {parent} is gone.")
+        earlier = checked_config(RunFolder(checkpoint.run_path))
+        if earlier["objective"]["_target_"] != config["objective"]["_target_"]:
+            return {"init_from": parent, "init_weights": "model", "fork_from": None}
+        config = earlier
+    return {key: config[key] for key in ("init_from", "init_weights", "fork_from", "seed")}
 
 
 def _start_adapter(run: Run, source: Source | None) -> Start:

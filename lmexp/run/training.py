@@ -1,5 +1,6 @@
 """On each rank: put a run's parts together, and hand them to the loop."""
 
+import copy
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -9,8 +10,11 @@ from typing import Any
 
 import torch
 
+from lmexp.config import Config
+from lmexp.config.defaults import starts_trained
+from lmexp.config.stored import checked_config
 from lmexp.console import say, warn
-from lmexp.contracts import Batch, Cursor, Generator, Metrics, Scorer, Strategy
+from lmexp.contracts import Batch, Cursor, Dataset, Generator, Metrics, Scorer, Strategy
 from lmexp.data import batches
 from lmexp.evals import scorer
 from lmexp.evals.generation import generator, run_eval
@@ -18,13 +22,15 @@ from lmexp.loggers.profiler import profiling
 from lmexp.monitors import Monitor
 from lmexp.objectives.base import Objective, Policy
 from lmexp.ranks import own_rank
+from lmexp.run.evaluation import Evaluation
 from lmexp.run.memory import bytes_if_speed_comes_first
 from lmexp.run.notes import notes_on
 from lmexp.run.opening import Attempt
 from lmexp.run.parts import Run
 from lmexp.run.recorder import Recorder
-from lmexp.run.start import Start, find_start
+from lmexp.run.start import Start, find_start, origin_of
 from lmexp.run.summary import describe
+from lmexp.store import RunFolder, find_checkpoint
 from lmexp.store.checkpoint import Checkpoint, verified_elsewhere
 from lmexp.store.checkpoint_writer import AsyncCheckpointWriter
 from lmexp.store.metrics import Ranking
@@ -60,14 +66,24 @@ def train(attempt: Attempt) -> dict[str, Any]:
     return folder.write_result(status, loop.progress.step, **details) if leader else {"status": status} | details
 
 
-def evaluate(run: Run) -> Metrics:
+def evaluate(run: Evaluation) -> Metrics:
     """The run's evals alone, on the weights that it would start from."""
     evals = run.evals
     with verified_elsewhere():
         start = find_start(run, None)
     strategy, stop_if_asked = start_strategy(run, start), StopCoordinator(lagged=False).stop_if_asked
     score, generate = start_scorer(run, strategy, stop_if_asked), generator(strategy, run.tokenizer, stop_if_asked)
-    return {name: value for each in evals.values() for name, value in run_eval(each, score, generate).items()}
+    metrics = {name: value for each in evals.values() for name, value in run_eval(each, score, generate).items()}
+    if objective := run.validator:
+        checkpoint = find_checkpoint(run.config["init_from"]) if run.config["init_from"] else None
+        trained = checked_config(RunFolder(checkpoint.run_path)) if checkpoint else None
+        is_its_own = trained and trained["objective"]["_target_"] == run.config["objective"]["_target_"]
+        objective.policy = _policy(
+            run, strategy, score, replace(run.dataset, train=[]), trained if is_its_own else None
+        )
+        objective.start(checkpoint.tensors.under("objective/") if checkpoint and is_its_own else None)
+        metrics |= _validate(run, objective, score, generate)
+    return metrics
 
 
 def find_own_start(run: Run, checkpoint: Checkpoint | None, parent: Checkpoint | None = None) -> Start:
@@ -114,8 +130,21 @@ def start_steps(
         batch_ramp=run.batch_sizes.ramp,
     )
     objective, saved = run.row_objective, start.saved and start.saved.under("objective/")
-    objective.policy = Policy(strategy, score, dataset, run.config["seed"], own_rank() == 0)
+    objective.policy = _policy(run, strategy, score, dataset, run.config if start.progress.step else None)
     return rows, objective.steps(rows, start.progress.step), partial(objective.start, saved)
+
+
+def _policy(run: Run, strategy: Strategy, score: Scorer, dataset: Dataset, trained: Config | None) -> Policy:
+    """`trained` is the config under which the objective has already moved the weights, if it has."""
+
+    def starting_scorer() -> Scorer:
+        if trained is None:
+            return score
+        other = copy.copy(run)  # which builds a model of its own
+        other.config = run.config | origin_of(trained)
+        return start_scorer(other, start_strategy(other, find_own_start(other, None)), lambda: None)
+
+    return Policy(strategy, score, dataset, run.config["seed"], own_rank() == 0, starting_scorer)
 
 
 def start_replicas(run: Run, start: Start, strategy: Strategy) -> Replicas:
@@ -143,7 +172,7 @@ def _assemble_loop(attempt: Attempt, start: Start, log: Callable[[Metrics], None
     if starts_trained(config) and not start.progress.step and any(intervals.eval_every[name] for name in run.evals):
         start.progress.unlogged = dict.fromkeys(("step", "rows", "tokens", "targets"), 0)
     validates = isinstance(run.objective, Objective) and "loss" in run.evals
-    validation: dict[str, Any] = {"objective.": partial(_validate, run)} if validates else {}
+    validation: dict[str, Any] = {"objective.": partial(_validate, run, run.row_objective)} if validates else {}
     stop = StopCoordinator(lagged=run.dims.replicas > 1)
     return Loop(
         progress=start.progress,
@@ -164,9 +193,9 @@ def _assemble_loop(attempt: Attempt, start: Start, log: Callable[[Metrics], None
     )
 
 
-def _validate(run: Run, score: Scorer, generate: Generator) -> Metrics:
+def _validate(run: Run, objective: Objective, score: Scorer, generate: Generator) -> Metrics:
     rows = run.dataset.validation[: run.config["eval"]["loss"].get("limit")]
-    return run.row_objective.validate(rows, score, generate) if len(rows) else {}
+    return objective.validate(rows, score, generate) if len(rows) else {}
 
 
 def _peak_tokens_per_second(run: Run) -> float | None:

@@ -80,7 +80,7 @@ class Loop:
             with suppress(Interrupted):
                 with self.metrics.paused():
                     prepare()
-                self.report()  # a signal may have cut the last attempt's evaluation short
+                self.report()  # the "before" of trained weights, or an evaluation that a signal cut short
                 self.save()  # a fork's first checkpoint, after which it no longer needs its parent
                 while progress.step < stop_step:
                     batch, lr_factor = self.begin_step(batches)

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -116,15 +117,43 @@ def test_simpo_and_its_validation_follow_the_formula(lmexp, hub, base):
 
 
 @pytest.mark.slow
-def test_a_fork_keeps_the_reference_unless_it_has_new_pairs(lmexp, hub):
-    path, other = (write_lines(lmexp.folder / f"{seed}.jsonl", pairs(4, seed)) for seed in (0, 1))
+@pytest.mark.parametrize("start", ["hub", "adapter of a run"])
+def test_forks_and_evals_keep_the_reference_on_new_pairs(lmexp, hub, text, start):
+    paths = [write_lines(lmexp.folder / f"{seed}.jsonl", pairs(4, seed)) for seed in range(3)]
     options = ["data.pack=false", "data.seq_len=64", "train.batch_size=4", "model.dropout=0.5"]
-    lmexp(*dpo(hub, path, *options), "train.steps=2", "run.dir=run")
+    if start != "hub":
+        lmexp(*hub, *text, "train.steps=1", "run.dir=tuned")
+        options += ["init_from=tuned", "adapter=lora", "parallel=fsdp"]
+    lmexp(*dpo(hub, paths[0], *options), "train.steps=2", "run.dir=run")
     lmexp("fork", "run", "train.steps=3", "run.dir=same")
-    assert "are its reference" in lmexp("fork", "run", "train.steps=3", f"data.path={other}", "run.dir=new").stderr
-    same, new = (read_metrics(lmexp.folder / name, "train/loss") for name in ("same", "new"))
+    same = read_metrics(lmexp.folder / "same", "train/loss")
     assert same[2] < same[1] < same[0] == pytest.approx(math.log(2), abs=1e-5)
-    assert new[2] == pytest.approx(math.log(2), abs=1e-5)
+
+    reference = hub[1].removeprefix("model.name=") if start == "hub" else lmexp.folder / "reference"
+    if start != "hub":
+        lmexp("export", "tuned", reference)
+    lmexp("export", "same", "policy")
+    for gone in ("tuned", "run"):
+        shutil.rmtree(lmexp.folder / gone, ignore_errors=True)
+    lmexp("fork", "same", "train.steps=4", f"data.path={paths[1]}", "run.dir=new")
+    scores = lmexp("eval", "same", f"data.val_path={paths[2]}", "--json").json
+
+    def leads(seed):
+        models, tokenizer = (stock(lmexp.folder / "policy"), stock(reference)), load_tokenizer(str(reference))
+
+        def gain(prompt, reply):
+            ids = torch.tensor([*(prompt + reply).encode(), tokenizer.separator_id])
+            ours, theirs = (each(ids[None]).logits[0, :-1].log_softmax(1).gather(1, ids[1:, None]) for each in models)
+            return (ours - theirs)[len(prompt) - 1 :].sum().item()
+
+        return torch.tensor([gain(p["prompt"], p["chosen"]) - gain(p["prompt"], p["rejected"]) for p in pairs(4, seed)])
+
+    def loss(seed):
+        return pytest.approx(-torch.nn.functional.logsigmoid(0.1 * leads(seed)).mean().item(), abs=1e-5)
+
+    assert read_metrics(lmexp.folder / "new", "train/loss")[3] == loss(1) != math.log(2)
+    assert scores["val/preference_loss"] == loss(2)
+    assert scores["val/preference_accuracy"] == (leads(2) > 0).float().mean().item()
 
 
 def sides_of(tmp_path, base, *records, **options):
