@@ -94,5 +94,5 @@ def evals_with_windows(evals: Config, model: LanguageModel, seq_len: int) -> Con
 
 def _rows_of_mix(dataset: Dataset) -> int | None:
     """As many as its sources have together, unless one is a stream."""
-    counts = [each.get("rows_per_epoch") for each in dataset.statistics.values() if isinstance(each, dict)]
-    return sum(filter(None, counts)) if all(counts) else None
+    counts = [source.rows_per_epoch or 0 for source in dataset.sources.values()]
+    return sum(counts) if all(counts) else None

@@ -1,29 +1,21 @@
 """Refuse at once a run that could only end by exhausting the machine."""
 
-import resource
-
-import psutil
-
 from lmexp.errors import UserError
+from lmexp.hardware import Cpu
 from lmexp.run.parts import Run
 
 
 def check_weights_fit(run: Run) -> None:
     """The weights alone, whose size is no estimate."""
-    from lmexp.run.memory import weight_bytes
+    from lmexp.run.memory import check_step_fits, weight_bytes
 
     needed = max(weight_bytes(run, run.dims, stage) for stage in range(len(run.dims.stages)))
     in_host_memory = run.hardware.device_type == "cpu" or run.dims.offload
-    available = _host_memory_bytes() if in_host_memory else run.device_memory_bytes
+    available = Cpu().memory_bytes() if in_host_memory else run.device_memory_bytes
     if available and needed > available:
         raise UserError(
             f"The model has {run.parameter_count:,} parameters, and a rank's share of the weights alone takes "
             f"{needed / 1e9:,.1f} GB of the {available / 1e9:,.1f} GB that there are. Check the model's sizes, or "
             "shard it over more devices with parallel=fsdp. `lmexp plan` sizes it without training."
         )
-
-
-def _host_memory_bytes() -> int:
-    cap, _ = resource.getrlimit(resource.RLIMIT_AS)
-    total = psutil.virtual_memory().total
-    return total if cap == resource.RLIM_INFINITY else min(cap, total)
+    check_step_fits(run)

@@ -69,7 +69,6 @@ def find_start(run: Run, own: Checkpoint | None, replica: int = 0, parent: Check
     weights = whole_weights(run, source or open_source(run, None))
     build = partial(build_part, run.config, "model", seq_len=run.seq_len)
     start = Start(starting_weights(run.model, run.config["seed"], weights, build))
-    start.notes = notes_on_dropped_values(run)
     if weights and run.trains:
         _check_added_tokens_train(run, weights)
     return start
@@ -125,19 +124,6 @@ def _over_base(run: Run, own: Callable[[str], Tensor]) -> Callable[[str], Tensor
         return own
     base = run.frozen_weights["base"]()
     return lambda name: own(name) if name in adapted.own_shapes else adapted.rounded(name, base.read(name).float())
-
-
-def notes_on_dropped_values(run: Run) -> list[str]:
-    from lmexp.models.constructed import dropped_values
-    from lmexp.models.weights import some
-
-    is_drawn = not (run.config["init_from"] or run.config["fork_from"] or run.model.open_pretrained)
-    if not (is_drawn and (dropped := dropped_values(run.model))):
-        return []
-    return [
-        f"The values that the constructor gave {some(dropped)} are dropped, since initial_weight draws them anew. "
-        f"To start from them, set `keeps_initial_values = True` in the class {type(run.model).__name__}."
-    ]
 
 
 def _check_same_weights(run: Run, checkpoint: Checkpoint) -> None:

@@ -19,7 +19,7 @@ def describe(run: Run, folder: RunFolder, start: Start) -> str:
     batch_size = ", then ".join(map(str, [*run.spec.ramp_batch_sizes, run.spec.global_batch_size]))
     size = f"{abbreviate(dataset.tokens_per_epoch)} tokens" if dataset.tokens_per_epoch else "no fixed size"
     passes = f", {describe_passes(count)}" if (count := count_passes(run, start)) else ""
-    length = f"{counted(run.steps, 'step')} of {batch_size} x {run.seq_len} tokens{passes}"
+    length = f"{counted(run.steps, 'step')} of {batch_size} x {dataset.usual_len or run.seq_len} tokens{passes}"
     rate = f" at a rate of {lr:g}" if isinstance(lr := config["optimizer"].get("lr"), int | float) else ""
     methods = [short_name(config["optimizer"]) + rate, config["precision"], *run.sync_methods]
     methods += [short_name(config["quantize"])] if config["quantize"] else []

@@ -23,7 +23,7 @@ from lmexp.monitors import Monitor
 from lmexp.objectives.base import Objective, Policy
 from lmexp.ranks import own_rank
 from lmexp.run.evaluation import Evaluation
-from lmexp.run.memory import bytes_if_speed_comes_first
+from lmexp.run.memory import bytes_if_speed_comes_first, cut_length
 from lmexp.run.notes import notes_on
 from lmexp.run.opening import Attempt
 from lmexp.run.parts import Run
@@ -128,6 +128,7 @@ def start_steps(
         pin_memory=run.hardware.pins_memory,
         step=start.progress.step,
         batch_ramp=run.batch_sizes.ramp,
+        usual_len=cut_length(run),
     )
     objective, saved = run.row_objective, start.saved and start.saved.under("objective/")
     objective.policy = _policy(run, strategy, score, dataset, run.config if start.progress.step else None)
@@ -194,7 +195,7 @@ def _assemble_loop(attempt: Attempt, start: Start, log: Callable[[Metrics], None
 
 
 def _validate(run: Run, objective: Objective, score: Scorer, generate: Generator) -> Metrics:
-    rows = run.dataset.validation[: run.config["eval"]["loss"].get("limit")]
+    rows = getattr(run.evals["loss"], "rows", run.dataset.validation)
     return objective.validate(rows, score, generate) if len(rows) else {}
 
 
