@@ -96,7 +96,7 @@ class HFCausalLM(LanguageModel):
         """Whether it can. A family without a coefficient was balanced otherwise, as by a bias, or not at all."""
         text = self.transformer.config.get_text_config()
         coefficient = getattr(text, "router_aux_loss_coef", getattr(text, "aux_loss_coef", None))
-        if weight is None and coefficient is not None:
+        if weight is None and coefficient:
             weight = coefficient * self.top_k
         if weight is not None and self.gives_router_logits:
             self.balance_weight, self.reports_values = weight, True
