@@ -76,9 +76,8 @@ def evaluate(
 ) -> Metrics:
     """Score a run, a Hugging Face folder or a hub model. `weights` may be "ema"."""
     with _call(overrides, config_dir, step) as dirs:
-        if metrics := launch.evaluate(
-            evaluation_config(_expanded(model), with_weights(overrides, weights), step, dirs)
-        ):
+        config = evaluation_config(_expanded(model), with_weights(overrides, weights), step, dirs)
+        if metrics := launch.evaluate(config, names_data=any(key_of(each).startswith("data") for each in overrides)):
             return metrics
     raise UserError("The data has no validation split with targets: set data.val_path, or name another eval.")
 

@@ -74,15 +74,17 @@ def train(
         return _launch(setup, Solo() if alone else meet(setup.hardware), prepare, fresh_workers)
 
 
-def evaluate(config: Config) -> Metrics:
-    """Score the weights that `config` would start from."""
+def evaluate(config: Config, names_data: bool = False) -> Metrics:
+    """Score the weights that `config` would start from. Unless the user names the data, it must be the run's own."""
 
     @contextmanager
     def prepare() -> Iterator[Job]:
         run = Evaluation(setup.config, processes=setup.processes)
         check_answers_files(run.config)
         _ = run.dims, run.evals, run.validator, find_start(run, None)  # refuse before any worker starts
-        run.warn_of_changed_data()
+        if not names_data:
+            run.check_same_data()
+        say(run.describe())
         yield Job(run, partial(_evaluate, run))
 
     with session(config["hw"]):

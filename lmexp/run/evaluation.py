@@ -4,8 +4,8 @@ from functools import cached_property
 
 from lmexp.config import Config
 from lmexp.config.components import locate, takes
-from lmexp.console import warn
 from lmexp.contracts import Dataset
+from lmexp.errors import UserError
 from lmexp.objectives import Objective
 from lmexp.run.inputs import build_part, unread_dataset
 from lmexp.run.parts import Run
@@ -36,14 +36,25 @@ class Evaluation(Run):
     def open_data(self, config: Config) -> tuple[Config, Dataset]:
         return super().open_data(config) if _reads_data(config) else (config, unread_dataset(config))
 
-    def warn_of_changed_data(self) -> None:
+    def check_same_data(self) -> None:
         """Where it scores a run on that run's own data."""
         checkpoint = self.config["init_from"] and find_checkpoint(self.config["init_from"])
         if checkpoint and self.reads_data:
             folder = RunFolder(checkpoint.run_path)
             changed = folder.provenance["fingerprints"].get("validation") != self.fingerprints.get("validation")
             if changed and folder.config["data"] == self.config["data"]:
-                warn(f"The validation data has changed since {folder.path} was trained, so the scores do not compare.")
+                raise UserError(
+                    f"The validation data has changed since {folder.path} was trained, so the scores would not "
+                    "compare. Put it back or, to score the files as they are now, name them as data.path."
+                )
+
+    def describe(self) -> str:
+        """What a score depends on besides the weights and the text."""
+        windows = {
+            name: node.get("window") or (name == "loss" and self.seq_len) for name, node in self.config["eval"].items()
+        }
+        each = (name + f" in windows of {window:,} tokens" * bool(window) for name, window in windows.items())
+        return f"Scoring {self.config['init_from'] or self.config['model'].get('name')}: {', '.join(each)}."
 
     @property
     def reads_data(self) -> bool:

@@ -142,20 +142,23 @@ class RunFolder:
         return {name: value for name, value in [self.provenance, *attempts][-1]["code"].items() if name != "lmexp"}
 
     def checkpoint(self, step: Step = None) -> Checkpoint:
-        """The one of `step`, or the latest that is intact."""
+        """The one of `step`, or else the latest. No earlier one stands in for that, since its scores would differ."""
         check_format(self.provenance, self.path)
         present = {each.step: each for each in list_checkpoints(self.checkpoints_path)}
         step = self._best_of(list(present)) if step == "best" else step
         if step is None:
-            if latest := self.latest_checkpoint():
-                return latest
-            if not present and (self.result or {}).get("status") == "finished":
+            result = self.result or {}
+            has_finished = result.get("status") == "finished"
+            if not present and has_finished:
                 raise UserError(f"{self.path} has finished, and its checkpoints are gone: use `lmexp reproduce`.")
-            raise UserError(f"{self.path} has no intact checkpoint: train it further with `lmexp resume`.")
+            if not present:
+                raise UserError(f"{self.path} has no intact checkpoint: train it further with `lmexp resume`.")
+            step = result["step"] if has_finished else max(present)
+        others = f"It has steps {list(present)}: name one with --step N, or as {self.checkpoints_path}/step_N."
         if step not in present:
-            raise UserError(f"{self.path} has no checkpoint of step {step}. It has steps {list(present)}.")
+            raise UserError(f"{self.path} has no checkpoint of step {step}. {others}")
         if damage := present[step].verify():
-            raise UserError(f"{present[step].path} is damaged: {damage}. It has steps {list(present)}.")
+            raise UserError(f"{present[step].path} is damaged: {damage}. {others}")
         return present[step]
 
     def latest_checkpoint(self) -> Checkpoint | None:

@@ -96,10 +96,11 @@ def test_a_hugging_face_folder_is_scored_at_its_own_length(lmexp, folder):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-def test_it_says_when_a_runs_validation_data_has_changed(lmexp, small, streaming):
+def test_changed_validation_data_is_scored_only_if_it_is_named(lmexp, small, streaming):
     documents = write_documents(lmexp.folder / "own.jsonl")
     data = [f"data.path={documents}", f"data.streaming={streaming}", *["data.val_documents=8"] * streaming]
     lmexp(*small, *data, "train.steps=1", "run.dir=run")
     assert "has changed" not in lmexp("eval", "run").stderr
     write_documents(documents, seed=1)
-    assert "validation data has changed" in lmexp("eval", "run").stderr
+    assert "validation data has changed" in lmexp("eval", "run", status=2).stderr
+    assert "step_1: loss in windows of 16 tokens" in lmexp("eval", "run", data[0]).stderr

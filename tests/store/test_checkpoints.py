@@ -47,6 +47,14 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(lmexp, run, finished, nam
     assert_identical(run, finished)
 
 
+@pytest.mark.parametrize("loss", ["damaged", "deleted"])
+def test_no_earlier_checkpoint_stands_in_for_the_last_in_a_score(lmexp, run, loss):
+    last = run / "checkpoints" / "step_6"
+    (last / ".metadata").write_text("") if loss == "damaged" else shutil.rmtree(last)
+    assert "name one with --step N" in lmexp("eval", run, status=2).stderr
+    assert RunFolder(run).checkpoint(4).step == 4
+
+
 def test_retention_keeps_the_latest_the_best_and_the_permanent(lmexp, small):
     erratic = ["optimizer=adamw", "optimizer.lr=3", "schedule=constant", "schedule.warmup_steps=12"]
     saving = ["checkpoint.every=1", "checkpoint.keep=2", "checkpoint.keep_every=7", "eval.loss.every=1"]

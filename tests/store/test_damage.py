@@ -12,7 +12,7 @@ from lmexp.errors import RunError
 from lmexp.store import RunFolder
 from lmexp.store.checkpoint import list_checkpoints
 from lmexp.store.checkpoint_writer import expired
-from lmexp.store.metrics import Records
+from lmexp.store.metrics import Ranking, Records
 from tests.experiments import assert_identical, read_result
 from tests.harness import Command, read_metrics
 
@@ -120,7 +120,7 @@ def test_nor_does_it_expire(whole):
     (oldest.path / "manifest.json").mkdir()
     with pytest.raises(RunError):
         oldest.verify()
-    assert expired(checkpoints, keep=1) == []
+    assert expired(checkpoints, keep=1, ranking=Ranking("val/loss")) == []
 
 
 @pytest.mark.parametrize("name", ["provenance.json", "config*.yaml"])
