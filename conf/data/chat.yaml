@@ -2,9 +2,10 @@ _target_: lmexp.data.Chat
 path: ??? # a file, folder, glob or hub name, or a list of them
 val_path: null
 val_fraction: 0.05 # the end of the data validates, unless val_path or val_split is set; 0 for no validation
+hold_out_first: true # val_fraction cuts before long conversations are dropped, so seq_len does not move the cut
 template: auto # the tokenizer's, or ChatML if it has none; or chatml, instructlab, a Jinja file
 special_tokens: null # tokens to add: those of your messages, and those of your template unless they look like <|this|>
-seq_len: 1024 # null: the longest conversation's
+seq_len: auto # holds the longest conversation that the model can take
 pack: true # false: one conversation to a row, padded
 isolate_documents: true
 overlong: drop # or truncate

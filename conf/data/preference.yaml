@@ -2,10 +2,11 @@ _target_: lmexp.data.Preference
 path: ??? # a file, folder, glob or hub name, or a list of them
 val_path: null
 val_fraction: 0.05 # the end of the data validates, unless val_path or val_split is set; 0 for no validation
+hold_out_first: true # val_fraction cuts before long pairs are dropped, so seq_len does not move the cut
 chat: false # true puts plain strings under the chat template too
 template: auto # for messages: the tokenizer's, or ChatML if it has none; or chatml, instructlab, a Jinja file
 special_tokens: null
-seq_len: 1024 # of a row, which holds both sides of a pair; null: the longest pair's
+seq_len: auto # of a row, which holds both sides of a pair; auto fits the longest that the model can take
 pack: true # false: one pair to a row, padded
 ignore_fields: null # names of columns and message fields to leave unread
 

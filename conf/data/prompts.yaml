@@ -2,12 +2,13 @@ _target_: lmexp.data.Prompts
 path: ??? # a file, folder, glob or hub name, or a list of them
 val_path: null
 val_fraction: 0.05 # the end of the data validates, unless val_path or val_split is set; 0 for no validation
+hold_out_first: true # val_fraction cuts before long prompts are dropped, so seq_len does not move the cut
 chat: false # true puts plain strings under the chat template too
 template: auto # for messages: the tokenizer's, or ChatML if it has none; or chatml, instructlab, a Jinja file
 special_tokens: null
 column: prompt # text, or a list of messages
 system: null # a system message for the prompts that lack one; implies chat
-seq_len: null # of a prompt and its reply; null: the longest prompt's plus objective.max_new_tokens
+seq_len: auto # of a prompt and objective.max_new_tokens; auto fits the longest that the model can take
 
 # For a hub data set, or one saved with its splits:
 subset: null

@@ -71,9 +71,9 @@ def test_padded_rows_train_and_validate_as_they_would_alone(lmexp, tmp_path):
             "".join(json.dumps({"input_ids": ids[0].tolist()}) + "\n" for ids in rows)
         )
         losses = [torch.nn.functional.cross_entropy(alone(ids)[0, :-1], ids[0, 1:], reduction="none") for ids in rows]
-        expected[key] = torch.cat(losses).mean().item()
+        expected[key] = [torch.cat(losses).mean().item()] * (2 if file == "held" else 1)  # also before the step
     data = ["data=tokens", "data.path=rows.jsonl", "data.val_path=held.jsonl", "data.seq_len=20", "train.batch_size=4"]
     still = ["optimizer=sgd", "optimizer.lr=0", "train.steps=1", "precision=fp32", "run.sample_tokens=0"]
     lmexp("model=hf", "model.name=base", *data, *still, "train.micro_batch_size=2", "run.dir=run")
     for key, loss in expected.items():
-        assert read_metrics(tmp_path / "run", key) == pytest.approx([loss], rel=1e-5)
+        assert read_metrics(tmp_path / "run", key) == pytest.approx(loss, rel=1e-5)

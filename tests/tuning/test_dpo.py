@@ -109,7 +109,7 @@ def test_simpo_and_its_validation_follow_the_formula(lmexp, hub, base):
     (-functional.logsigmoid(2 * leads(records) - 0.5)).mean().backward()
     torch.optim.SGD(model.parameters(), 0.05).step()
     assert_same_update(stock(lmexp.folder / "out"), model, stock(base))
-    record = read_metrics(lmexp.folder / "run")[0]
+    record = read_metrics(lmexp.folder / "run")[-1]
     assert record["val/preference_loss"] == pytest.approx(
         -functional.logsigmoid(2 * leads(others) - 0.5).mean().item(), rel=1e-4
     )
