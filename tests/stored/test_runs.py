@@ -66,9 +66,9 @@ def test_it_exports_the_same_tensors(lmexp, name):
 
 
 def test_a_wrapped_run_still_starts_another_and_a_new_one_is_the_decoder(lmexp):
-    warned = lmexp(*command("wrapped_experts"), "init_from=wrapped_experts", "run.dir=next").output
-    assert "no load-balancing loss" in warned
-    lmexp(*command("wrapped_experts"), "model.balance=none", "run.dir=new")
+    lmexp(*command("wrapped_experts"), "init_from=wrapped_experts", "run.dir=next")
+    assert all(read_metrics(lmexp.folder / "next", "train/balance")[step] > 0 for step in range(4))
+    lmexp(*command("wrapped_experts"), "model.balance=none", "optimizer.lr=0.1", "run.dir=new")
     losses = [record["train/loss"] for record in expected(lmexp, "wrapped_experts")["metrics"]]
     assert read_metrics(lmexp.folder / "new", "train/loss") == pytest.approx(losses, rel=2e-5)
     assert read_metrics(lmexp.folder / "new", "expert_load_max/blocks.0")

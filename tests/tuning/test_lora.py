@@ -12,7 +12,6 @@ from lmexp.errors import UserError
 from lmexp.models.linears import mix_in
 from lmexp.parallel.inference import Inference
 from lmexp.run import Run
-from lmexp.run.notes import notes_on
 from lmexp.run.start import find_start
 from tests.experiments import assert_close
 from tests.harness import read_checkpoint, read_metrics
@@ -202,12 +201,6 @@ def test_plan_counts_the_adapter_alone_as_trained_and_saved(lmexp, hub, text):
     assert (plans["auto"]["trainable_parameters"], plans["auto"]["checkpoint_bytes"]) == (4 * features, 16 * features)
     matrices, rows = 2 * 32 * (32 + 32 + 16 + 16 + 3 * 48), 2 * (32 + 32 + 16 + 16 + 48 + 48 + 32)
     assert plans["auto"]["memory"]["weights"] - plans["int8"]["memory"]["weights"] == 3 * matrices - 4 * rows
-
-
-def test_muons_pretraining_rate_is_warned_of(base, text):
-    assert (
-        "will undo what the model knows" in notes_on(Run(compose(["model=hf", f"model.name={base}", *text, *LORA])))[0]
-    )
 
 
 def test_an_update_below_bf16s_resolution_is_not_rounded_away():
