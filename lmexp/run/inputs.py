@@ -15,6 +15,7 @@ from lmexp.config.schema import RESERVED
 from lmexp.contracts import Dataset, resolved_config_of
 from lmexp.data import load_tokenizer
 from lmexp.errors import UserError
+from lmexp.store import RunFolder, find_checkpoint
 
 if TYPE_CHECKING:
     from lmexp.models import LanguageModel
@@ -55,6 +56,8 @@ def context_of(config: Config, vocab_size: int) -> int | None:
 def unread_dataset(config: Config) -> Dataset:
     """No rows: only the tokenizer, and what the config says of their length."""
     seq_len, isolated = config["data"].get("seq_len"), bool(config["data"].get("isolate_documents"))
+    if seq_len == "auto" and config["init_from"] and (checkpoint := find_checkpoint(config["init_from"])):
+        seq_len = RunFolder(checkpoint.run_path).provenance.get("seq_len")
     if not isinstance(seq_len, int):  # the data would decide
         seq_len = 128 if "sources" in config["data"] else 1024
     return Dataset([], [], build_part(config, "tokenizer"), seq_len, isolated, 0, {}, kind=None)

@@ -15,7 +15,8 @@ from typing import Any
 from lmexp.config import stored
 from lmexp.config.frozen import FrozenConfig
 from lmexp.config.keys import key_of
-from lmexp.console import abbreviate, warn
+from lmexp.console import abbreviate, warn, warn_once
+from lmexp.data.overlap import check_fit_to_train
 from lmexp.errors import UserError
 from lmexp.run.companions import keep_companions
 from lmexp.run.limits import check_weights_fit
@@ -95,6 +96,9 @@ def check_against(run: Run, folder: RunFolder, origin: Origin | None = None) -> 
         run.teacher.weights()
     if folder.started:
         _check_same_experiment(run, folder)
+    else:  # one that has begun goes on as it was
+        for note in check_fit_to_train(run.dataset):
+            warn_once(note)
     has_finished = folder.started and (folder.result or {}).get("status") == "finished"
     return None if has_finished or list_checkpoints(folder.checkpoints_path) else find_start(run, None)
 
@@ -246,7 +250,7 @@ def _sizes(run: Run, start: Start) -> dict[str, Any]:
     }
     offset = inherited - per_token * tokens if inherited else 0
     flops = {"per_token": per_token, "offset": offset}
-    return {"parameters": parameters, "flops": flops, "trained_length": model.trained_length}
+    return {"parameters": parameters, "flops": flops, "seq_len": run.seq_len, "trained_length": model.trained_length}
 
 
 def _rewinds(folder: RunFolder, start: Start) -> bool:

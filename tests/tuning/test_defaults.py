@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from lmexp import load
 from lmexp.config import compose
 from lmexp.errors import UserError
 from lmexp.run import Run
@@ -117,6 +118,12 @@ def test_a_vocabulary_from_a_run_grows_for_a_chat_template(runs, files):
     lmexp, _ = runs
     chat = ["data=chat", f"data.path={files / 'chat.jsonl'}", "hw=cpu"]
     assert Run(compose([*chat, f"init_from={lmexp.folder / 'base'}"])).model.vocab_size == 257 + 2
+
+
+def test_a_run_whose_rows_were_sized_to_its_chats_is_loaded_at_that_length(lmexp, small, files):
+    model = [each for each in small if not each.startswith("data")]
+    lmexp(*model, "data=chat", f"data.path={files / 'chat.jsonl'}", "train.steps=1", "run.dir=run")
+    assert load(lmexp.folder / "run")[0].trained_length == 64
 
 
 def test_init_from_runs_no_code_that_the_run_names(runs, tmp_path):
