@@ -125,7 +125,3 @@ def _drawn(rule: Callable[..., Tensor], model: LanguageModel, name: str) -> Tens
         return rule(model, name, torch.Generator().manual_seed(0))
     except UserError:
         return None
-
-
-def dropped_values(model: LanguageModel) -> list[str]:
-    return []

@@ -19,5 +19,6 @@ def flops_per_token(run: Run) -> float:
     shares = active_shares(run.model)
     frozen = sum(weight.numel() * shares.get(weight, 1) for weight in linears if not weight.requires_grad)
     added = sum(map(math.prod, run.saved_shapes.values())) if run.adapter else 0
-    taught = run.teacher.model.flops_per_token(run.seq_len) / 3 if run.teacher else 0
-    return run.plain_model.flops_per_token(run.seq_len) - 2 * frozen + 6 * added + taught
+    length = run.dataset.usual_len or run.seq_len  # one long conversation may have set seq_len
+    taught = run.teacher.model.flops_per_token(length) / 3 if run.teacher else 0
+    return run.plain_model.flops_per_token(length) - 2 * frozen + 6 * added + taught

@@ -35,6 +35,7 @@ def shrink(config: Config, processes: int = 2) -> tuple[Config, list[str]]:
     """The config for the CPU, with a batch that `processes` can share, and notes on what had to be left out."""
     config, notes = resolve_setup(config | {"hw": {"_target_": "lmexp.hardware.Cpu"}}).config, []
     overrides = ["hw=cpu", "precision=fp32", "logger=none", "eval=loss", "eval.loss.limit=7"]
+    overrides.append("eval.loss.limit_alike=false")
     if config["quantize"]:
         overrides.append("quantize=none")
         notes.append("Quantization is off: its rounding magnifies the last bit of any sum.")

@@ -13,6 +13,7 @@ from lmexp.errors import UserError
 from lmexp.models import materialise, open_weights, starting_weights
 from lmexp.models.auxiliary import TrainingPass
 from lmexp.run import Run
+from lmexp.run.start import find_start
 from tests.experiments import SGD, assert_close
 from tests.harness import read_metrics
 from tests.models.helpers import load_hf, meta_decoder, token_ids, transformers_model, uneven_targets
@@ -90,6 +91,16 @@ def test_the_router_learns_from_the_objective(small, choice, top_k):
 def test_a_mixtral_with_one_expert_a_token_keeps_its_own_weighting(tmp_path):
     theirs = transformers_model("mixtral", tmp_path, num_local_experts=4, num_experts_per_tok=1)
     torch.testing.assert_close(load_hf(tmp_path)(token_ids()), theirs(token_ids()).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_checkpoint_under_a_preset_brings_its_norm_eps(tmp_path, small):
+    theirs = transformers_model("llama", tmp_path, rms_norm_eps=0.05)
+    command = [*small, "model.layers=2", "model.vocab_size=260", f"init_from={tmp_path}"]
+    run = Run(compose(command))
+    assert run.config["model"]["norm_eps"] == 0.05
+    ours = materialise(run.model, find_start(run, None).initial_weight)
+    torch.testing.assert_close(ours(token_ids()), theirs(token_ids()).logits, rtol=1e-4, atol=1e-4)
+    assert Run(compose([*command, "model.norm_eps=1e-5"])).model.norm_eps == 1e-5
 
 
 @pytest.mark.parametrize(
