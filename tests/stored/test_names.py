@@ -92,9 +92,11 @@ def test_a_users_class_may_gain_an_argument(lmexp, small):
     lmexp("-m", *command, "run.dir=sweep")
 
     (own / "parts.py").write_text(OWN_CLASSES.format(gained=", verbose: bool = False"))
-    assert "optimizer.verbose: False -> True" in lmexp("resume", "half", "optimizer.verbose=true", status=2).stderr
-    lmexp("fork", "half", "run.dir=fork")
-    lmexp("resume", "half")
-    assert "has already finished" in lmexp("-m", *command, "run.dir=sweep").stdout
+    edited = ["--config-dir", own]
+    refusal = lmexp("resume", "half", *edited, "optimizer.verbose=true", status=2).stderr
+    assert "optimizer.verbose: False -> True" in refusal
+    lmexp("fork", "half", *edited, "run.dir=fork")
+    lmexp("resume", "half", *edited)
+    assert "Your code has changed" in lmexp("-m", *command, "run.dir=sweep", status=2).stderr
     for run in ("half", "fork"):
         assert_identical(lmexp.folder / run, lmexp.folder / "sweep" / "job")
