@@ -105,7 +105,3 @@ def refuse_secrets(sources: Sources, holder: str, then: str = "") -> None:
             + "".join(f"  {place}\n" for place in places)
             + f'Read it from the environment instead, as in os.environ["HF_TOKEN"].{then}'
         )
-
-
-def trained_code(folder: RunFolder, step: int | None) -> list[str]:
-    return []

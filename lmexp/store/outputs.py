@@ -10,7 +10,7 @@ from lmexp.errors import UserError
 from lmexp.store.folder import CONFIG_BACKUP, is_run
 
 RUN_FILES = ("config.yaml", CONFIG_BACKUP, "provenance.json", "metrics.jsonl", "result.json")
-RUN_FOLDERS = ("checkpoints", "code", "tokenizer", "source")
+RUN_FOLDERS = ("checkpoints", "code", "tokenizer", "source", "kept")
 
 
 def check_output(name: str, path: Path, config: dict[str, Any] | None = None, is_folder: bool = False) -> None:
