@@ -7,7 +7,6 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from lmexp.compare import print_comparison
-from lmexp.compare.comparison import HIGHER_IS_BETTER
 from lmexp.compare.measurement import UnlikeError, check_alike
 from lmexp.config.composition import Composer, overrides_of
 from lmexp.config.hydra_compat import IntervalSweep, Override, RangeSweep
@@ -18,6 +17,7 @@ from lmexp.errors import RunError, UserError
 from lmexp.launch.sweep import Sweep
 from lmexp.launch.sweeper import Sweeper, counted_grid, runs_side_by_side, sweep_folder
 from lmexp.store import RunFolder, is_run
+from lmexp.store.metrics import HIGHER_IS_BETTER
 
 DIRECTION = "hydra.sweeper.direction"
 

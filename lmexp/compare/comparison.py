@@ -1,23 +1,18 @@
 """Group runs by their settings, and rank the groups."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lmexp.compare.cautions import cautions
+from lmexp.compare.cautions import OBJECTIVES_SCORES, cautions
 from lmexp.compare.groups import Group
 from lmexp.compare.measurement import PER_BYTE, check_alike
 from lmexp.compare.settings import distinguish, identity, show
 from lmexp.compare.trials import Trial, find_trials
 from lmexp.compare.versions import split_by_versions
 from lmexp.errors import UserError
-
-HIGHER_IS_BETTER = re.compile(
-    r"(^|[/_])(acc|acc_norm|accuracy|accuracies|f1|mcc|bleu|exact_match(_flexible)?|reward|margins?|per_second|mfu)(/[^/]+)?$"
-    r"|(^|/)rewards/mean$"
-)
+from lmexp.store.metrics import HIGHER_IS_BETTER
 
 
 @dataclass(frozen=True)
@@ -88,7 +83,9 @@ def _choose_metric(trials: list[Trial], metric: str | None) -> str:
     logged = sorted({name for trial in trials for name in trial.last})
     if metric is None:
         own = {trial.config.get("run", {}).get("metric") for trial in trials}
-        preferred = [*(own if len(own) == 1 else ()), "val/loss", "train/loss"]
+        # Earlier releases stored val/loss as every run's metric, though it may rise as DPO or GRPO learns.
+        scores = [each for each in OBJECTIVES_SCORES if all(each in trial.last for trial in trials if trial.finished)]
+        preferred = [*(own - {"val/loss"} if len(own) == 1 else ()), *scores, "val/loss", "train/loss"]
         metric = next((each for each in preferred if each in logged), "val/loss")
         several_tokenizers = len({trial.data.get("tokenizer") for trial in trials if trial.counts(metric)}) > 1
         return PER_BYTE if metric == "val/loss" and several_tokenizers and PER_BYTE in logged else metric

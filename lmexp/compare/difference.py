@@ -8,6 +8,7 @@ from lmexp.config.keys import changed_values, flatten
 from lmexp.config.stored import checked_config
 from lmexp.store import RunFolder
 from lmexp.store.code import copy_path
+from lmexp.store.kept import with_originals
 from lmexp.store.result import RunResult
 
 ROUNDING = 1e-5  # a relative difference that a layout may cause in fp32
@@ -16,7 +17,7 @@ NAMES = ("run.dir", "run.name")
 
 def diff_runs(first: RunFolder, second: RunFolder, tolerance: float = ROUNDING) -> dict[str, Any]:
     runs = first, second
-    config = changed_values(*(flatten(checked_config(run)) for run in runs))
+    config = changed_values(*(flatten(with_originals(checked_config(run))) for run in runs))
     report = {"config": {key: values for key, values in config.items() if key not in NAMES}}
     report["data"] = changed_values(*(run.provenance["fingerprints"] for run in runs))
     for topic in ("code", "packages", "hardware"):

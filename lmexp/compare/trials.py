@@ -10,6 +10,7 @@ from typing import Any
 from lmexp.config.stored import checked_config
 from lmexp.errors import RunError, UserError
 from lmexp.store import RunFolder
+from lmexp.store.kept import with_originals
 from lmexp.store.secrets import redact_config
 
 
@@ -101,7 +102,7 @@ def _runs_below(folder: Path, seen: set[Path], problems: list[str]) -> Iterator[
 
 def _read(path: Path, name: str) -> Trial:
     run = RunFolder(path)
-    config, records = redact_config(checked_config(run)), run.metrics()
+    config, records = redact_config(with_originals(checked_config(run))), run.metrics()
     result = run.result or {"status": "unfinished"}
     last = run.last_metrics(result["status"] == "finished", records) or result.get("metrics", {})
     return Trial(path, name, config, run.provenance, result["status"], records, last)

@@ -2,6 +2,10 @@ import statistics
 
 import pytest
 
+import lmexp as api
+from lmexp.compare import compare_runs, write_page
+from lmexp.compare.difference import diff_runs
+from lmexp.store import RunFolder
 from tests.commands.test_eval import TEXT, TINY
 from tests.harness import read_metrics
 
@@ -31,3 +35,14 @@ def test_a_real_sweep_is_ranked_by_the_group_that_was_swept(lmexp):
 
 def test_a_folder_without_runs_exits_2(lmexp):
     assert "holds no run" in lmexp("compare", ".", status=2).stderr
+
+
+def test_runs_from_one_checkpoint_are_seeds_of_one_setting(small, tmp_path):
+    """Each keeps its own copy of the checkpoint, and begins with a record of step 0."""
+    api.train(*small, "train.steps=1", f"run.dir={tmp_path}/base")
+    tuning = [*small, "train.steps=1", f"init_from={tmp_path}/base", "logger=tensorboard"]
+    runs = [api.train(*tuning, f"seed={seed}", f"run.dir={tmp_path}/{seed}").path for seed in (0, 1)]
+    comparison = compare_runs(runs)
+    assert [group.n for group in comparison.groups] == [2] and read_metrics(runs[0], "step") == [0, 1]
+    write_page(comparison, tmp_path / "page.html")
+    assert diff_runs(*map(RunFolder, runs))["config"] == {"seed": [0, 1]}

@@ -12,7 +12,7 @@ def write_run(tmp_path):
     def write(value, seed=0, typed=None, derived=None, status="finished", name=None, steps=4, **provenance):
         folder = tmp_path / "sweep" / (name or f"job{len(list(tmp_path.glob('sweep/*'))):02}")
         folder.mkdir(parents=True)
-        config = {"seed": seed, "run": {"dir": str(folder), "name": folder.name}}
+        config = {"seed": seed, "tokenizer": {}, "run": {"dir": str(folder), "name": folder.name}}
         for key, setting in ((typed or {}) | (derived or {})).items():
             *parents, leaf = key.split(".")
             node = config

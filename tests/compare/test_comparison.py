@@ -6,6 +6,7 @@ from scipy import stats
 
 from lmexp.compare import compare_runs
 from lmexp.errors import UserError
+from lmexp.store import RunFolder
 
 LOSSES = {0.1: [2.31, 2.52, 2.40], 0.01: [2.10, 2.33, 2.18], 0.001: [2.13, 2.31, 2.22]}
 
@@ -187,6 +188,11 @@ def test_tokenizers_are_ranked_by_bits_per_byte(write_run, sweep):
     write_run(1, 0, fingerprints=PRINTS)
     write_run(2, 0, fingerprints=dict.fromkeys(PRINTS, "other"))
     assert report(sweep)["metric"] == "val/bits_per_byte"
+
+
+def test_preference_runs_are_not_ranked_by_the_loss_that_an_earlier_release_stored(write_run, sweep):
+    RunFolder(write_run(1, derived={"run.metric": "val/loss"})).append_metrics({"step": 4, "val/preference_loss": 0.5})
+    assert report(sweep)["metric"] == "val/preference_loss"
 
 
 def test_a_run_reached_in_several_ways_is_read_once(grid):
