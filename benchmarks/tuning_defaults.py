@@ -14,8 +14,8 @@ from pathlib import Path
 import lmexp
 
 MODEL = "model=hf model.name=HuggingFaceTB/SmolLM2-135M-Instruct run.sample_tokens=0 precision=fp32"
-CHAT = "data=chat data.path={}/chats.jsonl data.val_fraction=0.2 train.batch_size=1"
-DPO = "objective=dpo data=preference data.path={}/pairs.jsonl data.val_fraction=0.2 train.batch_size=1"
+CHAT = "data=chat data.path={}/chats.jsonl data.val_fraction=0.25 train.batch_size=1"
+DPO = "objective=dpo data=preference data.path={}/pairs.jsonl data.val_fraction=0.25 train.batch_size=1"
 GRPO = (
     "objective=grpo objective.max_new_tokens=8 data=prompts data.chat=true data.path={}/sums.jsonl "
     "data.val_fraction=0.5 train.batch_size=2"
@@ -33,10 +33,10 @@ CASES = {
 
 
 def write_data(folder: Path, chats: Path, pairs: Path) -> None:
-    numbers = random.Random(0).sample([(a, b) for a in range(1, 10) for b in range(1, 10)], 64)
+    numbers = random.Random(0).sample([(a, b) for a in range(1, 10) for b in range(1, 10)], 40)
     files = {
-        "chats": map(json.loads, chats.read_text().splitlines()[:60]),
-        "pairs": json.loads(pairs.read_text())[:100],
+        "chats": map(json.loads, chats.read_text().splitlines()[:28]),
+        "pairs": json.loads(pairs.read_text())[:50],
         "sums": ({"prompt": f"What is {a} plus {b}?", "answer": a + b} for a, b in numbers),
     }
     for name, records in files.items():

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
+from lmexp.config.defaults import starts_trained
 from lmexp.contracts import Dataset
 from lmexp.errors import UserError
-from lmexp.models import Decoder, LanguageModel
+from lmexp.models import Decoder, LanguageModel, MoE
 from lmexp.models.decoder.config import check_length
 from lmexp.models.decoder.trial import Findings
 from lmexp.models.hub.causal_lm import HFCausalLM
@@ -156,12 +157,21 @@ def faults_of(run: Run) -> list[str]:
             f"{model} returns another loss than the cross-entropy of its logits, and the objective would take its "
             "place. Move the difference into the objective or a part's auxiliary value, or use the default objective."
         )
+    if not (starts_trained(run.config) or "mlp.renormalize" in run.config["run"]["model_overrides"]):
+        faults += idle_routers(run)
     if CHANGES_BUFFERS in of_loss:
         faults.append(
             f"{model} changes a buffer in training. Checkpoints hold no buffers and ranks do not share them, so a "
             "resume, an eval and an export would each have another model. Keep only constants in buffers."
         )
     return faults
+
+
+def idle_routers(run: Run) -> list[str]:
+    return [
+        "With top_k=1 and renormalize=true the chosen expert's weight is always 1, so the router learns nothing from "
+        "the objective: give the mixture renormalize=false."
+    ] * any(isinstance(layer, MoE) and layer.top_k == 1 and layer.renormalize for layer in run.model.modules())
 
 
 def _goes_on(run: Run) -> bool:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from lmexp.models import MoE
-from lmexp.run.checks import faults_of, group_sizes, is_unbalanced
+from lmexp.run.checks import faults_of, group_sizes, idle_routers, is_unbalanced
 from lmexp.run.summary import short_name
 
 if TYPE_CHECKING:
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 
 def notes_on(run: Run) -> list[str]:
     """What is allowed, and may not be what the user meant. Call it while the model is still whole."""
-    notes = [*run.layout.notes, *faults_of(run)]
+    notes = [*run.layout.notes, *dict.fromkeys([*faults_of(run), *idle_routers(run)])]
     notes += [
         f"train.param_groups has nothing to train under {group['match']!r}: all that it fits is frozen, or taken "
         "by an earlier group."
@@ -26,11 +25,6 @@ def notes_on(run: Run) -> list[str]:
         notes.append(
             "With model.balance=null this wrapped mixture trains with no load-balancing loss, so its experts may fall "
             "out of use. A new run or a fork can set model.balance=row."
-        )
-    if any(isinstance(layer, MoE) and layer.top_k == 1 and layer.renormalize for layer in run.model.modules()):
-        notes.append(
-            "With top_k=1 and renormalize=true the chosen expert's weight is always 1, so the router learns nothing "
-            "from the objective: set model.mlp.renormalize=false."
         )
     optimizer = short_name(run.config["optimizer"])
     if any(map(run.config["model"].get, ("base_width", "base_layers"))) and not re.search("Adam|^Muon$", optimizer):

@@ -100,10 +100,12 @@ def test_options_that_contradict_are_refused(options, message):
         meta_decoder(**options)
 
 
-def test_a_router_that_cannot_learn_gets_a_warning(lmexp):
+def test_a_router_that_cannot_learn_must_be_asked_for(lmexp):
     single = ["plan", "model/mlp=moe", "model.mlp.top_k=1"]
     assert "router learns nothing" in lmexp(*single, "model.mlp.renormalize=true").output
     assert "router learns nothing" not in lmexp(*single).output
+    by_class = ["plan", "model.mlp._target_=lmexp.models.MoE", "model.mlp.top_k=1"]
+    assert "router learns nothing" in lmexp(*by_class, status=2).output
 
 
 def test_padding_the_groups_changes_no_output_or_gradient():

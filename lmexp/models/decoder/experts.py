@@ -27,7 +27,7 @@ class MoE(nn.Module):
         config: DecoderConfig,
         experts: Annotated[int, Field(gt=0, le=2**12)] = 8,
         top_k: PositiveInt = 2,
-        renormalize: bool | Literal["auto"] = "auto",
+        renormalize: bool | Literal["auto"] = True,
         balance: Balance = "row",
         balance_weight: LossWeight = 0.01,
     ) -> None:
