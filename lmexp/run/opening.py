@@ -120,6 +120,7 @@ def open_attempt(run: Run, path: Path, origin: Origin) -> Iterator[Attempt]:
         checkpoint = folder.latest_checkpoint()
         if _has_ended(folder, checkpoint):
             _warn_of_lost_weights(folder, checkpoint)
+            keep(folder.config, folder.path, run.row_objective.has_reference)  # which a run of 0.2 has yet to do
             yield Attempt(run, folder, checkpoint, ended=True)
             return
         start = fresh_start or find_start(run, checkpoint)
