@@ -38,6 +38,7 @@ class Dpo(Objective):
     def __post_init__(self) -> None:
         self.strength = self.beta or (2.0 if self.variant == "simpo" else 0.1)
         self.reference: dict[int, float] = {}
+        self.is_at_reference = False  # until the first step
 
     def start(self, saved: SavedState | None) -> None:
         if saved and saved.shapes:
@@ -49,7 +50,7 @@ class Dpo(Objective):
         scores, documents, score = dict[int, float](), self._all(), self.policy.starting_scorer()
         while some := list(islice(documents, DOCUMENTS_AT_ONCE)):
             scores |= zip(map(_key, some), (-score(some)).tolist(), strict=True)
-        self.reference = scores
+        self.reference, self.is_at_reference = scores, score is self.policy.score
 
     def state(self) -> Mapping[str, Tensor]:
         import torch
@@ -58,6 +59,7 @@ class Dpo(Objective):
         return {"keys": torch.tensor(list(self.reference)), "reference": scores} if self.reference else {}
 
     def count(self, batch: Batch) -> int:
+        self.is_at_reference = False
         return len(list(_documents(_rows_of(batch)))) // 2
 
     def inputs(self, batch: Batch) -> Mapping[str, Tensor]:
@@ -77,8 +79,10 @@ class Dpo(Objective):
         import torch
 
         documents = [document for _, _, document in _documents(rows)]
-        values = self._of_pairs(torch.from_numpy(-score(documents)).float(), **self._known_of(documents))
-        # Before training every pair is a tie, which is no better than chance and no worse.
+        known = self._known_of(documents)
+        # Before training every pair is a tie, which scoring again would leave to rounding.
+        logps = known["reference"] if self.is_at_reference else torch.from_numpy(-score(documents)).float()
+        values = self._of_pairs(logps, **known)
         values["right"] = (values["rewards/margins"].sign() + 1) / 2
         names = {"loss": "preference_loss", "right": "preference_accuracy", "rewards/margins": "margin"}
         return {f"val/{name}": float(values[key].mean()) for key, name in names.items()}

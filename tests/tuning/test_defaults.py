@@ -171,6 +171,7 @@ def test_the_best_checkpoint_goes_by_the_runs_metric(lmexp, hub, files, metric):
     )
     lmexp("resume", "run")
     records, name = read_metrics(lmexp.folder / "run")[1:], metric or "val/preference_loss"
+    assert read_metrics(lmexp.folder / "run", "val/margin")[0] == 0
     best = (max if metric else min)(records, key=lambda each: each[name])
     assert best["step"] not in (5, min(records, key=lambda each: each["val/loss"])["step"])
     assert {each.name for each in (lmexp.folder / "run/checkpoints").iterdir()} == {f"step_{best['step']}", "step_5"}
