@@ -7,6 +7,7 @@ from typing import Any
 from lmexp.config.keys import changed_values, flatten
 from lmexp.config.stored import checked_config
 from lmexp.store import RunFolder
+from lmexp.store.kept import WEIGHTS_IN
 from lmexp.store.code import copy_path
 from lmexp.store.kept import with_originals
 from lmexp.store.result import RunResult
@@ -19,7 +20,8 @@ def diff_runs(first: RunFolder, second: RunFolder, tolerance: float = ROUNDING) 
     runs = first, second
     config = changed_values(*(flatten(with_originals(checked_config(run))) for run in runs))
     report = {"config": {key: values for key, values in config.items() if key not in NAMES}}
-    report["data"] = changed_values(*(run.provenance["fingerprints"] for run in runs))
+    data = changed_values(*(run.provenance["fingerprints"] for run in runs))
+    report["data"] = {key: both for key, both in data.items() if all(both) or not key.startswith(WEIGHTS_IN)}
     for topic in ("code", "packages", "hardware"):
         report[topic] = changed_values(*(_of_all_attempts(run, topic) for run in runs))
     report["code"] |= changed_values(*({"git commit": (run.provenance["git"] or {}).get("commit")} for run in runs))

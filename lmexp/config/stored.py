@@ -12,7 +12,7 @@ from lmexp.console import warn_once
 from lmexp.errors import UserError
 from lmexp.store import RunFolder
 from lmexp.store.files import read_yaml
-from lmexp.store.kept import START_KEYS, run_id, with_kept, with_originals
+from lmexp.store.kept import replaced_inputs, with_kept, with_originals
 from lmexp.store.secrets import is_hidden, redact_config
 
 
@@ -21,8 +21,10 @@ def experiment_changes(stored: Config, current: Config) -> list[str]:
     stored_now = with_gained_arguments(stored, current)
     before, after = (experiment_of(redact_config(with_originals(each))) for each in (stored_now, current))
     unknown = {key: after.get(key) for key, value in before.items() if is_hidden(key, value)}  # a secret may be renewed
-    ids = {key: {run_id(each[key]) for each in (stored, current) if each[key]} - {None} for key in START_KEYS}
-    replaced = [f"{key}: {after[key]} is now of another run" for key in ids if len(ids[key]) > 1]
+    replaced = [
+        f"{key} now holds other weights; `lmexp resume` goes on with those that the run has kept"
+        for key in replaced_inputs(stored, current)
+    ]
     return differences(before | unknown, after) or replaced
 
 

@@ -29,7 +29,7 @@ from lmexp.store.checkpoint import list_checkpoints
 from lmexp.store.code import checksums_of, copy_path, imported_sources, targets_in, write_copy
 from lmexp.store.files import writing
 from lmexp.store.inline_code import inline_checksums
-from lmexp.store.kept import keep, with_kept
+from lmexp.store.kept import checksums_of_inputs, keep, with_kept
 from lmexp.store.metrics import Records
 from lmexp.store.outputs import check_answers_files, check_output
 from lmexp.store.provenance import describe_software, without_unused_diffs
@@ -224,7 +224,7 @@ def _record_attempt(run: Run, folder: RunFolder, origin: Origin, start: Start) -
         folder.write_provenance(_sizes(run, start) | earlier | {"resumes": resumes})
     else:
         identity = {"id": uuid.uuid4().hex[:16], "experiment": experiment_hash(run)}
-        data = {"fingerprints": run.fingerprints, "chat": run.dataset.chat}
+        data = {"fingerprints": run.fingerprints | checksums_of_inputs(run.config), "chat": run.dataset.chat}
         folder.write_provenance(identity | data | vars(origin) | _sizes(run, start) | attempt | {"resumes": []})
         with writing(folder.tokenizer_path):
             folder.tokenizer_path.mkdir(exist_ok=True)

@@ -16,11 +16,13 @@ from typing import Any
 import xxhash
 
 from lmexp.console import say
+from lmexp.store.checkpoint import checksum
 from lmexp.store.files import PARTIAL, to_json, writing
 from lmexp.store.provenance import without_unused_diffs
 from lmexp.store.secrets import lines_with_secrets
 
 KEPT, ORIGIN = "kept", "kept_from.txt"
+WEIGHTS_IN = "weights in "
 START_KEYS, BASE_KEYS = ("fork_from", "init_from"), ("adapter.base_path", "model.name")
 INPUT_KEYS = (*START_KEYS, *BASE_KEYS, "objective.teacher")
 WEIGHT_FILES = ("*.distcp", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "layer_*.pt")
@@ -89,6 +91,28 @@ def with_originals(config: Config) -> Config:
 def original_of(path: str) -> str:
     file = _home(Path(path)) / ORIGIN
     return file.read_text(encoding="utf-8") if file.is_file() else path
+
+
+def replaced_inputs(stored: Config, current: Config) -> list[str]:
+    """The keys whose path now holds other weights than a run has kept. `stored` is as `with_kept` gives it."""
+    ours, theirs = ({key: node[name] for key, node, name in _inputs(each)} for each in (stored, current))
+    return [
+        key
+        for key in ours.keys() & theirs.keys()
+        if original_of(ours[key]) == theirs[key] != ours[key]
+        and Path(theirs[key]).exists()
+        and (run_id(ours[key]) is None or run_id(ours[key]) != run_id(theirs[key]))
+    ]
+
+
+def checksums_of_inputs(config: Config) -> dict[str, str]:
+    """By their original path, so that two runs that name one path can be told apart."""
+    keys = ["objective.teacher", *(["init_from" if config["init_from"] else "model.name"] * (not config["fork_from"]))]
+    found = {}
+    for _, node, name in _inputs(config, keys):
+        files = sorted(file for pattern in WEIGHT_FILES for file in Path(node[name]).glob(pattern))
+        found[WEIGHTS_IN + original_of(node[name])] = xxhash.xxh3_64_hexdigest("".join(map(checksum, files)).encode())
+    return found
 
 
 def run_id(path: str | Path) -> str | None:

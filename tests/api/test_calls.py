@@ -111,7 +111,7 @@ def test_bad_input_is_a_user_error(call, message):
 
 
 def test_a_run_that_diverges_is_a_result(small):
-    assert api.train(*small, *SGD, "optimizer.lr=1e30", "train.clip_norm=0", "train.steps=8").status == "diverged"
+    assert api.train(*small, *SGD, "optimizer.lr=1e12", "train.clip_norm=0", "train.steps=8").status == "diverged"
 
 
 def test_each_call_trains_the_users_files_as_they_are_then(small, tmp_path):

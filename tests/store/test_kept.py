@@ -67,7 +67,21 @@ def test_a_source_that_was_trained_anew_makes_another_experiment(lmexp, small, p
     lmexp(*(command := [*small, "train.steps=1", "init_from=parent", "run.dir=child"]))
     shutil.rmtree(lmexp.folder / "parent")
     lmexp(*small, "train.steps=2", "seed=1", "run.dir=parent")
-    assert "is now of another run" in lmexp(*command, status=2).output
+    assert "init_from now holds other weights" in lmexp(*command, status=2).output
+
+
+def test_a_folder_that_was_saved_again_is_told_apart(lmexp, small):
+    command = [*(each for each in small if not each.startswith("model.")), "model=hf", "model.name=folder"]
+    saved_model(lmexp.folder / "folder")
+    lmexp(*command, "train.steps=1", "run.dir=runs/first")
+    shutil.rmtree(lmexp.folder / "folder")
+    saved_model(lmexp.folder / "folder", initializer_range=0.5)
+    lmexp(*command, "train.steps=1", "run.dir=runs/second")
+    assert "model.name now holds" in lmexp(*command, "train.steps=1", "run.dir=runs/first", status=2).output
+    assert list(lmexp("diff", "runs/first", "runs/second", "--json").json["data"]) == [
+        f"weights in {lmexp.folder}/folder"
+    ]
+    assert [group["n"] for group in lmexp("compare", "runs", "--json").json["groups"]] == [1, 1]
 
 
 def test_weights_are_linked_or_else_copied_once_for_a_sweep(paused, tmp_path, monkeypatch):
