@@ -168,7 +168,7 @@ def _assemble_loop(attempt: Attempt, start: Start, log: Callable[[Metrics], None
         loss_is_cross_entropy=run.objective is None,
     )
     sync = start_replicas(run, start, strategy)
-    kept, ranking = config["checkpoint"], Ranking(config["run"]["metric"], start.records if own_rank() == 0 else ())
+    kept, ranking = config["checkpoint"], attempt.folder.ranking() if own_rank() == 0 else Ranking("")
     writer = AsyncCheckpointWriter(attempt.folder.checkpoints_path, kept["keep"], kept["keep_every"], ranking)
     if starts_trained(config) and not start.progress.step and any(intervals.eval_every[name] for name in run.evals):
         start.progress.unlogged = dict.fromkeys(("step", "rows", "tokens", "targets"), 0)

@@ -22,8 +22,8 @@ def expired(checkpoints: list[Checkpoint], keep: int, ranking: Ranking) -> list[
     """All but the latest, the best and the permanent. One saved amid skipped steps displaces no other."""
     checkpoints = list(filter(_is_readable, checkpoints))  # any other may be the best, or permanent
     sound = [each for each in checkpoints if each.manifest.get("sound")]
-    best_step = ranking.best_of(each.step for each in sound)
-    best = [each for each in sound if each.step == best_step]
+    best_steps = ranking.best_of(each.step for each in sound)
+    best = [each for each in sound if each.step in best_steps]
     permanent = [each for each in checkpoints if each.manifest.get("permanent")]
     return [each for each in checkpoints[:-1] if each not in sound[-keep:] + best + permanent]
 

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -134,6 +135,14 @@ class RunFolder:
         copied_steps = self.provenance.get("step") or (self.provenance.get("parent") or {}).get("step", 0)
         return last_values(records or Records(self.metrics_path), finished, copied_steps)
 
+    def ranking(self) -> Ranking:
+        """By `run.metric`. A parent's records do not count, and a resume may have changed the eval's settings."""
+        metric, attempts = self.config["run"]["metric"], [{"step": 0} | self.provenance, *self.provenance["resumes"]]
+        name = metric.removeprefix("ema/").partition("/")[0]
+        ways = [(each["step"], each.get("evals", {}).get("loss" if name == "val" else name)) for each in attempts]
+        changes = [step for (_, before), (step, way) in pairwise(each for each in ways if each[1]) if way != before]
+        return Ranking(metric, Records(self.metrics_path), sorted([attempts[0]["step"], *changes]))
+
     def own_code(self, step: int | None = None) -> dict[str, str]:
         """The checksums of the user's files, in the attempt that trained `step`; by default the latest saved."""
         if step is None:
@@ -212,13 +221,17 @@ class RunFolder:
         write_atomically(self.metrics_path, map(to_json, records))
 
     def _best_of(self, steps: list[int]) -> int:
-        metric = self.config["run"]["metric"]
-        if (best := Ranking(metric, Records(self.metrics_path)).best_of(steps)) is None:
+        if not (best := (ranking := self.ranking()).best_of(steps)):
             raise UserError(
-                f"{self.path} has no checkpoint of a step at which run.metric={metric} was measured: give --step one "
-                f"of {steps}."
+                f"{self.path} has no checkpoint of a step at which run.metric={ranking.metric} was measured: give "
+                f"--step one of {steps}."
             )
-        return best
+        if (top := ranking.best_of(ranking.costs)[-1]) != best[-1]:
+            warn_once(
+                f"Step {best[-1]} is the best that {self.path} has saved. Step {top} scored better, and was not saved: "
+                "give checkpoint.every the value of the eval's `every`."
+            )
+        return best[-1]
 
     def _check_provenance_opens(self) -> None:
         file = self.path / "provenance.json"

@@ -3,8 +3,9 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from lmexp.console import counted, warn_once
@@ -49,10 +50,10 @@ def last_values(records: Iterable[Metrics], finished: bool, first_step: int = 0)
 
 
 class Ranking:
-    """Steps by one metric."""
+    """Steps by one metric. It was measured in a new way after each of `starts`, and only like values are ranked."""
 
-    def __init__(self, metric: str, records: Iterable[Metrics] = ()) -> None:
-        self.metric, self.sign = metric, -1 if HIGHER_IS_BETTER.search(metric) else 1
+    def __init__(self, metric: str, records: Iterable[Metrics] = (), starts: Sequence[int] = (0,)) -> None:
+        self.metric, self.starts, self.sign = metric, starts, -1 if HIGHER_IS_BETTER.search(metric) else 1
         self.costs: dict[int, float] = {}
         for record in records:
             self.note(record)
@@ -61,9 +62,11 @@ class Ranking:
         if isinstance(value := record.get(self.metric), int | float) and math.isfinite(value):
             self.costs[int(record["step"])] = self.sign * value
 
-    def best_of(self, steps: Iterable[int]) -> int | None:
-        """The earliest of equals; None if none has a score."""
-        return min((step for step in steps if step in self.costs), key=self.costs.__getitem__, default=None)
+    def best_of(self, steps: Iterable[int]) -> list[int]:
+        """For each way of measuring that scored any of them, oldest first."""
+        scored = [step for step in steps if step in self.costs]
+        periods = ([step for step in scored if a < step <= b] for a, b in pairwise([*self.starts, math.inf]))
+        return [min(period, key=self.costs.__getitem__) for period in periods if period]
 
 
 def _parse(line: bytes) -> Metrics | None:

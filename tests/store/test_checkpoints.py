@@ -66,6 +66,19 @@ def test_retention_keeps_the_latest_the_best_and_the_permanent(lmexp, small):
     assert kept == {f"step_{step}" for step in (best, 7, 11, 12)}
 
 
+@pytest.mark.parametrize("change", ["fork run run.dir=next", "resume run eval.loss.limit=1"])
+def test_a_score_is_not_ranked_against_a_parents_or_one_of_other_settings(lmexp, small, change):
+    saving = ["checkpoint.every=1", "checkpoint.keep=1", "eval.loss.every=1"]
+    lmexp(*small, *saving, "train.steps=5", "train.stop_at=2", "run.dir=run")
+    file = lmexp.folder / "run" / "metrics.jsonl"
+    first, second = map(json.loads, file.read_text().splitlines())
+    file.write_text(f"{json.dumps(first)}\n{json.dumps(second | {'val/loss': 0.01})}\n")
+    lmexp(*change.split())
+    folder = RunFolder(lmexp.folder / ("next" if "fork" in change else "run"))
+    assert folder.checkpoint("best").step == min(folder.metrics()[2:], key=lambda each: each["val/loss"])["step"]
+    assert (folder.checkpoints_path / "step_2").exists() == ("resume" in change)
+
+
 @pytest.mark.parametrize("name", ["provenance.json", "checkpoints/step_6/manifest.json"])
 def test_a_newer_format_is_refused_by_name(lmexp, run, name):
     (run / name).write_text(json.dumps(json.loads((run / name).read_text()) | {"format_version": 99}))
