@@ -29,6 +29,7 @@ URL_PARTS = [
 ISSUED_TOKEN = re.compile(
     r"\b(?:hf_|api_org_|gh[pousr]_|github_pat_|wandb_v1_|gsk_)(?=\w*[A-Z])\w{30,}"
     r"|\b(?:sk-|glpat-|xox[abprs]-|AIza)(?=[\w-]*?[A-Za-z0-9]{16})[\w-]{20,}"  # sk- is OpenAI's and Anthropic's
+    r"|(?<=hooks\.slack\.com/)[\w/]{20,}|(?<=/api/webhooks/)\d+/[\w-]{20,}"  # a webhook's path is its password
     r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"
     r"|\beyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{16,}"
     r"|(?<=Bearer )(?=[\w.-]*\d)[\w.+/=-]{16,}"

@@ -18,6 +18,7 @@ ISSUED = [
     "AKIA" + "A1" * 8,
     "-----BEGIN RSA PRIVATE " + f"KEY-----\\n{RANDOM}\\n-----END RSA PRIVATE KEY-----",
     "Bearer " + RANDOM,
+    "https://hooks.slack.com/services/T0/B0/" + RANDOM,
     "postgres://me:" + "hunter2@db/{table}",
     "https://example.org/{split}.json?X-Amz-Signature=" + RANDOM,
 ]
