@@ -54,7 +54,11 @@ class Evaluation(Run):
             name: node.get("window") or (name == "loss" and self.seq_len) for name, node in self.config["eval"].items()
         }
         each = (name + f" in windows of {window:,} tokens" * bool(window) for name, window in windows.items())
-        return f"Scoring {self.config['init_from'] or self.config['model'].get('name')}: {', '.join(each)}."
+        text = f"Scoring {self.config['init_from'] or self.config['model'].get('name')}: {', '.join(each)}."
+        share = self.reads_data and not self.dataset.validates_apart and self.config["data"].get("val_fraction")
+        return text + (
+            f" The loss is that of the last {share:.0%} of data.path; data.val_path is scored whole." if share else ""
+        )
 
     @property
     def reads_data(self) -> bool:
