@@ -7,9 +7,8 @@ from typing import Any
 from lmexp.config.keys import changed_values, flatten
 from lmexp.config.stored import checked_config
 from lmexp.store import RunFolder
-from lmexp.store.kept import WEIGHTS_IN
 from lmexp.store.code import copy_path
-from lmexp.store.kept import with_originals
+from lmexp.store.kept import WEIGHTS_IN, with_originals
 from lmexp.store.result import RunResult
 
 ROUNDING = 1e-5  # a relative difference that a layout may cause in fp32

@@ -3,9 +3,10 @@
 import copy
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -41,11 +42,13 @@ class Given:
 def with_defaults(config: Config, choices: Config, given: Given, recipe_keys: set[str]) -> Config:
     """`config` is unresolved, but for `init_from` and `run.dir`. `choices` gains the options that this takes."""
     config = copy.deepcopy(config)
-    if earlier := _earlier_run(config["run"].get("dir"), given.overrides):
-        _repeat_inputs(config, earlier)
-        if earlier.provenance["packages"].get("lmexp") != version("lmexp"):
-            _take_frozen_defaults(config, earlier, given)
-            return config
+    find = partial(_earlier_run, config["run"].get("dir"), given.overrides)
+    earlier = find(lambda key: not is_layout(key) and not re.match(r"data\..*path$", key))
+    if with_same_inputs := earlier or find(INPUT_KEYS.__contains__):  # a sweep's new jobs start where its others did
+        _repeat_inputs(config, with_same_inputs)
+    if earlier and earlier.provenance["packages"].get("lmexp") != version("lmexp"):
+        _take_frozen_defaults(config, earlier, given)
+        return config
     if config["init_from"]:
         _take_from_source(config, choices, given)
     if starts_trained(config):
@@ -60,12 +63,12 @@ def starts_trained(config: Config) -> bool:
     return bool(config["init_from"] or config["model"].get("pretrained"))
 
 
-def _earlier_run(run_dir: object, overrides: Iterable[str]) -> RunFolder | None:
-    """The run that the same command made in `run_dir`, or as a job of the sweep or ladder there."""
+def _earlier_run(run_dir: object, overrides: Iterable[str], counts: Callable[[str], bool]) -> RunFolder | None:
+    """The run in `run_dir`, or a job of the sweep or ladder there, whose command agrees in each key that `counts`."""
 
     def of_experiment(lines: Iterable[str]) -> set[str]:
         keyed = ((key_of(each), each.partition("=")[2].strip("'")) for each in lines)
-        return {f"{key}={value}" for key, value in keyed if not is_layout(key) and not re.match(r"data\..*path$", key)}
+        return {f"{key}={value}" for key, value in keyed if counts(key)}
 
     if not run_dir:
         return None
@@ -149,6 +152,9 @@ def _take_model(config: Config, choices: Config, given: Given, run: RunFolder) -
     theirs |= {key: False for key in ("freeze_embeddings", "trust_remote_code") if key in theirs}
     theirs |= {"balance": AUTO} if theirs.get("balance", "") is None else {}
     config["model"] = _filled(config["model"], theirs, "model", keys)
+    if run.config["adapter"]:  # its model may differ from its base's in these
+        meant = set(run.config["run"]["model_overrides"]) - {"vocab_size"}
+        config["run"]["model_overrides"] = sorted({*config["run"].get("model_overrides", []), *meant})
     for key, target in flatten(config["model"], "model.").items():
         if key.endswith("._target_") and key not in keys and target not in BUILT_IN_MODELS:
             files = module_files(str(target).rpartition(".")[0])

@@ -29,7 +29,7 @@ def with_room_for_tokens(config: Config, dataset: Dataset) -> Config:
     """A vocabulary that came with the starting weights grows by the tokens that a chat template adds."""
     size = config["model"].get("vocab_size")
     if (
-        not (size and config["init_from"] and dataset.largest_id >= size)
+        not (size and (config["init_from"] or config["fork_from"]) and dataset.largest_id >= size)
         or "vocab_size" in config["run"]["model_overrides"]
     ):
         return config

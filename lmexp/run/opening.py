@@ -16,15 +16,16 @@ from lmexp.config import stored
 from lmexp.config.frozen import FrozenConfig
 from lmexp.config.keys import key_of
 from lmexp.console import abbreviate, warn, warn_once
-from lmexp.data.overlap import check_fit_to_train
+from lmexp.data.overlap import check_fit_to_train, check_unseen_by_parent
 from lmexp.errors import UserError
 from lmexp.run.companions import keep_companions
+from lmexp.run.inputs import resolve_data
 from lmexp.run.limits import check_weights_fit
 from lmexp.run.own_code import MODEL_GROUPS, Edits, refuse_secrets
 from lmexp.run.parts import Run
 from lmexp.run.sources import base_path_of
 from lmexp.run.start import Start, find_start
-from lmexp.store import Checkpoint, RunFolder, is_run
+from lmexp.store import Checkpoint, RunFolder, find_checkpoint, is_run
 from lmexp.store.checkpoint import list_checkpoints
 from lmexp.store.code import checksums_of, copy_path, imported_sources, targets_in, write_copy
 from lmexp.store.files import writing
@@ -99,6 +100,7 @@ def check_against(run: Run, folder: RunFolder, origin: Origin | None = None) -> 
     else:  # one that has begun goes on as it was
         for note in check_fit_to_train(run.dataset):
             warn_once(note)
+        _check_forks_validation(run)
     has_finished = folder.started and (folder.result or {}).get("status") == "finished"
     return None if has_finished or list_checkpoints(folder.checkpoints_path) else find_start(run, None)
 
@@ -146,6 +148,18 @@ def changes_from(folder: RunFolder, run: Run) -> list[str]:
     before = folder.provenance["fingerprints"]
     names = {"train": "training data", "validation": "validation data", "tokenizer": "tokenizer"}
     return changes + [f"the {names[key]} has changed" for key in names if before.get(key) != run.fingerprints.get(key)]
+
+
+def _check_forks_validation(run: Run) -> None:
+    if not (checkpoint := run.config["fork_from"] and find_checkpoint(run.config["fork_from"])):
+        return
+    parent = RunFolder(checkpoint.run_path)
+    if parent.provenance["fingerprints"].get("validation") != run.fingerprints.get("validation"):
+        try:
+            _, theirs = resolve_data(stored.checked_config(parent), parent.tokenizer_path)
+        except UserError:  # its files are gone
+            return
+        check_unseen_by_parent(run.dataset, theirs)
 
 
 def _check_code(run: Run, folder: RunFolder, origin: Origin | None) -> None:
@@ -216,6 +230,7 @@ def _record_attempt(run: Run, folder: RunFolder, origin: Origin, start: Start) -
         "time": datetime.now().astimezone().isoformat(timespec="milliseconds"),
         "command": origin.command,
         "hardware": hardware,
+        "evals": {name: node | {"every": None} for name, node in run.config["eval"].items()},  # how scores were made
         **describe_software(checksums, sources.values()),
     }
     if folder.started:

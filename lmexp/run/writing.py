@@ -51,6 +51,8 @@ def write_adapter(run: Run, source: Source, out: Path, dtype: Any) -> str | None
     path = base_path_of(run.config)
     if not (base := (path, None) if path else run.plain_model.pretrained_from):
         raise UserError("This adapter's base is random, so peft would have none to load: export without --adapter.")
+    if run.config["run"]["model_overrides"]:
+        _check_base_is_this_model(run)
     with new_folder(out):
         write_peft(out, run.plain_model, source.adapter, base, dtype)
         run.tokenizer.save(out)
@@ -59,3 +61,15 @@ def write_adapter(run: Run, source: Source, out: Path, dtype: Any) -> str | None
     if run.adapter.base != "auto":
         return f"It was trained on the base in {run.adapter.base}, so on the unrounded one it is another model."
     return None
+
+
+def _check_base_is_this_model(run: Run) -> None:
+    """peft builds the model from its base's config, and a run may have changed a key such as the rotary base."""
+    config = copy.deepcopy(run.config)
+    config["run"]["model_overrides"] = []
+    try:
+        Evaluation(config).frozen_weights["base"]()
+    except UserError as error:
+        raise UserError(
+            f"This run's model is not its base's, so peft would compute another: export without --adapter. {error}"
+        ) from None

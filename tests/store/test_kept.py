@@ -9,7 +9,7 @@ import pytest
 from lmexp.store import RunFolder
 from lmexp.store.kept import keep, with_kept
 from tests.experiments import assert_identical
-from tests.harness import Command
+from tests.harness import Command, read_metrics
 from tests.tuning.conftest import saved_model
 
 STEPS = ["train.steps=6", "checkpoint.keep=1", "optimizer=sgd"]
@@ -70,12 +70,36 @@ def test_a_source_that_was_trained_anew_makes_another_experiment(lmexp, small, p
     assert "init_from now holds other weights" in lmexp(*command, status=2).output
 
 
+def test_a_sweeps_new_jobs_start_where_its_others_did(lmexp, small, paused):
+    shutil.copytree(paused, lmexp.folder / "parent")
+    sweep = ["-m", *small, "train.steps=1", "init_from=parent", "run.dir=sweep"]
+    lmexp(*sweep, "seed=0,1")
+    lmexp("resume", "parent")
+    assert lmexp(*sweep, "seed=1,2").stdout.count("has already finished") == 1
+    assert RunFolder(lmexp.folder / "sweep/seed=2").config["init_from"].endswith("parent/checkpoints/step_2")
+
+
+def test_an_adapter_under_another_rope_base_starts_a_run_and_has_no_peft_form(lmexp, small, paused):
+    data = [each for each in small if not each.startswith("model.")]
+    lmexp(*data, f"init_from={paused}", "adapter=lora", "model.rotary_base=5", "train.steps=1", "run.dir=long")
+    lmexp(*data, "init_from=long", "train.steps=1", "run.dir=next")
+    after, before = (read_metrics(lmexp.folder / run, "val/loss") for run in ("long", "next"))
+    assert before[0] == pytest.approx(after[-1], rel=1e-5)
+    assert "without --adapter" in lmexp("export", "long", "out", "--adapter", status=2).output
+
+
+def test_a_fork_does_not_validate_on_what_its_parent_trained_on(lmexp, paused):
+    assert "in its parent's training data" in lmexp("fork", paused, "data.val_fraction=0.5", status=2).output
+
+
 def test_a_folder_that_was_saved_again_is_told_apart(lmexp, small):
     command = [*(each for each in small if not each.startswith("model.")), "model=hf", "model.name=folder"]
     saved_model(lmexp.folder / "folder")
     lmexp(*command, "train.steps=1", "run.dir=runs/first")
     shutil.rmtree(lmexp.folder / "folder")
-    saved_model(lmexp.folder / "folder", initializer_range=0.5)
+    other = saved_model(lmexp.folder / "folder")
+    other.model.norm.weight.data += 1
+    other.save_pretrained(lmexp.folder / "folder")
     lmexp(*command, "train.steps=1", "run.dir=runs/second")
     assert "model.name now holds" in lmexp(*command, "train.steps=1", "run.dir=runs/first", status=2).output
     assert list(lmexp("diff", "runs/first", "runs/second", "--json").json["data"]) == [
