@@ -88,23 +88,25 @@ class Composer(Loader):
     ) -> None:
         job = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
         config, choices = cast(Config, OmegaConf.to_container(job)), choices_of(composed.hydra)
+        if not all(isinstance(config.get(name), dict) for name in ("optimizer", *SECTIONS)):
+            return  # resolving the config will say what is wrong with it
         try:
             config["init_from"], config["run"]["dir"] = composed.init_from, composed.run.dir
-            if not all(isinstance(config[name], dict) for name in ("optimizer", *SECTIONS)):
-                return
-        except (OmegaConfBaseException, KeyError, TypeError):  # resolving it will say what is wrong
+        except OmegaConfBaseException:
             return
-        values, keys = flatten(config), {True: set[str](), False: set[str]()}
-        for file in files:  # less what a swap has dropped
-            keys[file.is_built_in] |= {key for key, value in flatten(file.content).items() if values.get(key) == value}
+        values, own_keys, recipe_keys = flatten(config), set[str](), set[str]()
+        for file in files:
+            kept = {key for key, value in flatten(file.content).items() if values.get(key) == value}  # by a swap
+            (recipe_keys if file.is_built_in else own_keys).update(kept)
         typed = {each.key_or_group for each in overrides}
-        chosen = typed & choices.keys() | ({*written_for} if not any(file.is_built_in for file in files) else set())
+        # A shipped recipe's model is only a default, and a top-level file of the user's may choose options too.
+        chosen = typed | (set() if any(file.is_built_in for file in files) else {*written_for})
         chosen |= {"optimizer"} if "optimizer" in written_for or choices.get("optimizer") != "muon" else set()
         chosen |= {"model"} if "model" not in written_for and choices.get("model") != "tiny" else set()
         options = {group: option for group, option in choices.items() if group in chosen}
         lines = [str(each.input_line) for each in overrides]
-        given = Given(lines, keys[False] | {key for key in typed if not is_group(key)}, options, self.config_dirs)
-        for name, node in with_defaults(config, choices, given, recipe_keys=keys[True]).items():
+        given = Given(lines, own_keys | {key for key in typed if not is_group(key)}, options, self.config_dirs)
+        for name, node in with_defaults(config, choices, given, recipe_keys).items():
             if node != config[name]:
                 OmegaConf.update(composed, name, node, merge=False, force_add=True)
         OmegaConf.update(composed, "hydra.runtime.choices", choices, force_add=True)
