@@ -14,6 +14,7 @@ from tools import LMEXP
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMON = ["optimizer=adamw", "hw=cpu", "train.batch_size=2", "train.micro_batch_size=1", "data.seq_len=64"]
+COMMON += ["eval.loss.limit_alike=false"]
 COMMON += ["train.steps=3", "eval.loss.limit=2", "checkpoint.keep=1", "run.sample_tokens=0", *sys.argv[1:]]
 MODEL = ["model=hf", f"model.name={NAME}"]
 TINY = ["model.width=16", "model.heads=2", "tokenizer=hf", f"tokenizer.name={NAME}"]

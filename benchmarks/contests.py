@@ -53,7 +53,8 @@ class Contest:
 
 
 # The peers' other optimizer settings, in peers/common.py, are AdamW's defaults here.
-RECIPE = "optimizer=adamw optimizer.lr=1e-3 schedule=constant schedule.warmup_steps=0 eval=none data.val_fraction=0"
+RECIPE = "optimizer=adamw optimizer.lr=1e-3 optimizer.weight_decay=0.1 schedule=constant schedule.warmup_steps=0"
+RECIPE += " eval=none data.val_fraction=0"
 SMALL_LLAMA = "model.width=256 model.layers=4 model.heads=4 model.mlp_width=704 model.vocab_size=32000"
 WIDE_LLAMA = "model.width=1024 model.layers=4 model.heads=16 model.mlp_width=2816 model.vocab_size=32000"
 LLAMA_1B = "model.width=2048 model.layers=22 model.heads=32 model.kv_heads=4 model.mlp_width=5632"

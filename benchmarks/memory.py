@@ -12,6 +12,7 @@ import tempfile
 from tools import LMEXP, watch
 
 COMMON = ["optimizer=adamw", "hw=cpu", "train.batch_size=4", "train.micro_batch_size=1", "data.seq_len=32"]
+COMMON += ["eval.loss.limit_alike=false"]
 COMMON += ["train.steps=3", "eval.loss.limit=4", "checkpoint.keep=1", "run.sample_tokens=0", "model.layers=16"]
 LARGE = ["model.width=1024", "model.heads=16"]  # 206M parameters
 IDLE = ["model.width=16", "model.heads=2"]  # the same processes and libraries, with next to nothing to hold

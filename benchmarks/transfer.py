@@ -11,7 +11,7 @@ from functools import cache
 
 import lmexp
 
-COMMON = ["hw=cpu", "optimizer=adamw", "model.layers=2", "data.seq_len=64", "train.steps=300", "eval.loss.limit=1000"]
+COMMON = ["hw=cpu", "optimizer=adamw", "model.layers=2", "data.seq_len=64", "train.steps=300", "eval.loss.limit=500"]
 RULES = {
     "none": (),
     "`base_width=64`": ("model.base_width=64",),

@@ -43,7 +43,7 @@ def build(tmp_path):
 @pytest.mark.parametrize(("options", "tokens"), [({}, 29), ({"limit": 2}, 16), ({"limit": 3, "stride": 2}, 12)])
 def test_the_mean_is_over_the_tokens_scored(build, one_nat_each, options, tokens):
     metrics = build(b"x" * 30, **options)(one_nat_each)
-    assert metrics == pytest.approx({"perplexity/value": math.e, "perplexity/tokens": tokens})
+    assert metrics == pytest.approx({"perplexity/value": math.e, "perplexity/tokens": tokens, "perplexity/window": 8})
 
 
 @pytest.mark.parametrize(
