@@ -81,7 +81,7 @@ def test_recipe_learns_and_resumes(lmexp, real_data, recipe):
     lmexp(f"experiment={recipe}", *small, *own, "eval.loss.every=3", "train.stop_at=6", "run.dir=run")
     lmexp("resume", "run")
     losses = read_metrics(lmexp.folder / "run", "val/loss")
-    assert len(losses) == 4 and losses[-1] < losses[0]
+    assert len(losses) == 4 + any(each.startswith("init_from=") for each in own) and losses[-1] < losses[0]
 
 
 def test_shakespeare_reaches_nanogpts_loss_and_writes_in_its_style(lmexp, real_data):

@@ -170,7 +170,8 @@ def _assemble_loop(attempt: Attempt, start: Start, log: Callable[[Metrics], None
     sync = start_replicas(run, start, strategy)
     kept, ranking = config["checkpoint"], attempt.folder.ranking() if own_rank() == 0 else Ranking("")
     writer = AsyncCheckpointWriter(attempt.folder.checkpoints_path, kept["keep"], kept["keep_every"], ranking)
-    if starts_trained(config) and not start.progress.step and any(intervals.eval_every[name] for name in run.evals):
+    scoring = [name for name in run.evals if name != "loss" or len(run.dataset.validation)]
+    if starts_trained(config) and not start.progress.step and any(intervals.eval_every[name] for name in scoring):
         start.progress.unlogged = dict.fromkeys(("step", "rows", "tokens", "targets"), 0)
     validates = isinstance(run.objective, Objective) and "loss" in run.evals
     validation: dict[str, Any] = {"objective.": partial(_validate, run, run.row_objective)} if validates else {}

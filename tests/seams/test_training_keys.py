@@ -110,7 +110,7 @@ def test_the_commands_take_the_average(lmexp, small, averaged):
         "train.steps=1",
         "run.dir=next",
     )
-    assert read_metrics(lmexp.folder / "next", "val/loss") == pytest.approx([last["ema/val/loss"]])
+    assert read_metrics(lmexp.folder / "next", "val/loss") == pytest.approx([last["ema/val/loss"]] * 2)
     assert "needs train.ema_decay" in lmexp("eval", "next", "--weights=ema", status=2).stderr
 
 
@@ -167,7 +167,7 @@ def test_a_wrapped_models_activations_leave_out_the_padding_of_its_documents(lme
     found = []
     for size in (1, 8):
         lmexp(*experiment, f"train.micro_batch_size={size}", f"run.dir={size}_rows")
-        (record,) = read_metrics(lmexp.folder / f"{size}_rows")
+        _, record = read_metrics(lmexp.folder / f"{size}_rows")
         found.append({key: value for key, value in record.items() if key.startswith("activation_rms/")})
     assert found[0] == pytest.approx(found[1], rel=1e-5) and found[0]
 
