@@ -2,9 +2,9 @@
 
 import math
 from itertools import islice
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from lmexp.answers import final_answer, last_number, marked_number
 from lmexp.contracts import Generator, Metrics, Scorer, Tokenizer
@@ -35,7 +35,7 @@ class Gsm8k:
         shots_path: str | None = None,
         shots: NonNegativeInt = 5,
         limit: PositiveInt | None = None,
-        max_tokens: PositiveInt = 256,
+        max_tokens: Annotated[int, Field(gt=0, le=131_072)] = 256,
         chat: bool = False,
     ) -> None:
         own_examples = path is not None and shots_path is None

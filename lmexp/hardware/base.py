@@ -26,7 +26,7 @@ class Hardware:
     master_addr: str | None = None
     master_port: Annotated[int, Field(gt=0, lt=65536)] = 29500
     launcher: Literal["torchrun", "deepspeed"] = "torchrun"
-    timeout_minutes: PositiveFloat = 60.0
+    timeout_minutes: Annotated[float, Field(gt=0, le=1e6)] = 60.0
     threads: PerNode | None = None
     peak_flops: PositiveFloat | None = None
     memory_gb: PositiveFloat | None = field(default=None, kw_only=True)

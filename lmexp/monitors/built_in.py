@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat
 
 from lmexp.monitors.base import Generate, Monitor, Statistics
 from lmexp.monitors.statistics import maximum, norm, norm_ratio, rms
@@ -36,7 +36,7 @@ class Activations(Monitor):
 class Samples(Monitor):
     prompts: tuple[str, ...] = ("\n",)
     chat: bool = False
-    max_tokens: PositiveInt = 48
+    max_tokens: Annotated[int, Field(gt=0, le=131_072)] = 48
     temperature: NonNegativeFloat = 0.8
 
     def report(self, generate: Generate) -> dict[str, str]:

@@ -137,11 +137,11 @@ class RunFolder:
 
     def ranking(self) -> Ranking:
         """By `run.metric`. A parent's records do not count, and a resume may have changed the eval's settings."""
-        metric, attempts = self.config["run"]["metric"], [{"step": 0} | self.provenance, *self.provenance["resumes"]]
+        metric, attempts = self.config["run"]["metric"], [self.provenance, *self.provenance["resumes"]]
         name = metric.removeprefix("ema/").partition("/")[0]
         ways = [(each["step"], each.get("evals", {}).get("loss" if name == "val" else name)) for each in attempts]
         changes = [step for (_, before), (step, way) in pairwise(each for each in ways if each[1]) if way != before]
-        return Ranking(metric, Records(self.metrics_path), sorted([attempts[0]["step"], *changes]))
+        return Ranking(metric, Records(self.metrics_path), sorted([self.provenance["step"], *changes]))
 
     def own_code(self, step: int | None = None) -> dict[str, str]:
         """The checksums of the user's files, in the attempt that trained `step`; by default the latest saved."""
