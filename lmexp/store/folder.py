@@ -132,16 +132,15 @@ class RunFolder:
         return list(Records(self.metrics_path))
 
     def last_metrics(self, finished: bool, records: Iterable[Metrics] | None = None) -> Metrics:
-        copied_steps = self.provenance.get("step") or (self.provenance.get("parent") or {}).get("step", 0)
-        return last_values(records or Records(self.metrics_path), finished, copied_steps)
+        return last_values(records or Records(self.metrics_path), finished, self._copied_steps)
 
     def ranking(self) -> Ranking:
         """By `run.metric`. A parent's records do not count, and a resume may have changed the eval's settings."""
         metric, attempts = self.config["run"]["metric"], [self.provenance, *self.provenance["resumes"]]
         name = metric.removeprefix("ema/").partition("/")[0]
-        ways = [(each["step"], each.get("evals", {}).get("loss" if name == "val" else name)) for each in attempts]
+        ways = [(each.get("step"), each.get("evals", {}).get("loss" if name == "val" else name)) for each in attempts]
         changes = [step for (_, before), (step, way) in pairwise(each for each in ways if each[1]) if way != before]
-        return Ranking(metric, Records(self.metrics_path), sorted([self.provenance["step"], *changes]))
+        return Ranking(metric, Records(self.metrics_path), sorted([self._copied_steps, *changes]))
 
     def own_code(self, step: int | None = None) -> dict[str, str]:
         """The checksums of the user's files, in the attempt that trained `step`; by default the latest saved."""
@@ -219,6 +218,11 @@ class RunFolder:
             if checkpoint.step > step:
                 checkpoint.set_aside()
         write_atomically(self.metrics_path, map(to_json, records))
+
+    @property
+    def _copied_steps(self) -> int:
+        """Those of a fork's parent."""
+        return self.provenance.get("step") or (self.provenance.get("parent") or {}).get("step", 0)
 
     def _best_of(self, steps: list[int]) -> int:
         if not (best := (ranking := self.ranking()).best_of(steps)):

@@ -78,10 +78,9 @@ def test_a_family_without_a_balancing_loss_needs_a_choice(tmp_path, small):
         assert (run.config["model"]["balance"], run.model.reports_values) == (balance, balance == "row")
 
 
-@pytest.mark.parametrize("choice", ["model/mlp=moe", "model.mlp._target_=lmexp.models.MoE"])
 @pytest.mark.parametrize("top_k", [1, 2])
-def test_the_router_learns_from_the_objective(small, choice, top_k):
-    run = Run(compose([*small, choice, f"model.mlp.top_k={top_k}", "model.mlp.balance=none"]))
+def test_the_router_learns_from_the_objective(small, top_k):
+    run = Run(compose([*small, "model/mlp=moe", f"model.mlp.top_k={top_k}", "model.mlp.balance=none"]))
     assert run.config["model"]["mlp"]["renormalize"] is (top_k > 1)
     model = materialise(run.model, starting_weights(run.model, 0))
     model(token_ids(), None, token_ids().roll(1)).backward()

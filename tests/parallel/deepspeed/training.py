@@ -36,7 +36,8 @@ class Experiment:
     def model(self):
         with meta_parameters():
             if self.transformers_config:
-                return hugging_face("unused", pretrained=False, config=self.transformers_config, wrapped=True)
+                # Without a balancing loss, which the plain loop lacks.
+                return hugging_face("unused", False, config=self.transformers_config, wrapped=True, balance=None)
             return Decoder(**{"vocab_size": VOCABULARY, "width": 32, "layers": 3, "heads": 2} | self.shape)
 
     def spec(self):
