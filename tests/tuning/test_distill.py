@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from torch.nn import functional
@@ -44,6 +46,7 @@ def test_a_run_teaches_and_a_changed_teacher_is_refused(lmexp, small, hub, text)
     )
     assert read_metrics(lmexp.folder / "run", "train/kl")[0] < 1e-6  # it is the student's twin
     saved_model(lmexp.folder / "other", initializer_range=0.1)
+    shutil.rmtree(lmexp.folder / "run" / "kept")
     assert "The teacher has other weights" in lmexp("resume", "run", status=2).stderr
 
 

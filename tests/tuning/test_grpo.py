@@ -131,7 +131,7 @@ def test_a_pattern():
 def test_prompts_without_room_for_a_reply_are_dropped_and_counted(tmp_path, hub):
     dataset = Run(compose(grpo(hub, tmp_path, "data.seq_len=63"))).dataset
     assert [dataset.tokenizer.decode(row.prompt) for row in dataset.train] == ["one", "3"]
-    assert dataset.statistics["dropped_too_long"] == 2 and dataset.warnings[-1].endswith("data.seq_len=63: 2.")
+    assert dataset.statistics["dropped_too_long"] == 2 and "data.seq_len=63: 2 of 4 (50%)." in dataset.warnings[-1]
     row = Run(compose(grpo(hub, tmp_path, "data.system=Be"))).dataset.train[0]
     assert dataset.tokenizer.decode(row.prompt).endswith(
         "Be<|im_end|>\n<|im_start|>user\none<|im_end|>\n<|im_start|>assistant\n"

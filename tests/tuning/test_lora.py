@@ -64,9 +64,8 @@ def test_an_export_gives_the_same_logits_merged_and_in_peft(lmexp, hub, text, ki
 def test_an_adapter_of_pefts_goes_on_training_as_in_peft(lmexp, hub, base, text):
     made_by_peft(base, lmexp.folder / "theirs", target_modules=["q_proj", "o_proj", "down_proj"])
     experiment = [*hub, *text, "data.isolate_documents=false", "init_from=theirs", "train.steps=1"]
-    refusal = lmexp(*experiment, "adapter=lora", status=2).output
-    advice = refusal.partition(" set ")[2].partition(". To start")[0].replace("'", "").split()
-    lmexp(*experiment, "adapter=lora", *advice, "run.dir=run")
+    assert "set adapter.rank=" in lmexp(*experiment, "adapter=lora", "adapter.rank=99", status=2).output
+    lmexp(*experiment, "adapter=lora", "run.dir=run")
 
     rows, model = (
         lmexp("data", *hub, *text, "data.isolate_documents=false", "--json").json["rows"],
@@ -107,6 +106,7 @@ def test_a_changed_base_is_refused_and_a_moved_one_is_found(lmexp, hub, base, te
     changed = stock(base)
     changed.model.layers[1].mlp.up_proj.weight.data[3, 3] += 0.01
     changed.save_pretrained(lmexp.folder / "base")
+    shutil.rmtree(lmexp.folder / "run" / "kept")  # as in a run of 0.2
     for command in (["resume", "run"], ["fork", "run"], ["generate", "run"], ["export", "run", "out"]):
         assert "The base has other weights" in lmexp(*command, status=2).stderr
     lmexp("resume", "run", "adapter.base_path=moved")
@@ -134,6 +134,8 @@ def test_an_adapter_on_a_run_is_continued_or_merged_by_the_next(lmexp, small):
     for name in ("continued", "merged"):
         assert_same_logits(api.load(lmexp.folder / name)[0](IDS), first(IDS))
     shutil.rmtree(lmexp.folder / "base")
+    assert_same_logits(api.load(lmexp.folder / "continued")[0](IDS), first(IDS))
+    shutil.rmtree(lmexp.folder / "continued" / "kept")
     assert "The adapter's base is gone" in lmexp("generate", "continued", status=2).stderr
 
 
