@@ -98,6 +98,8 @@ def _take_frozen_defaults(config: Config, earlier: RunFolder, given: Given) -> N
     """Whatever was left to a default keeps the value that the run's own release gave it."""
     frozen, keys = earlier.config, given.keys | {key_of(each) for each in earlier.provenance["overrides"]}
     keys -= {*given.options, *config["eval"].keys() ^ frozen["eval"].keys()}
+    if not earlier.config_backup and not frozen["model"]["_target_"].startswith("lmexp."):
+        keys.add("model")  # the first release froze sizes that the user's function may not take
     for group in ("model", "data", "objective", "adapter", "optimizer", "schedule", "train"):
         config[group] = _filled(config[group], frozen[group], group, keys | {"adapter.base_path"}, skips_layout=True)
     for name in config["eval"].keys() & frozen["eval"].keys():
