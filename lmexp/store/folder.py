@@ -138,7 +138,9 @@ class RunFolder:
         """By `run.metric`. A parent's records do not count, and a resume may have changed the eval's settings."""
         metric, attempts = self.config["run"]["metric"], [self.provenance, *self.provenance["resumes"]]
         name = metric.removeprefix("ema/").partition("/")[0]
-        ways = [(each.get("step"), each.get("evals", {}).get("loss" if name == "val" else name)) for each in attempts]
+        ways = [
+            (each.get("step", 0), each.get("evals", {}).get("loss" if name == "val" else name)) for each in attempts
+        ]
         changes = [step for (_, before), (step, way) in pairwise(each for each in ways if each[1]) if way != before]
         return Ranking(metric, Records(self.metrics_path), sorted([self._copied_steps, *changes]))
 
