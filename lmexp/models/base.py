@@ -1,6 +1,6 @@
 """What the layouts need from a model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lmexp.contracts import Weights
 from lmexp.errors import UserError
+from lmexp.models.flops import traced_flops
 from lmexp.models.meta import PRODUCTS, constructor_constant, seeded
 from lmexp.models.meta import meta_parameters as meta_parameters
 
@@ -154,8 +155,12 @@ class LanguageModel(nn.Module):
         return (tokens * features + casts) * element_size, tokens * self.vocab_size * (element_size + 8)
 
     def flops_per_token(self, seq_len: int) -> float:
-        """Of a forward and backward pass, for `perf/mfu`."""
-        return 6.0 * sum(layer.weight.numel() for layer in self.modules() if isinstance(layer, nn.Linear))
+        """Of a forward and backward pass over rows of `seq_len`, measured from a traced pass."""
+        return traced_flops(self, seq_len)
+
+    def block_windows(self) -> Sequence[int | None]:
+        """The most keys that a query sees in each block, where that is known. A short traced row cannot show it."""
+        return ()
 
     def canonical_names(self) -> dict[str, str]:
         """The name under which each parameter is stored: its own, or for a tied weight the first one."""

@@ -76,7 +76,8 @@ class Run:
         """Another process builds its own parts from the config, and from what this one has looked up for all."""
         kept = {
             name: vars(self)[name]
-            for name in ("config", "saved_tokenizer", "processes", "listings", "frozen_fingerprints")
+            for name in ("config", "saved_tokenizer", "processes", "listings", "frozen_fingerprints", "flops_per_token")
+            if name in vars(self)
         }
         return kept | {"device_memory_bytes": self.device_memory_bytes, "code": texts}
 
@@ -204,9 +205,18 @@ class Run:
 
     @cached_property
     def flops_per_token(self) -> float:
-        from lmexp.run.flops import flops_per_token
+        """With a teacher's forward pass, and without sampling. Of fresh models, since a rank's own are sharded."""
+        from lmexp.models.meta import seeded
+        from lmexp.optim.patterns import freeze
+        from lmexp.parallel.spec import PRECISIONS
 
-        return flops_per_token(self)
+        length = self.dataset.usual_len or self.seq_len  # one long conversation may have set seq_len
+        with seeded(0):
+            model = meta_model(self.config, self.seq_len)
+            if self.adapter:
+                self.adapter.apply(model, *PRECISIONS["fp32"])
+            freeze(model, self.config["train"]["freeze"])
+            return model.flops_per_token(length) + (self.teacher.flops_per_token(length) if self.teacher else 0)
 
     @cached_property
     def parameter_count(self) -> int:

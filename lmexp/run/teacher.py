@@ -59,6 +59,12 @@ class TeacherOf:
         shapes = self.model.parameter_shapes()
         return Drawn(shapes, lambda name: draw(name) * (UNTRAINED_GAIN if len(shapes[name]) > 1 else 1))
 
+    def flops_per_token(self, length: int) -> float:
+        """Of a forward pass, which is a third of what training every weight would cost."""
+        run = self.run or self.student
+        with self._named():
+            return meta_model(run.config, run.seq_len).flops_per_token(length) / 3
+
     def opened(self) -> Teacher:
         return Teacher(self.model, self.weights().read)
 

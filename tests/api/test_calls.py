@@ -140,7 +140,7 @@ def test_a_run_records_its_size_and_its_flops(small):
     }
 
     def flops(seq_len, tokens):
-        return (6 * (3 * block + vocabulary) + 12 * 3 * 32 * seq_len) * tokens
+        return (6 * (3 * block + vocabulary) + 12 * 3 * 32 * (seq_len + 1) / 2) * tokens
 
     assert run.flops == read_result(run.path)["flops"] == flops(16, run.last_metrics["tokens"])
     longer = api.fork(run.path, "data.seq_len=32", "train.steps=3")

@@ -5,7 +5,6 @@ import torch
 from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from lmexp.errors import UserError
 from lmexp.models import Decoder, materialise, meta_parameters, starting_weights
@@ -177,14 +176,6 @@ def test_where_flex_attention_does_not_build_it_is_passed_over(capsys):
     """It has no backward kernel for a CPU, which thus serves as such a device."""
     assert not flex_builds(torch.device("cpu"), torch.float32, 2, 1, 16)
     assert "dense mask" in capsys.readouterr().err
-
-
-@every_shape
-def test_flops_equal_torchs_count(options):
-    model, ids = decoder(**options).bfloat16(), token_ids()
-    with FlopCounterMode(display=False) as counter:
-        model(ids, None, ids).backward()
-    assert model.flops_per_token(16) * ids.numel() == counter.get_total_flops()
 
 
 @every_shape

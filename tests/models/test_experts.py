@@ -79,13 +79,6 @@ def test_muon_takes_each_expert_apart_and_leaves_the_router_to_adamw():
     torch.testing.assert_close(moe.router.weight, router)
 
 
-def test_flops_count_the_chosen_experts_and_the_window():
-    dense, moe = meta_decoder(mlp_width=96), meta_decoder(mlp_width=48, mlp=partial(MoE, experts=8, top_k=2))
-    assert moe.flops_per_token(16) - dense.flops_per_token(16) == 6 * 2 * 8 * 32  # the routers
-    windowed = meta_decoder(mlp_width=96, sliding_window=4, full_attention_layers=2)
-    assert dense.flops_per_token(16) - windowed.flops_per_token(16) == 12 * 32 * (16 - 4)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

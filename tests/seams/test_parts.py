@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.flop_counter import FlopCounterMode
 
 import lmexp as api
 from lmexp.config import apply_overrides, compose
@@ -234,26 +233,6 @@ def test_a_declared_and_an_undeclared_shared_weight_train_as_in_one_process(lmex
     lmexp(*experiment, "run.dir=one", env=env)
     assert "LearnedSlope runs whole" in lmexp(*experiment, "parallel=tp", "run.dir=tp", env=env).stderr
     assert_close(lmexp.folder / "tp", lmexp.folder / "one", 1e-5)
-
-
-class Declared(MLP):
-    def flops_per_token(self, seq_len):
-        return 1000.0
-
-
-def test_flops_count_the_parts():
-    def matrix_flops(model):
-        with FlopCounterMode(display=False) as counter:
-            model(torch.zeros(1, 8, dtype=torch.int64)).sum().backward()
-        return (
-            sum(counter.get_flop_counts()["Global"].get(op, 0) for op in (torch.ops.aten.mm, torch.ops.aten.addmm)) / 8
-        )
-
-    plain, own = decoder(), decoder(attention=ideas.GatedAttention, mlp=ideas.mlp)
-    assert decoder(mlp=MLP, block=Block).flops_per_token(8) == plain.flops_per_token(8)
-    assert own.flops_per_token(8) - plain.flops_per_token(8) == matrix_flops(own) - matrix_flops(plain) != 0
-    mlp = 6 * sum(weight.numel() for weight in plain.blocks["0"].mlp.parameters())
-    assert decoder(mlp=Declared).flops_per_token(8) == plain.flops_per_token(8) + 2 * (1000 - mlp)
 
 
 def test_generation_needs_no_cache_from_the_part(small):

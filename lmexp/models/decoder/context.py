@@ -50,6 +50,8 @@ def attention_context(
 
 def _choose_kernel(config: DecoderConfig, hidden: Tensor, dropout: float, masked: bool) -> Kernel:
     dtype = compute_dtype(hidden)
+    if hidden.is_cpu and not torch.backends.cuda.flash_sdp_enabled():  # `sdpa_kernel` has asked for the plain one
+        return "sdpa"
     if hidden.is_cpu:
         return cpu_kernel(hidden.size(1), dtype.itemsize, dropout, masked)
     heads = config.heads, config.kv_heads, config.head_size

@@ -1,6 +1,4 @@
-"""The decoder's arithmetic and activation memory, from its config and its shapes."""
-
-from typing import Protocol, runtime_checkable
+"""The decoder's activation memory, from its config and its shapes."""
 
 from torch import Tensor, nn
 
@@ -22,37 +20,6 @@ def block_weights(config: DecoderConfig) -> int:
 def _mlp_weights(config: DecoderConfig) -> int:
     experts = moe["experts"] if (moe := moe_options(config)) else 1
     return experts * (2 + config.gated) * config.width * config.inner_width
-
-
-def keys_seen(config: DecoderConfig, seq_len: int) -> float:
-    """By a query of the mean layer. PaLM's count, which is the usual one, includes the masked half of a row."""
-    return sum(min(window or seq_len, seq_len) for window in config.windows) / config.layers
-
-
-def flops_per_token(config: DecoderConfig, seq_len: int) -> float:
-    weights = config.layers * block_weights(config) + config.width * config.vocab_size
-    return 6.0 * weights + 12.0 * config.layers * config.query_width * keys_seen(config, seq_len)
-
-
-@runtime_checkable
-class DeclaresFlops(Protocol):
-    """A part whose work is not one product with each of its matrices, such as a mixture of experts."""
-
-    def flops_per_token(self, seq_len: int) -> float: ...
-
-
-def part_flops(block: nn.Module, config: DecoderConfig, seq_len: int, keys: float) -> float:
-    """The same count for a block of any parts. Attention is taken to cost what the built-in one does."""
-
-    def flops(part: nn.Module) -> float:
-        if isinstance(part, DeclaresFlops):
-            return part.flops_per_token(seq_len)
-        return 6.0 * sum(each.numel() for each in _matrices(part)) + sum(map(flops, part.children()))
-
-    counts_attention = any(
-        isinstance(part, DeclaresFlops) for part in (block, dict(block.named_children()).get("attention"))
-    )
-    return flops(block) + (0 if counts_attention else 12.0 * config.query_width * keys)
 
 
 def added_elements(blocks: list[nn.Module], config: DecoderConfig, tokens: int, mixed: bool) -> int:

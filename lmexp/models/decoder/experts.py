@@ -55,10 +55,6 @@ class MoE(nn.Module):
     def active_share(self) -> float:
         return self.top_k / self.router.out_features
 
-    def flops_per_token(self, seq_len: int) -> float:
-        experts = sum(weight.numel() for weight in self.experts.parameters())
-        return 6.0 * (self.router.weight.numel() + self.active_share * experts)
-
     def tensor_parallel_plan(self, ranks: int) -> SplitPlan:
         """It is expert parallelism that splits them."""
         return {}

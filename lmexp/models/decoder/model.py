@@ -205,12 +205,8 @@ class Decoder(DecoderConfig, StagedModel):
     def vocabulary_names(self) -> set[str]:
         return {"embedding.tokens.weight", "head.output.weight"}
 
-    def flops_per_token(self, seq_len: int) -> float:
-        if not self.has_parts:
-            return costs.flops_per_token(self, seq_len)
-        keys = costs.keys_seen(self, seq_len)
-        blocks = sum(costs.part_flops(block, self, seq_len, keys) for block in self.block_modules())
-        return blocks + 6.0 * self.width * self.vocab_size
+    def block_windows(self) -> list[int | None]:
+        return self.windows
 
     def activation_bytes(
         self, rows: int, seq_len: int, element_size: int, device_type: str, mixed: bool = False

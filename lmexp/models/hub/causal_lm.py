@@ -182,18 +182,10 @@ class HFCausalLM(LanguageModel):
         counts = (getattr(node, key, None) for node in (text, getattr(text, "ffn_config", None)) for key in keys)
         return next((count for count in counts if isinstance(count, int) and count), None)
 
-    def flops_per_token(self, seq_len: int) -> float:
+    def block_windows(self) -> list[int | None]:
         text = self.transformer.config.get_text_config()
-        blocks = self.block_modules()
-        active = self.top_k / self.experts
-        weights = sum(
-            weight.numel() * (active if "experts." in name else 1)
-            for block in blocks
-            for name, weight in block.named_parameters()
-        )
-        width = self.transformer.get_input_embeddings().weight.size(1)
-        attention = len(blocks) * width * seq_len * hasattr(text, "num_attention_heads")
-        return 6.0 * (weights + width * self.vocab_size) + 12.0 * attention
+        kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * len(self.block_modules())
+        return [getattr(text, "sliding_window", None) if kind == "sliding_attention" else None for kind in kinds]
 
 
 def _places_by_document(positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -103,8 +103,8 @@ class FusedLinearCrossEntropy(torch.autograd.Function):
         ctx.chunking, ctx.dtypes = (kernel, size), (hidden.dtype, weight.dtype)
         # fp16 gradients are in range only under the loss scale, which is not known until the backward pass.
         scale = None if hidden.dtype == torch.float16 else 1.0
-        losses, ctx.gradients = linear_cross_entropy(
-            hidden, weight, targets, kernel, size, scale, ctx.needs_input_grad[1]
+        losses, ctx.gradients = linear_cross_entropy(  # detached, or a count of FLOPs would add their gradients again
+            hidden.detach(), weight.detach(), targets, kernel, size, scale, ctx.needs_input_grad[1]
         )
         return losses.sum()
 
