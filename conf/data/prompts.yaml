@@ -9,6 +9,7 @@ special_tokens: null
 column: prompt # text, or a list of messages
 system: null # a system message for the prompts that lack one; implies chat
 seq_len: auto # of a prompt and objective.max_new_tokens; auto fits the longest that the model can take
+ignore_fields: null # names of columns and message fields to leave out of the prompt
 
 # For a hub data set, or one saved with its splits:
 subset: null

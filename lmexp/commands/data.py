@@ -1,6 +1,7 @@
 """Show the data's statistics, and the rows of one step with their targets marked."""
 
 import itertools
+import re
 from typing import Any
 
 from lmexp.commands.common import add_json, add_overrides, parser, print_json, stdout_reserved
@@ -8,6 +9,7 @@ from lmexp.config import compose
 from lmexp.config.keys import flatten
 from lmexp.console import say, warn
 from lmexp.contracts import IGNORED, Dataset, Row, Tokenizer
+from lmexp.data.chat.template import any_of
 from lmexp.data.order import rows_of_step
 from lmexp.data.overlap import check_fit_to_train
 from lmexp.data.rows import padded, text_ids
@@ -61,11 +63,18 @@ def as_lists(row: Row) -> dict[str, list[int]]:
 
 
 def marked(row: Row, tokenizer: Tokenizer) -> str:
-    """On one line: what a terminal would obey, such as a line end, is shown as its escape."""
+    """On one line: what a terminal would obey, such as a line end, is shown as its escape.
+
+    Text that only spells a special token is labelled, since the model reads it as other ids.
+    """
     ids, targets = text_ids(row), row.targets[: row.tokens].tolist()
     loss_mask = [False, *(target != IGNORED for target in targets)]
-    text = ""
+    special = {id_: each.content for id_, each in getattr(tokenizer, "added_tokens", {}).items() if each.special}
+    spelled, text = re.compile(any_of(special.values())), ""
     for is_target, run in itertools.groupby(zip(ids, loss_mask, strict=False), key=lambda pair: pair[1]):
-        part = tokenizer.decode([id_ for id_, _ in run])
+        part = ""
+        for are_special, stretch in itertools.groupby((id_ for id_, _ in run), key=special.__contains__):
+            decoded = tokenizer.decode(list(stretch))
+            part += decoded if are_special else spelled.sub(r"⟦text: \g<0>⟧", decoded)
         text += f"«{part}»" if is_target else part
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

@@ -2,13 +2,14 @@
 
 import argparse
 import sys
-from typing import Any
+from collections import Counter
 
 from lmexp.commands.common import add_json, add_overrides, add_step, add_weights, parser, print_json, stdout_reserved
-from lmexp.console import printable, say
+from lmexp.console import printable, say, warn
 from lmexp.contracts import Sampling
 from lmexp.data import Record, read_records
 from lmexp.data.chat.conversations import read_prompt
+from lmexp.data.chat.templated import notes_on
 from lmexp.data.prompts import PromptEncoder
 from lmexp.errors import UserError
 from lmexp.run.loading import load_model, with_weights
@@ -39,28 +40,35 @@ def main(argv: list[str]) -> None:
         if not 0 <= value <= sys.maxsize:
             raise UserError(f"--{key.replace('_', '-')} must be between 0 and 2^63, and is {value}.")
     sampling = vars(Sampling(**sampling, top_p=args.top_p, stop=args.stop))
-    chat, records = args.chat or args.system is not None, _records(args)
+    records = _records(args)
+    prompts = [read_prompt(record, chat=args.chat, system=args.system) for record in records]  # before the model loads
     with stdout_reserved():
         model, tokenizer = load_model(
             args.model, with_weights(args.overrides, args.weights), args.step, args.config_dirs
         )
         from lmexp.models import generate_texts  # torch loads only after the hardware has set its environment
 
-        encoder = PromptEncoder(tokenizer)
-        ids = [encoder.of_record(record, chat=chat, system=args.system) for record in records]
+        encoder, counts, ids = PromptEncoder(tokenizer), Counter(rows=len(records)), []
+        for record, prompt in zip(records, prompts, strict=True):
+            with record.named_in_errors():
+                ids.append(encoder(prompt, None if isinstance(prompt, str) else counts))
+        for note in notes_on("Prompts", counts, advice=""):
+            warn(note)
         texts = generate_texts(model, tokenizer, ids, **sampling)
     results = [{"prompt": record.get("prompt"), "text": text} for record, text in zip(records, texts, strict=True)]
     is_list = args.prompts or len(results) > 1
+    shown = [
+        printable((each if isinstance(each, str) else "") + text) for each, text in zip(prompts, texts, strict=True)
+    ]
     if args.json:
         print_json({"results": results} if is_list else results[0])
     elif is_list:
-        say("\n\n".join(f"[{number}] {_shown(each, chat)}" for number, each in enumerate(results, 1)))
+        say("\n\n".join(f"[{number}] {each}" for number, each in enumerate(shown, 1)))
     else:
-        say(_shown(results[0], chat))
+        say(shown[0])
 
 
 def _records(args: argparse.Namespace) -> list[Record]:
-    """Checked before the model is loaded."""
     if any("\ud800" <= character <= "\udfff" for character in "".join([*args.prompt, args.system or "", *args.stop])):
         raise UserError("The prompt is not UTF-8 text: convert it, or check the terminal's encoding.")
     if args.prompts is None:
@@ -74,11 +82,4 @@ def _records(args: argparse.Namespace) -> list[Record]:
         raise UserError(f"{error} {advice}") from None
     if not records:
         raise UserError(f"{args.prompts} holds no prompts. {advice}")
-    for record in records:
-        read_prompt(record, "prompt")
     return records
-
-
-def _shown(result: dict[str, Any], chat: bool) -> str:
-    continues = isinstance(result["prompt"], str) and not chat
-    return printable((result["prompt"] if continues else "") + result["text"])

@@ -1,10 +1,10 @@
 """Tokenizers, data sources and the loader. Importing this does not load torch."""
 
-from lmexp.data.chat.masking import chat_prompt
 from lmexp.data.chat.source import Chat
 from lmexp.data.io.readers import read_records, read_text
 from lmexp.data.io.record import Record
 from lmexp.data.loader import batches, collate
+from lmexp.data.prompts import chat_prompt
 from lmexp.data.sources.mix import Mix
 from lmexp.data.sources.preference import Preference
 from lmexp.data.sources.prompts import LargerDigit, Prompts

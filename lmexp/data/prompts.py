@@ -1,45 +1,53 @@
 """The ids that generation starts from."""
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from lmexp.contracts import Prompt, Tokenizer
-from lmexp.data.chat.conversations import read_prompt
+from lmexp.contracts import Tokenizer
+from lmexp.data.chat.conversations import ChatRow, read_prompt
 from lmexp.data.chat.masking import ChatEncoder
+from lmexp.data.chat.template import Message
 from lmexp.data.io.record import Record
+from lmexp.data.tokenizers.vocabulary import Vocabulary
 from lmexp.errors import UserError
 
 
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
+        self.template = tokenizer.template if isinstance(tokenizer, Vocabulary) else None
         self.chat = cache(lambda: ChatEncoder(tokenizer))  # which is slow to make, and needs a template
 
-    def __call__(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, str):
-            start = [] if self.tokenizer.start_id is None else [self.tokenizer.start_id]
-            return start + self.tokenizer.encode([prompt])[0].tolist()
-        if len(prompt) and isinstance(prompt[0], Mapping):
-            return self.chat().prompt(prompt)
-        return [int(token) for token in prompt]
+    def __call__(self, prompt: Any, losses: Counter[str] | None = None) -> list[int]:
+        """Of a `Prompt`, or of what `read_prompt` gives. What the user should hear of is added to `losses`."""
+        losses = Counter() if losses is None else losses
+        if isinstance(prompt, str):  # it is the user's own template, so a special token in it means that token
+            ids = getattr(self.tokenizer, "encode_special", self.tokenizer.encode)([prompt])[0].tolist()
+            if self.template and not self.template.closing_token.search(prompt):
+                losses["without_template"] += 1
+            return ids if (start := self.tokenizer.start_id) in (None, *ids[:1]) else [start, *ids]
+        if not isinstance(prompt, ChatRow):
+            if not (len(prompt) and isinstance(prompt[0], Mapping)):
+                return [int(token) for token in prompt]
+            prompt = read_prompt(Record("A prompt", {"prompt": list(map(dict, prompt))}))
+        chat = self.chat().row(prompt, prompt=True)
+        losses.update(chat.losses)
+        return chat.ids.tolist()
 
-    def of_record(
-        self, record: Record, column: str = "prompt", chat: bool = False, system: str | None = None
-    ) -> list[int]:
-        """Its prompt is text or messages. With `chat`, text is the user's message."""
-        prompt = read_prompt(record, column)
-        try:
-            return self(as_chat(prompt, system) if chat or not isinstance(prompt, str) else prompt)
-        except UserError as error:
-            raise record.error(str(error)) from None
+    def refuse_templated(self, prompt: Any) -> None:
+        """Of a string that is about to become a user's message."""
+        if not (self.template and isinstance(prompt, str)):
+            return
+        header = self.template.reply_header.strip()
+        if self.template.closing_token.search(header) and prompt.rstrip().endswith(header):
+            raise UserError(
+                "this prompt is already under the chat template, and would be put under it again. To use it as it is, "
+                "set data.chat=false, and give it no system message, tools or chat_template_kwargs."
+            )
 
 
-def prompt_ids(tokenizer: Tokenizer, prompts: Iterable[Prompt]) -> list[list[int]]:
-    return list(map(PromptEncoder(tokenizer), prompts))
-
-
-def as_chat(prompt: str | list[dict[str, Any]], system: str | None = None) -> list[dict[str, Any]]:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    lacks_system = system is not None and messages[0]["role"] != "system"
-    return [{"role": "system", "content": system}] * lacks_system + messages
+def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
+    """The ids of `messages` under the tokenizer's chat template, up to where the next reply starts."""
+    return PromptEncoder(tokenizer)(messages)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lmexp.contracts import Generator, Metrics, Prompt, Sampling, Scorer, Strategy, Tokenizer
-from lmexp.data.prompts import prompt_ids
+from lmexp.data.prompts import PromptEncoder
 from lmexp.errors import UserError
 from lmexp.ranks import from_all_ranks
 
@@ -16,12 +16,12 @@ def generator(strategy: Strategy, tokenizer: Tokenizer, between_rounds: Callable
     """Deal prompts to the ranks and collect their replies."""
     from lmexp.models.generate import seeds_for
 
-    first, ranks = strategy.share
+    (first, ranks), encode = strategy.share, PromptEncoder(tokenizer)
 
     def generate(prompts: Sequence[Prompt], **options: Any) -> list[str]:
         if isinstance(prompts, str):
             raise UserError("An eval's generate takes a list of prompts, and was given one text.")
-        ids, sampling, texts = prompt_ids(tokenizer, prompts), Sampling(**options), dict[int, str]()
+        ids, sampling, texts = list(map(encode, prompts)), Sampling(**options), dict[int, str]()
         seeds, order = seeds_for(ids, sampling), sorted(range(len(ids)), key=lambda index: -len(ids[index]))
         for start in range(0, len(ids), PROMPTS_PER_ROUND * ranks):
             between_rounds()

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from lmexp.answers import final_answer, last_number, marked_number
 from lmexp.contracts import Generator, Metrics, Scorer, Tokenizer
 from lmexp.data import Record, read_records
-from lmexp.data.chat.conversations import read_row
+from lmexp.data.chat.conversations import read_prompt, read_row
 from lmexp.data.prompts import PromptEncoder
 from lmexp.errors import UserError
 
@@ -50,7 +50,8 @@ class Gsm8k:
             if len(solved) < shots:
                 raise UserError(f"eval.gsm8k.shots={shots}, and there are only {len(solved)} other problems to show.")
             text = "\n\n".join([*(f"{each.asked} {each.solution}" for each in solved), problem.asked])
-            self.prompts.append(encode.of_record(Record(problem.where, {"prompt": text}), chat=chat))
+            with (record := Record(problem.where, {"prompt": text})).named_in_errors():
+                self.prompts.append(encode(read_prompt(record, chat=chat)))
         self.window = max(map(len, self.prompts)) + max_tokens
         if context_length is not None and self.window > context_length:
             raise UserError(

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from lmexp.contracts import Generator, Metrics, Scorer, Tokenizer
-from lmexp.data.prompts import as_chat, prompt_ids
+from lmexp.data.prompts import PromptEncoder
 from lmexp.errors import RunError, UserError
 from lmexp.monitors.base import Monitor, overriding
 
@@ -51,4 +51,4 @@ class Monitors:
             each.report(lambda prompt, chat=False, **sampling: self.tokenizer.decode(self._ids(prompt, chat)))
 
     def _ids(self, prompt: str, chat: bool) -> list[int]:
-        return prompt_ids(self.tokenizer, [as_chat(prompt) if chat else prompt])[0]
+        return PromptEncoder(self.tokenizer)([{"role": "user", "content": prompt}] if chat else prompt)

@@ -1,5 +1,6 @@
-"""Recognise the four formats of a chat row by their keys, and turn each into `messages`."""
+"""Recognise the formats of a chat, a pair's side or a prompt by their keys, and turn each into `messages`."""
 
+import itertools
 import json
 import re
 from collections.abc import Collection
@@ -7,8 +8,9 @@ from typing import Any, NamedTuple
 
 from lmexp.data.chat.fields import MASK_COLUMN, MASK_FIELD, filled, flags_of, named
 from lmexp.data.chat.template import Message
+from lmexp.data.io.files import format_of
 from lmexp.data.io.json_reader import check_depth
-from lmexp.data.io.record import Record
+from lmexp.data.io.record import Record, same_name
 
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython", "pretraining")},
@@ -19,6 +21,9 @@ ROLES = {
 FORMATS = "messages; conversations; instruction and output; or prompt and completion"
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 TEXT_PARTS = ("text", "input_text", "output_text")
+SETTINGS = ("system", "tools", "chat_template_kwargs")  # columns that only a template can show
+OF_A_SIDE = re.compile("chosen|rejected|preferred_output")
+MESSAGES_CELL = re.compile(r"""\[?\s*\{(?=.*["'](role|from)["']:)\s*["'](role|from|content|value)["']:""", re.DOTALL)
 
 
 class Conversation(NamedTuple):
@@ -40,52 +45,98 @@ class Conversation(NamedTuple):
 
 class ChatRow(NamedTuple):
     conversation: Conversation
+    options: dict[str, Any]  # variables for the template
     wanted: bool  # false if it is labelled as not to be trained on
     unused_columns: list[str]  # but for those that look like ids and other metadata
 
 
 def read_row(record: Record, reply_column: str | None = None, ignored: Collection[str] = ()) -> ChatRow:
-    columns, reply = named(record.fields, ignored), None  # each column is removed as it is used
+    columns, reply = columns_of(record, ignored, bool(reply_column)), None
     if reply_column:
         record.require(reply_column, "Set data.reply_column.")
-        reply = _as_turns("assistant", columns.pop(reply_column.strip().lower(), None))
+        reply = as_turns("assistant", columns.pop(reply_column.strip().lower(), None))
     chosen = [
-        name for name, value in filled(columns).items() if "chosen" in name and not isinstance(value, int | float)
+        name
+        for name, value in filled(columns).items()
+        if ("chosen" in name or name == "preferred_output") and not isinstance(value, int | float)
     ]
     if chosen and not reply and columns[name := min(chosen, key=len)] != columns.get("messages"):
         raise record.error(
             f"this is a preference pair. To train on the replies under {name!r:.40}, set data.reply_column={name:.40}."
         )
     if chosen or reply:
-        columns = {name: value for name, value in columns.items() if not re.search("chosen|rejected", name)}
-    messages = [_message(record, turn, ignored) for turn in _turns(record, columns, reply)]
+        columns = {name: value for name, value in columns.items() if not OF_A_SIDE.search(name)}
+    row = row_of(record, columns, reply, ignored)
     if reply:  # what comes before the last question is common to both sides of a pair
+        messages = row.conversation.messages
         asked = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
-        messages[:asked] = _as_context(messages[:asked])
-    if columns.get("system") and not (messages and messages[0]["role"] == "system"):
+        messages[:asked] = as_context(messages[:asked])
+    return row
+
+
+def read_prompt(
+    record: Record, column: str = "prompt", chat: bool = False, system: str | None = None, ignored: Collection[str] = ()
+) -> str | ChatRow:
+    """Text to continue, or messages that await a reply. The record's other columns are its reward's."""
+    prompt = _cell(record, column, record.require(column))
+    if not (isinstance(prompt, str) or (prompt and isinstance(prompt, list))):
+        raise record.error(f"{column} must be text or a list of messages, not {prompt!r:.40}.")
+    columns = settings_of(record, column, ignored)
+    if isinstance(prompt, str) and not (chat or columns or system is not None):
+        record.check_text(prompt)
+        return prompt
+    row = row_of(record, columns | {"instruction" if isinstance(prompt, str) else "prompt": prompt}, [], ignored)
+    messages = row.conversation.messages
+    if messages[-1]["role"] == "assistant":
+        raise record.error(f"{column} ends with the assistant's message: remove it, so that the model can reply.")
+    messages[:] = as_context([_turn("system", system)] * (system is not None and not _has_system(messages)) + messages)
+    return row
+
+
+def settings_of(record: Record, column: str, ignored: Collection[str] = ()) -> dict[str, Any]:
+    """The other columns that belong to the prompt in `column`."""
+    names = (*SETTINGS, "input", "history") if same_name(column, "instruction") else SETTINGS
+    return {name: value for name, value in filled(named(record.fields, ignored)).items() if name in names}
+
+
+def columns_of(record: Record, ignored: Collection[str], for_sides: bool) -> dict[str, Any]:
+    columns = named(record.fields, ignored)
+    if for_sides and "chosen" in columns and columns.get("messages") == columns["chosen"]:  # a copy, for chat tuning
+        del columns["messages"]
+    if "preferred_output" in columns and "input" in columns:  # OpenAI's pairs hold the messages and tools in it
+        columns |= named(_typed(record, "input", columns.pop("input"), dict), ignored)
+    return {name: _cell(record, name, value) for name, value in columns.items()}
+
+
+def row_of(record: Record, columns: dict[str, Any], reply: list[Any] | None, ignored: Collection[str]) -> ChatRow:
+    """A `reply` stands in for the format's own. Each of `columns` is removed as it is used."""
+    messages = _messages(record, columns, reply, ignored)
+    if columns.get("system") and not _has_system(messages):
         messages.insert(0, _message(record, _turn("system", columns.pop("system")), ignored))
+    options = _typed(record, "chat_template_kwargs", columns.pop("chat_template_kwargs", None) or {}, dict)
+    options = {name: value for name, value in options.items() if value is not None}
     tools = [
         _parsed(record, "a tool", tool) if str(tool).startswith("{") else tool
-        for tool in _listed(record, "tools", columns.pop("tools", None) or [])
+        for tool in _typed(record, "tools", columns.pop("tools", None) or options.pop("tools", []))
     ]
     conversation = Conversation(messages, tools or None)
-    record.check_text(json.dumps(conversation, ensure_ascii=False, default=str))
-    flags = flags_of(record, columns, MASK_COLUMN)
-    unused = [name for name, value in filled(columns).items() if _says_more(name, value, messages)]
-    return ChatRow(conversation, all(flags.values()), unused)
+    record.check_text(json.dumps([conversation, options], ensure_ascii=False, default=str))
+    return ChatRow(conversation, options, *the_rest(record, columns, [message["content"] for message in messages]))
 
 
-def read_prompt(record: Record, column: str) -> str | list[Message]:
-    """Text, or messages that await a reply."""
-    prompt = record.require(column)
-    if isinstance(prompt, list) and prompt:
-        prompt = [_message(record, turn, ()) for turn in prompt]
-        if prompt[-1]["role"] == "assistant":
-            raise record.error(f"{column} ends with the assistant's message: remove it, so that the model can reply.")
-    elif not isinstance(prompt, str):
-        raise record.error(f"{column} must be text or a list of messages, not {prompt!r:.40}.")
-    record.check_text(json.dumps(prompt, ensure_ascii=False, default=str))
-    return prompt
+def the_rest(record: Record, columns: dict[str, Any], texts: list[str]) -> tuple[bool, list[str]]:
+    """Whether the columns that are left let the row train, and those of them that say more than its `texts`."""
+    sides = {name for name in columns if re.search(r"^(chosen|rejected)[-_ ]|[-_ ](chosen|rejected)$", name)}
+    flags = flags_of(record, {name: value for name, value in columns.items() if name not in sides}, MASK_COLUMN)
+    return all(flags.values()), [name for name, value in filled(columns).items() if _says_more(name, value, texts)]
+
+
+def is_blank(prompt: str | list[Message]) -> bool:
+    """Whether a prompt asks nothing. A system message alone may ask for something."""
+    if isinstance(prompt, str):
+        return not prompt.strip()
+    asking = [message for message in prompt if message["role"] == "user"] or prompt
+    return not any(message["content"].strip() for message in asking)
 
 
 def split_reasoning(content: str) -> tuple[str, str]:
@@ -94,50 +145,73 @@ def split_reasoning(content: str) -> tuple[str, str]:
     return (reasoning.strip().removeprefix("<think>").strip(), answer.lstrip()) if closed else ("", content)
 
 
-def _says_more(name: str, value: Any, messages: list[Message]) -> bool:
+def _says_more(name: str, value: Any, texts: list[str]) -> bool:
     if re.search("reason|think|score|reward|rating|correct", name) or isinstance(value, list):
         return True
-    is_prose = isinstance(value, str) and " " in value.strip()
-    return is_prose and not any(value.strip() in message["content"] for message in messages)
+    is_prose = isinstance(value, str) and (" " in value.strip() or name in ("prompt", "instruction", "system"))
+    return is_prose and not any(value.strip() in text for text in texts)
 
 
-def _turns(record: Record, columns: dict[str, Any], reply: list[Any] | None) -> list[Any]:
-    """A `reply` stands in for the format's own. If it has several roles, it is the whole conversation."""
-
+def _messages(
+    record: Record, columns: dict[str, Any], reply: list[Any] | None, ignored: Collection[str]
+) -> list[Message]:
     def take(*names: str) -> Any:
         name = next((name for name in names if name in columns), names[-1])
         return columns.pop(name) if name in columns else record.require(name)
 
-    if reply and any(isinstance(turn, dict) and ROLES.get(_role(named(turn))) == "user" for turn in reply):
-        return reply
-    for name in ("messages", "conversations"):
-        if name in columns:
-            turns = _listed(record, name, take(name))
-            return _as_context(turns) + reply if reply else turns
-    if "instruction" in columns:
+    def read(turns: list[Any]) -> list[Message]:
+        return [_message(record, turn, ignored) for turn in turns]
+
+    side = read(reply or [])
+    asks = bool(side) and side[0]["role"] != "assistant" and any(message["role"] == "user" for message in side)
+    form = next((name for name in ("messages", "conversations", "instruction", "prompt") if name in columns), None)
+    if asks and form not in ("messages", "conversations") and not isinstance(columns.get("prompt"), list):
+        return side  # a text beside whole conversations repeats their question, or is counted as unused
+    if form in ("messages", "conversations"):
+        turns = _typed(record, form, take(form))
+        if reply is None:
+            return read(turns)
+        before = read(as_context(turns))
+    elif form == "instruction":
         parts = (_content(record, columns.pop(name, None))[0] for name in ("instruction", "input"))
-        history = _listed(record, "history", columns.pop("history", None) or [])
+        history = _typed(record, "history", columns.pop("history", None) or [])
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise record.error("history must be a list of [question, answer] pairs.")
         turns = [turn for pair in history for turn in map(_turn, ("user", "assistant"), pair)]
-        turns.append(_turn("user", "\n\n".join(filter(None, parts))))
-        return turns + (reply or [_turn("assistant", take("output"))])
-    if "prompt" in columns:
-        prompt = _as_context(_as_turns("user", take("prompt")))
-        return prompt + (reply or _as_turns("assistant", take("response", "completion")))
-    present = Record(record.where, {key: value for key, value in record.fields.items() if value is not None})
-    raise record.error(f"a chat row needs {FORMATS}. This one has: {present.columns}.")
+        before = read([*turns, _turn("user", "\n\n".join(filter(None, parts)))])
+        side = read([_turn("assistant", take("output"))]) if reply is None else side
+    elif form:
+        before = read(as_context(as_turns("user", take("prompt"))))
+        side = read(as_turns("assistant", take("response", "completion"))) if reply is None else side
+    else:
+        present = Record(record.where, {key: value for key, value in record.fields.items() if value is not None})
+        raise record.error(f"a chat row needs {FORMATS}. This one has: {present.columns}.")
+    return (_not_repeated(before, side) if asks else before) + side
+
+
+def _not_repeated(prompt: list[Message], side: list[Message]) -> list[Message]:
+    """A side that asks a question of its own either goes on from the prompt, or says it again."""
+    asked, said = ([(each["role"], each["content"].strip()) for each in turns] for turns in (prompt, side))
+    needed = max((index + 1 for index, (role, _) in enumerate(asked) if role != "assistant"), default=0)
+    for start, skipped in itertools.product(range(needed), range(1 + _has_system(side))):
+        if said[skipped:][: needed - start] == asked[start:needed]:
+            return prompt[:start]
+    return prompt
+
+
+def _has_system(messages: list[Message]) -> bool:
+    return bool(messages) and messages[0]["role"] == "system"
 
 
 def _turn(role: str, content: Any) -> Message:
     return {"role": role, "content": content}
 
 
-def _as_turns(role: str, value: Any) -> list[Any]:
+def as_turns(role: str, value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value if isinstance(value, dict) else _turn(role, value)]
 
 
-def _as_context(turns: list[Any]) -> list[Any]:
+def as_context(turns: list[Any]) -> list[Any]:
     return [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in turns]
 
 
@@ -152,7 +226,7 @@ def _message(record: Record, turn: Any, ignored: Collection[str]) -> Message:
     if (role := _role(fields)) not in ROLES:
         raise record.error(f"a message has the role {role!r:.40}. Use system, user, assistant or tool.")
     content = fields.pop("content" if "content" in fields else "value", None)
-    calls = _listed(record, "tool_calls", fields.pop("tool_calls", None) or [])
+    calls = _typed(record, "tool_calls", fields.pop("tool_calls", None) or [])
     if role in ("function_call", "tool_call"):
         thought, called = split_reasoning(content) if str(content).startswith("<think>") else ("", content)
         called = _parsed(record, "a function call", called)
@@ -211,10 +285,16 @@ def _tool_call(record: Record, call: Any) -> dict[str, Any]:
     return filled({"id": call.get("id")}) | {"type": "function", "function": function}
 
 
-def _listed(record: Record, name: str, value: Any) -> list[Any]:
-    if not isinstance(value := _parsed(record, name, value), list):
-        raise record.error(f"{name} must be a list, not {value!r:.40}.")
+def _typed(record: Record, name: str, value: Any, kind: type = list) -> Any:
+    if not isinstance(value := _parsed(record, name, value), kind):
+        raise record.error(f"{name} must be {'a list' if kind is list else 'an object'}, not {value!r:.40}.")
     return value
+
+
+def _cell(record: Record, name: str, value: Any) -> Any:
+    """In a CSV file, messages are text like any other."""
+    is_csv = isinstance(value, str) and format_of(record.where.rpartition(":")[0]) in ("csv", "tsv")
+    return _parsed(record, name, value) if is_csv and MESSAGES_CELL.match(value) else value
 
 
 def _parsed(record: Record, name: str, value: Any) -> Any:

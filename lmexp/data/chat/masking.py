@@ -10,11 +10,11 @@ import numpy as np
 import tokenizers
 
 from lmexp.contracts import Tokenizer
-from lmexp.data.chat.conversations import Conversation
+from lmexp.data.chat.conversations import ChatRow, Conversation
 from lmexp.data.chat.reasoning import HIDE
-from lmexp.data.chat.rendering import render
+from lmexp.data.chat.rendering import render, unused
 from lmexp.data.chat.spans import unmaskable
-from lmexp.data.chat.template import PROBE, Message, any_of
+from lmexp.data.chat.template import PROBE, any_of
 from lmexp.data.tokenizers.options import Chars
 from lmexp.data.tokenizers.vocabulary import Vocabulary
 from lmexp.errors import UserError
@@ -28,8 +28,7 @@ REASONING_TAGS = ("<think>", "</think>")
 class TokenizedChat(NamedTuple):
     ids: np.ndarray
     loss_mask: np.ndarray  # whether each token is a target
-    losses: Counter[str]  # these two as in `Rendered`
-    unused_fields: Counter[str]
+    losses: Counter[str]  # as in `Rendered`
 
 
 class ChatEncoder:
@@ -50,13 +49,18 @@ class ChatEncoder:
             self.backend.add_tokens([tokenizers.AddedToken(self.aliases[token.content], **options)])
             self.real_ids[self.backend.token_to_id(self.aliases[token.content])] = id_
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
-        text = self.template.render(self._disguised(list(messages)), prompt=True)
-        return self._tokenized(self._aliased(text))[0].tolist()
+    def row(self, row: ChatRow, prompt: bool = False) -> TokenizedChat:
+        chat = self.conversation(row.conversation, row.options, prompt)
+        unread = (f"chat_template_kwargs.{name}" for name in row.options.keys() - self.template.variables)
+        chat.losses.update(unused([*row.unused_columns, *unread]))
+        return chat
 
-    def conversation(self, conversation: Conversation) -> TokenizedChat:
+    def conversation(
+        self, conversation: Conversation, options: dict[str, Any] | None = None, prompt: bool = False
+    ) -> TokenizedChat:
         disguised = Conversation(self._disguised(conversation.messages), self._disguised(conversation.tools))
-        text, spans, losses, unused_fields = render(self.template, disguised)
+        text, spans, losses = render(self.template.with_options(self._disguised(options)), disguised, prompt)
+        losses["with_spelled_tokens"] = int(BREAK in text)
         edges = [0, *itertools.chain.from_iterable(spans), len(text)]
         parts = [self._aliased(text[start:stop].replace(HIDE, "")) for start, stop in itertools.pairwise(edges)]
         aliased, ends = "".join(parts), list(itertools.accumulate(map(len, parts)))
@@ -69,7 +73,7 @@ class ChatEncoder:
             if not "<think>".endswith(aliased[offsets[inside, 0].min(initial=start) : start].strip()):
                 raise unmaskable("one token holds both a role's header and the start of its reply")
             loss_mask |= inside
-        return TokenizedChat(ids, loss_mask, losses, unused_fields)
+        return TokenizedChat(ids, loss_mask, losses)
 
     def _is_not_control(self, token: str) -> bool:
         """A message must never be able to end its turn, or to start another."""
@@ -97,8 +101,3 @@ class ChatEncoder:
             self.tokenizer.encode(aliased.split(ALIAS)[::2])
         [encoding] = self.backend.encode_batch([aliased], add_special_tokens=False)  # releases the GIL
         return self.real_ids[encoding.ids], np.array(encoding.offsets).reshape(-1, 2)
-
-
-def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
-    """The ids of `messages` under the tokenizer's chat template, up to where the next reply starts."""
-    return ChatEncoder(tokenizer).prompt(messages)

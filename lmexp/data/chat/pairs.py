@@ -1,66 +1,82 @@
 """Recognise the formats of a preference pair, and mark where its two sides part."""
 
-from collections.abc import Collection, Sequence
-from itertools import takewhile
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from lmexp.data.chat.conversations import Conversation, read_row
-from lmexp.data.chat.fields import filled, named
+from lmexp.data.chat.conversations import (
+    SETTINGS,
+    ChatRow,
+    as_context,
+    as_turns,
+    columns_of,
+    is_blank,
+    row_of,
+    the_rest,
+)
+from lmexp.data.chat.fields import filled
+from lmexp.data.chat.template import shared_length
 from lmexp.data.io.record import Record
 
-SIDES = ("chosen", "rejected")
+SIDES = {"chosen": "preferred_output", "rejected": "non_preferred_output"}  # and OpenAI's names for them
 ASKING = ("instruction", "question", "input")  # columns whose text is a user's message
+NO_PROMPT = "the prompt is empty. Fill it in, or remove the row."
 
 
 class TextPair(NamedTuple):
     prompt: str
-    sides: list[str]  # each begins with the prompt
+    replies: list[str]
+    wanted: bool  # these two as in `ChatRow`
+    unused_columns: list[str]
 
 
-def shared_length(*sequences: Sequence[Any]) -> int:
-    """Of what they all begin with."""
-    columns = zip(*sequences, strict=False)
-    return sum(1 for _ in takewhile(lambda column: all(each == column[0] for each in column), columns))
+def pair_columns(record: Record, ignored: Collection[str]) -> dict[str, Any]:
+    columns = columns_of(record, ignored, for_sides=True)
+    for name, theirs in SIDES.items():
+        if name not in columns and theirs in columns:
+            columns[name] = columns.pop(theirs)
+        if columns.get(name, []) == []:
+            record.require(theirs if record.get(theirs, ...) is not ... else name, "A pair needs chosen and rejected.")
+            raise record.error(f"{name} is empty. Give the pair both replies, or remove it.")
+    if "prompt" not in ignored and record.get("prompt", ...) is None and not columns.keys() & ASKING:
+        columns["prompt"] = ""  # a null is a blank cell too
+    if "prompt" not in columns and (asking := next((name for name in ASKING if name in columns), None)):
+        columns["instruction"] = columns.pop(asking)
+    return columns
 
 
-def is_plain_text(record: Record, ignored: Collection[str] = ()) -> bool:
-    columns = filled(named(record.fields, ignored))
+def is_plain_text(columns: dict[str, Any]) -> bool:
     are_strings = all(isinstance(columns.get(name, ""), str) for name in ("prompt", *SIDES))
-    asks = "prompt" not in columns and columns.keys() & ASKING
-    return are_strings and not asks and not columns.keys() & {"messages", "conversations", "system", "instruction"}
+    is_chat = filled(columns).keys() & {"messages", "conversations", "instruction", *SETTINGS}
+    return are_strings and not is_chat and ("prompt" in columns or "instruction" not in columns)
 
 
-def read_text_pair(record: Record) -> TextPair:
-    """Without a `prompt`, it is what both sides begin with, less a space at its end."""
-    sides = [record.get(name) for name in _checked_sides(record)]
-    if prompt := record.get("prompt"):
-        sides = [prompt + side for side in sides]
-    elif not (prompt := sides[0][: shared_length(*sides)].removesuffix(" ")) and sides[0] != sides[1]:
-        raise record.error(
-            f"chosen and rejected begin differently, so the row needs a prompt. It has: {record.columns}."
-        )
-    record.check_text("".join(sides))
-    return TextPair(prompt, sides)
+def read_text_pair(record: Record, columns: dict[str, Any]) -> TextPair:
+    """Without a column for the prompt, it is what both sides begin with, less a space at its end."""
+    replies, prompt = [columns.pop(name) for name in SIDES], columns.pop("prompt", None)
+    if prompt is None:
+        if not (prompt := replies[0][: shared_length(*replies)].removesuffix(" ")) and replies[0] != replies[1]:
+            raise record.error(
+                f"chosen and rejected begin differently, so the row needs a prompt. It has: {record.columns}."
+            )
+        replies = [each.removeprefix(prompt) for each in replies]
+    elif is_blank(prompt):
+        raise record.error(NO_PROMPT)
+    record.check_text(prompt + "".join(replies))
+    return TextPair(prompt, replies, *the_rest(record, columns, [prompt + each for each in replies]))
 
 
-def read_chat_pair(record: Record, ignored: Collection[str] = ()) -> list[Conversation]:
+def read_chat_pair(record: Record, columns: dict[str, Any], ignored: Collection[str]) -> list[ChatRow]:
     """In each, the replies to learn are those after the messages that the two have in common."""
-    columns = named(record.fields, ignored)
-    if "prompt" not in columns and (name := next((name for name in ASKING if name in columns), None)):
-        columns["instruction"] = columns.pop(name)
-    sides = [read_row(Record(record.where, columns), name, ignored).conversation for name in _checked_sides(record)]
-    chosen, rejected = ([message | {"weight": 1} for message in side.messages] for side in sides)
+    replies = [as_turns("assistant", columns.pop(name)) for name in SIDES]
+    sides = [row_of(record, dict(columns), reply, ignored) for reply in replies]
+    chosen, rejected = (as_context(side.conversation.messages) for side in sides)
     if chosen == rejected:
         return sides[:1] * 2
     shared = shared_length(chosen, rejected)
     if not shared or [each["role"] for side in (chosen, rejected) for each in side[shared:][:1]] != ["assistant"] * 2:
         raise record.error("chosen and rejected must have the same prompt, and then each a reply by the assistant.")
-    context = [message | {"weight": 0} for message in chosen[:shared]]
-    return [side._replace(messages=context + own[shared:]) for side, own in zip(sides, (chosen, rejected), strict=True)]
-
-
-def _checked_sides(record: Record) -> tuple[str, ...]:
-    for name in SIDES:
-        if record.require(name, "A preference pair needs chosen and rejected.") in (None, []):
-            raise record.error(f"{name} is empty. Give the pair both replies, or remove it.")
-    return SIDES
+    if is_blank(chosen[:shared]):
+        raise record.error(NO_PROMPT)
+    for side in sides:
+        side.conversation.messages[:shared] = chosen[:shared]
+    return sides

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from lmexp.data.chat.conversations import Conversation, split_reasoning
@@ -13,6 +13,7 @@ from lmexp.data.chat.template import Message, Template
 from lmexp.data.chat.tools import call_forms, with_shown_tools
 from lmexp.errors import UserError
 
+UNUSED = "unused field "
 READ_FIELDS = ("role", "content", "weight")
 READ_BY_ROLE = {"assistant": ("reasoning_content", "tool_calls"), "tool": ("tool_call_id", "name")}
 
@@ -20,26 +21,32 @@ READ_BY_ROLE = {"assistant": ("reasoning_content", "tool_calls"), "tool": ("tool
 class Rendered(NamedTuple):
     text: str
     spans: list[tuple[int, int]]  # of the replies to learn
-    losses: Counter[str]  # what the template left out, by the names of the statistics
-    unused_fields: Counter[str]
+    losses: Counter[str]  # what the template left out, by the names of the statistics, and `unused` fields
 
 
-def render(template: Template, conversation: Conversation) -> Rendered:
-    with_tools, errors = with_shown_tools(template, conversation), []
+def unused(names: Iterable[str]) -> Counter[str]:
+    return Counter(UNUSED + name for name in names)
+
+
+def render(template: Template, conversation: Conversation, prompt: bool = False) -> Rendered:
+    """With `prompt`, up to where the next reply starts."""
+    with_tools, errors, results = with_shown_tools(template, conversation), [], []
     for form in call_forms(with_tools or conversation):
         try:
-            rendered = _render(template, conversation, with_reasoning(template, form))
+            results.append(_render(template, conversation, with_reasoning(template, form), prompt))
         except UserError as error:
             errors.append(error)
-        else:
-            rendered.losses["rendered_in_part"] |= with_tools is None
-            return rendered
-    raise min(errors, key=lambda error: error.__cause__ is not None)  # a form that renders says more than a crash
+        if results and not results[-1].losses["rendered_in_part"]:
+            break
+    if not results:
+        raise min(errors, key=lambda error: error.__cause__ is not None)  # a form that renders says more than a crash
+    best = min(results, key=lambda each: each.losses["rendered_in_part"])
+    best.losses["rendered_in_part"] = int(with_tools is None or best.losses["rendered_in_part"] > 0)
+    return best
 
 
-def _render(template: Template, given: Conversation, form: Conversation) -> Rendered:
-    text = template.render_closed(*form)
-    unused_fields = Counter(_unused_fields(template, given, form))
+def _render(template: Template, given: Conversation, form: Conversation, prompt: bool) -> Rendered:
+    text = template.render(*form, prompt=True) if prompt else template.render_closed(*form)
     spans = [reply_span(template, form, index, text) for index in form.replies]
     if (edges := [edge for span in spans for edge in span]) != sorted(edges):
         raise unmaskable("it reorders the replies")
@@ -47,7 +54,7 @@ def _render(template: Template, given: Conversation, form: Conversation) -> Rend
         text, start, stop = without_empty_block(text, *spans[-1])
         spans[-1] = start, stop
     replies = {index: text[start:stop] for index, (start, stop) in zip(form.replies, spans, strict=True)}
-    whole, losses = _squeezed(text), Counter[str]()
+    whole, losses = _squeezed(text), unused(_unused_fields(template, given, form))
     for index, message in enumerate(given.messages):
         place = _squeezed(replies[index]) if index in replies else whole
         reasoning, answer = split_reasoning(message["content"])
@@ -61,8 +68,7 @@ def _render(template: Template, given: Conversation, form: Conversation) -> Rend
                 if index in replies:
                     raise UserError(CALLS_DROPPED)
                 losses["rendered_in_part"] += 1
-    losses["rendered_in_part"] = min(losses["rendered_in_part"], 1)
-    return Rendered(text, spans, losses, unused_fields)
+    return Rendered(text, spans, losses)
 
 
 def _unused_fields(template: Template, given: Conversation, form: Conversation) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """Render a Jinja chat template as transformers does, without the seconds that importing it takes."""
 
 import json
-import os
 import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -14,6 +13,7 @@ Message = dict[str, Any]
 
 PROBE = "\ufdd0"  # a Unicode noncharacter: it stands in for a reply, to show where the template puts one
 TODAY = datetime(2024, 7, 26)  # some templates print the date, and the rows must not depend on it
+OURS = ("messages", "tools", "add_generation_prompt")  # the variables that a row's options cannot set
 QUESTION: Message = {"role": "user", "content": "?"}
 REPLY: Message = {"role": "assistant", "content": PROBE}
 CALL = {"id": "call00001", "type": "function", "function": {"name": PROBE, "arguments": {}}}
@@ -37,11 +37,22 @@ class Template:
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"Line {error.lineno} of the chat template is not Jinja: {error}") from error
         self.closing_token = re.compile(rf"\s*({any_of(added_tokens)})")
+        self._options: dict[str, Any] = {}
+        self.variables = {name.name for name in environment.parse(source).find_all(jinja2.nodes.Name)} - set(OURS)
+
+    def with_options(self, options: dict[str, Any]) -> "Template":
+        """A row's `chat_template_kwargs` may change all that has been found out about the template."""
+        if not options:
+            return self
+        other = object.__new__(Template)
+        vars(other).update({name: value for name, value in vars(self).copy().items() if not hasattr(Template, name)})
+        other._options = options
+        return other
 
     def render(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False) -> str:
         """The conversation as text; with `prompt`, followed by the header of the next reply."""
         try:
-            return self._compiled.render(messages=messages, tools=tools, add_generation_prompt=prompt)
+            return self._compiled.render(self._options | dict(zip(OURS, (messages, tools, prompt), strict=True)))
         except Exception as error:  # a template is a program, and may raise anything
             raise UserError(
                 f"the chat template fails on this conversation ({error}). Try data.template=chatml."
@@ -114,8 +125,11 @@ def one_template(templates: dict[str, str]) -> str | None:
     return "{% if tools %}\n" + with_tools + "{% else %}\n" + default + "{% endif %}"
 
 
-def shared_length(one: str, other: str) -> int:
-    return len(one) if other.startswith(one) else len(os.path.commonprefix([one, other]))  # noqa: RUF071
+def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """Of what both begin with."""
+    if other[: len(one)] == one:
+        return len(one)
+    return next((index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))
 
 
 def any_of(tokens: Iterable[str]) -> str:

@@ -1,28 +1,62 @@
-"""What the sources of conversations share: the choice of a chat template, and of the tokens that it needs."""
+"""What chats, pairs and prompts share: a chat template, the tokens that it needs, and a count of what is left out."""
 
 import itertools
 import re
 import string
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+
 from lmexp.contracts import Tokenizer
+from lmexp.data.cache import Entry, cached, files_digest
+from lmexp.data.chat.rendering import UNUSED
 from lmexp.data.io.readers import file_records, read_text
 from lmexp.data.io.record import Record
-from lmexp.data.sources.base import FileSource
+from lmexp.data.lengths import share
+from lmexp.data.packing import write_sequences
+from lmexp.data.prompts import PromptEncoder
+from lmexp.data.sources.base import FileSource, no_data
 from lmexp.data.tokenizers.alphabet import fitted
+from lmexp.data.tokenizers.encoding import in_parallel
 from lmexp.data.tokenizers.vocabulary import Vocabulary
 from lmexp.errors import UserError
 
 SHIPPED_TEMPLATES = {path.stem: path for path in Path(__file__).with_name("templates").glob("*.jinja")}
+ROWS_VERSION = 3  # raised when the same files come to give other rows, so that no older cache serves them
+WARNINGS = {
+    "dropped_without_reply": "{rows} dropped for having no reply to learn: {share}.",
+    "dropped_by_label": "{rows} dropped for a label or weight that is false: {share}.",
+    "dropped_equal": "{rows} dropped because their replies are equal: {share}.",
+    "replies_without_reasoning": "Replies whose reasoning the template drops, as many do in earlier turns: {count:,}.",
+    "replies_without_text": "Replies whose text the template drops or alters, as some do beside a call: {count:,}.",
+    "rendered_in_part": "{rows} whose tools or messages the template leaves out in part: {share}.",
+    "with_spelled_tokens": "{rows} in which a message spells a special token, which stays text: {share}.",
+    "without_template": "{rows} that are plain strings, used as they are: {share}. data.chat=true applies the template.",
+}
+
+Document = tuple[np.ndarray, np.ndarray]  # ids, and the loss mask
+Encoded = tuple[list[Document], Counter[str]]  # a record's documents, none if it is dropped, and what it lost
 
 
 @dataclass(kw_only=True)
 class TemplatedSource(FileSource):
     template: str = "auto"
     special_tokens: list[str] | None = None
+    ignore_fields: list[str] | None = None
+
+    @property
+    def ignored(self) -> list[str]:
+        return [name.strip().lower() for name in self.ignore_fields or ()]
+
+    def for_strings(self, tokenizer: Tokenizer, key: Any, texts: Iterable[str], warnings: list[str]) -> Tokenizer:
+        """No template is applied to them, but they may spell the tokens of one that the config names."""
+        if self.template != "auto" or self.special_tokens:
+            return self.with_template(tokenizer, key, texts, warnings)
+        return fitted(tokenizer, key, texts)
 
     def with_template(self, tokenizer: Tokenizer, key: Any, texts: Iterable[str], warnings: list[str]) -> Vocabulary:
         """Changes nothing in a tokenizer that it has returned before, as on resume. `texts` are for an alphabet."""
@@ -55,6 +89,50 @@ class TemplatedSource(FileSource):
             raise UserError(f"data.template: {name} is not a Jinja template.")
         self.resolved_config = {"template": source}  # so that the run folder alone can resume
         return source
+
+
+def tokenized(
+    files: Sequence[str], tokenizer: Any, key: Any, encode: Callable[[Record, PromptEncoder], Encoded]
+) -> Entry:
+    """The records' documents in the cache. `key` has whatever else `encode` depends on."""
+
+    def build(folder: Path) -> dict[str, Any]:
+        encoder, counts = PromptEncoder(tokenizer), Counter[str]()
+
+        def encoded(record: Record) -> Encoded:
+            with record.named_in_errors():
+                return encode(record, encoder)
+
+        def sequences() -> Iterator[Document]:
+            for _, (documents, losses) in in_parallel(encoded, records_of(files)):
+                counts.update(losses, rows=1, kept=bool(documents))
+                yield from documents
+            if not counts["rows"]:
+                raise no_data(files)
+            if not counts["kept"]:
+                causes = {"dropped_by_label": "a label or weight that is false", "dropped_equal": "equal replies"}
+                cause = " or ".join(text for name, text in causes.items() if counts[name])
+                raise UserError(f"{files[0]} leaves nothing to learn: every row has {cause}.")
+
+        return write_sequences(sequences(), folder) | {"counts": counts}
+
+    rendering = [getattr(tokenizer, name, None) for name in ("chat_template", "named_tokens", "tokens_in_text")]
+    return cached((key, ROWS_VERSION, files_digest(files), tokenizer.fingerprint, rendering), build)
+
+
+def notes_on(
+    rows: str, counts: Counter[str], advice: str = " To silence this, list them in data.ignore_fields."
+) -> list[str]:
+    """The warnings for what these `rows`, such as "Pairs", have lost."""
+    notes = [
+        text.format(rows=rows, count=counts[name], share=share(counts[name], counts["rows"]))
+        for name, text in WARNINGS.items()
+        if counts[name]
+    ]
+    fields = [(name.removeprefix(UNUSED), count) for name, count in counts.most_common() if name.startswith(UNUSED)]
+    if listed := ", ".join(f"{name!r:.60} ({count:,})" for name, count in fields[:20]):
+        notes.append(f"Fields that nothing uses: {listed}.{advice}")
+    return notes
 
 
 def records_of(files: Sequence[str]) -> Iterator[Record]:

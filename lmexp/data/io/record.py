@@ -1,7 +1,9 @@
 """One row of a user's file, which knows where it came from."""
 
 import itertools
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from lmexp.data.limits import MAX_RECORD_CHARS
@@ -12,17 +14,25 @@ class Record(NamedTuple):
     where: str  # file:line, or in a table file:row
     fields: dict[str, Any]
 
-    def get(self, name: str) -> Any:
-        """A field's value, in whatever letter case its name is written; None if there is no such field."""
+    def get(self, name: str, default: Any = None) -> Any:
+        """A field's value, in whatever letter case its name is written. A dot leads into an object."""
         if name in self.fields:
             return self.fields[name]
-        return next((value for key, value in self.fields.items() if same_name(key, name)), None)
+        for key, value in self.fields.items():
+            if same_name(key, name):
+                return value
+        outer, dot, inner = name.partition(".")
+        value = self.get(outer) if dot else None
+        if isinstance(value, str):  # a CSV cell holds an object as JSON
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value)
+        return Record(self.where, value).get(inner, default) if isinstance(value, dict) else default
 
     def require(self, name: str, fix: str = "") -> Any:
         """Like `get`, but the field must be there, if only as a null."""
-        if name not in self.fields and not any(same_name(key, name) for key in self.fields):
+        if (value := self.get(name, ...)) is ...:
             raise self.error(f"there is no column {name!r}, only: {self.columns}. {fix}".strip())
-        return self.get(name)
+        return value
 
     def check_text(self, text: str) -> None:
         """Refuse text from this record that no tokenizer could take."""
@@ -39,6 +49,13 @@ class Record(NamedTuple):
 
     def error(self, cause: str) -> UserError:
         return UserError(f"{self.where}: {cause}")
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            raise error if str(error).startswith(f"{self.where}: ") else self.error(str(error)) from None
 
 
 Unparsed = Callable[[], Record]

@@ -2,30 +2,24 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 from lmexp.contracts import Dataset, Tokenizer
-from lmexp.data.cache import Entry, cached, files_digest
-from lmexp.data.chat.conversations import Conversation
-from lmexp.data.chat.pairs import TextPair, is_plain_text, read_chat_pair, read_text_pair, shared_length
-from lmexp.data.chat.templated import TemplatedSource, records_of
+from lmexp.data.cache import Entry, files_digest
+from lmexp.data.chat.conversations import ChatRow
+from lmexp.data.chat.pairs import TextPair, is_plain_text, pair_columns, read_chat_pair, read_text_pair
+from lmexp.data.chat.rendering import unused
+from lmexp.data.chat.template import shared_length
+from lmexp.data.chat.templated import Document, Encoded, TemplatedSource, notes_on, records_of, tokenized
 from lmexp.data.io.record import Record
-from lmexp.data.lengths import SizedRows, share
-from lmexp.data.packing import StoredSequences, sequence_dataset, write_sequences
+from lmexp.data.lengths import SizedRows
+from lmexp.data.packing import StoredSequences, sequence_dataset
 from lmexp.data.prompts import PromptEncoder
 from lmexp.data.sources.base import no_data
-from lmexp.data.tokenizers.alphabet import fitted
-from lmexp.data.tokenizers.encoding import in_parallel
 from lmexp.errors import UserError
-
-Document = tuple[np.ndarray, np.ndarray]  # ids, and the loss mask
-
-ROWS_VERSION = 1  # raised when the same files come to give other rows, so that no older cache serves them
 
 
 class StoredPairs(StoredSequences):
@@ -43,39 +37,30 @@ class StoredPairs(StoredSequences):
 class Preference(SizedRows, TemplatedSource):
     chat: bool = False
     pack: bool = True
-    ignore_fields: list[str] | None = None
 
     def load(self, tokenizer: Tokenizer) -> Dataset:
         files = self.find_splits()
         every = files.train + files.validation
         if (first := next(records_of(files.train), None)) is None:
             raise no_data(files.train)
-        plain = self._is_plain(first)
-        key, texts = (
-            files_digest(every),
-            (json.dumps(each.fields, ensure_ascii=False, default=str) for each in records_of(every)),
-        )
-        tokenizer = (
-            fitted(tokenizer, key, texts) if plain else self.with_template(tokenizer, key, texts, files.warnings)
-        )
-        if plain and getattr(tokenizer, "chat_template", None):
-            files.warnings.append(
-                "These pairs are strings, and are used as they are. data.chat=true applies the template."
-            )
-        stores = [self._tokenized(part, tokenizer, plain) for part in (files.train, files.validation) if part]
+        plain = not self.chat and is_plain_text(pair_columns(first, self.ignored))
+        texts = (json.dumps(each.fields, ensure_ascii=False, default=str) for each in records_of(every))
+        prepare = self.for_strings if plain else self.with_template
+        tokenizer = prepare(tokenizer, files_digest(every), texts, files.warnings)
+        key, encode = ("preference", plain, self.ignored), partial(self._encoded, plain)
+        parts = filter(None, (files.train, files.validation))
+        stores = [StoredPairs(tokenized(part, tokenizer, key, encode)) for part in parts]
         lengths = np.concatenate([store.lengths for store in stores])
         seq_len = self.row_length(lengths)
         for store in stores:
             if store.lengths.min() > seq_len:
                 what = "A row must hold the prompt twice and both replies. Every pair is over"
                 raise UserError(*self.overlong_note(what, store.lengths, len(store.lengths), seq_len))
-        counts = {"dropped_too_long": int((lengths > seq_len).sum())}
-        counts["dropped_equal"] = sum(store.summary["dropped_equal"] for store in stores)
-        total = len(lengths) + counts["dropped_equal"]
+        counts = sum((Counter(store.summary["counts"]) for store in stores), Counter[str]())
+        counts["dropped_too_long"] = int((lengths > seq_len).sum())
+        dropped = {name: counts[name] for name in ("dropped_too_long", "dropped_equal", "dropped_by_label")}
         what = "Pairs dropped because their two sides together are over"
-        warnings = self.overlong_note(what, lengths, counts["dropped_too_long"], seq_len)
-        if counts["dropped_equal"]:
-            warnings.append(f"Pairs dropped because their replies are equal: {share(counts['dropped_equal'], total)}.")
+        warnings = self.overlong_note(what, lengths, counts["dropped_too_long"], seq_len) + notes_on("Pairs", counts)
         dataset = sequence_dataset(
             [(store, np.flatnonzero(store.lengths <= seq_len)) for store in stores],
             self.val_fraction,
@@ -84,62 +69,48 @@ class Preference(SizedRows, TemplatedSource):
             seq_len=seq_len,
             limit=seq_len,
             pack=self.pack,
-            statistics={"pairs": total, "longest_pair": int(lengths.max()), **counts},
+            statistics={"pairs": counts["rows"], "longest_pair": int(lengths.max()), **dropped},
             warnings=warnings,
         )
         return replace(files.noted_in(dataset), isolated=True, kind="preference", chat=not plain)
 
-    @property
-    def _ignored(self) -> list[str]:
-        return [name.strip().lower() for name in self.ignore_fields or ()]
-
-    def _is_plain(self, record: Record) -> bool:
-        return not self.chat and is_plain_text(record, self._ignored)
-
-    def _tokenized(self, files: Sequence[str], tokenizer: Any, plain: bool) -> StoredPairs:
-        def build(folder: Path) -> dict[str, Any]:
-            encoder, counts = PromptEncoder(tokenizer), Counter[str]()
-
-            def encode(record: Record) -> list[Document]:
-                if plain and not self._is_plain(record):
-                    raise record.error("the first pair is plain strings, and this one is a chat. Set data.chat=true.")
-                pair: Any = read_text_pair(record) if plain else read_chat_pair(record, self._ignored)
-                try:
-                    return _text_documents(pair, encoder) if plain else [_chat_document(each, encoder) for each in pair]
-                except UserError as error:
-                    raise record.error(str(error)) from None
-
-            def sequences() -> Iterator[Document]:
-                for _, (chosen, rejected) in in_parallel(encode, records_of(files)):
-                    counts[kind := "equal" if np.array_equal(chosen[0], rejected[0]) else "kept"] += 1
-                    yield from (chosen, rejected) if kind == "kept" else ()
-                if not counts["kept"]:
-                    raise UserError(f"In every pair of {files[0]} the replies are equal.") if counts else no_data(files)
-
-            return write_sequences(sequences(), folder) | {"dropped_equal": counts["equal"]}
-
-        rendering = None if plain else (tokenizer.chat_template, tokenizer.named_tokens, tokenizer.tokens_in_text)
-        key = "preference", ROWS_VERSION, files_digest(files), self._ignored, tokenizer.fingerprint, rendering
-        return StoredPairs(cached(key, build))
+    def _encoded(self, plain: bool, record: Record, encoder: PromptEncoder) -> Encoded:
+        columns = pair_columns(record, self.ignored)
+        if plain and not is_plain_text(columns):
+            raise UserError("the first pair is plain strings, and this one is a chat. Set data.chat=true.")
+        if plain:
+            documents, losses = _text_documents(read_text_pair(record, columns), encoder)
+        else:
+            if not isinstance(columns["chosen"], list):
+                encoder.refuse_templated(columns.get("prompt"))
+            documents, losses = _chat_documents(read_chat_pair(record, columns, self.ignored), encoder)
+        if documents and np.array_equal(documents[0][0], documents[1][0]):
+            return [], Counter(dropped_equal=1)
+        return documents, losses
 
 
-def _text_documents(pair: TextPair, encoder: PromptEncoder) -> list[Document]:
+def _text_documents(pair: TextPair, encoder: PromptEncoder) -> Encoded:
     """A token may span the prompt's end, so the replies begin where the ids first differ from the prompt's."""
+    if not pair.wanted:
+        return [], Counter(dropped_by_label=1)
     if (end := encoder.tokenizer.separator_id) is None:
         raise UserError("the tokenizer has no token to end a reply with.")
-    spelled = encoder.tokenizer.decode([end])
-    documents = [[*encoder(side.removesuffix(spelled)), end] for side in pair.sides]
-    shared = shared_length(encoder(pair.prompt), *(ids[:-1] for ids in documents))
+    ends = tuple(encoder.tokenizer.decode([each]) for each in encoder.tokenizer.stop_ids)
+    sides = [encoder(pair.prompt + each) + [end] * (not each.rstrip().endswith(ends)) for each in pair.replies]
+    prompt = encoder(pair.prompt, losses := unused(pair.unused_columns))
+    shared = min(shared_length(prompt, ids[:-1]) for ids in sides)
     if not shared:  # the first token would have nothing to be predicted from
-        documents, shared = [[end, *ids] for ids in documents], 1
-    return [(np.array(ids), np.arange(len(ids)) >= shared) for ids in documents]
+        sides, shared = [[end, *ids] for ids in sides], 1
+    return [(np.array(ids), np.arange(len(ids)) >= shared) for ids in sides], losses
 
 
-def _chat_document(conversation: Conversation, encoder: PromptEncoder) -> Document:
-    """As in TRL, the last reply runs to the end of the text."""
-    ids, loss_mask, *_ = encoder.chat().conversation(conversation)
-    if not loss_mask[1:].any():
-        raise UserError("the chat template leaves nothing of a reply.")
-    if conversation.messages[-1]["role"] == "assistant":
-        loss_mask[np.flatnonzero(loss_mask)[-1] :] = True
-    return ids, loss_mask
+def _chat_documents(sides: list[ChatRow], encoder: PromptEncoder) -> Encoded:
+    if not sides[0].wanted:
+        return [], Counter(dropped_by_label=1)
+    chosen, rejected = chats = [encoder.chat().row(side) for side in sides]
+    for (conversation, *_), (_, loss_mask, _) in zip(sides, chats, strict=True):
+        if not loss_mask[1:].any():
+            raise UserError("nothing of a reply is left to score: it is masked, or the chat template drops it.")
+        if len(conversation.messages) - 1 in conversation.replies:  # as in TRL, it runs to the end of the text
+            loss_mask[np.flatnonzero(loss_mask)[-1] :] = True
+    return [chosen[:2], rejected[:2]], chosen.losses | rejected.losses

@@ -2,23 +2,24 @@
 
 import json
 import random
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from lmexp.contracts import IGNORED, Dataset, Row, Tokenizer
 from lmexp.data.cache import digest
-from lmexp.data.chat.conversations import read_prompt
-from lmexp.data.chat.templated import TemplatedSource, records_of
+from lmexp.data.chat.conversations import is_blank, read_prompt, settings_of
+from lmexp.data.chat.templated import TemplatedSource, notes_on, records_of
 from lmexp.data.io.record import Record
 from lmexp.data.lengths import SizedRows
 from lmexp.data.limits import SeqLen
 from lmexp.data.prompts import PromptEncoder
 from lmexp.data.rows import Examples, Rows, padded
 from lmexp.data.sources.base import Splits, no_data, split_examples
-from lmexp.data.tokenizers.alphabet import fitted
 from lmexp.errors import UserError
 
 Asked = tuple[Record, list[int]]
@@ -69,25 +70,28 @@ class Prompts(SizedRows, TemplatedSource):
     def load(self, tokenizer: Tokenizer) -> Dataset:
         splits, files = self.read()
         warnings = files.warnings
-        chat, every = self.chat or self.system is not None, [record for split in splits for record in split]
+        every = [record for split in splits for record in split]
         for each in every:
             each.require(self.column, "Name the prompts' column as data.column.")
+        # A blank cell for `system` must not leave one prompt of the file without the template.
+        chat = self.chat or any(settings_of(each, self.column, self.ignored) for each in every)
+        read = partial(read_prompt, column=self.column, chat=chat, system=self.system, ignored=self.ignored)
+        templated = not all(isinstance(read(each), str) for each in every)
         texts = [json.dumps([self.system, each.fields], ensure_ascii=False, default=str) for each in every]
-        templated = chat or not all(isinstance(read_prompt(each, self.column), str) for each in every)
-        if templated:
-            tokenizer = self.with_template(tokenizer, digest(texts), texts, warnings)
-        else:
-            tokenizer = fitted(tokenizer, digest(texts), texts)
-            if getattr(tokenizer, "chat_template", None):
-                warnings.append(
-                    "These prompts are strings, and are used as they are. data.chat=true applies the template."
-                )
-        encoder = PromptEncoder(tokenizer)
-        asked = [
-            [(each, encoder.of_record(each, self.column, chat, self.system)) for each in split] for split in splits
-        ]
-        if empty := [record for split in asked for record, ids in split if not ids]:
-            raise empty[0].error(f"{self.column} is empty.")
+        tokenizer = (self.with_template if templated else self.for_strings)(tokenizer, digest(texts), texts, warnings)
+        encoder, counts = PromptEncoder(tokenizer), Counter(rows=len(every))
+
+        def ids_of(record: Record) -> list[int]:
+            prompt = read(record)
+            if is_blank(prompt if isinstance(prompt, str) else prompt.conversation.messages):
+                raise record.error(f"{self.column} is empty. Fill it in, or remove the row.")
+            with record.named_in_errors():
+                if not isinstance(prompt, str):
+                    encoder.refuse_templated(record.get(self.column))
+                return encoder(prompt, counts)
+
+        asked = [[(each, ids_of(each)) for each in split] for split in splits]
+        warnings += notes_on("Prompts", counts)
         needed = [np.array([len(ids) + self.reply_tokens for _, ids in split]) for split in asked]
         seq_len = self.row_length(lengths := np.concatenate(needed))
         kept = [np.flatnonzero(each <= seq_len) for each in needed]

@@ -1,5 +1,6 @@
 """What every tokenizer shares: a `tokenizers` pipeline, named special tokens and a chat template."""
 
+import copy
 import json
 import os
 import re
@@ -109,6 +110,12 @@ class Vocabulary:
         return self.restore(
             backend.to_str(), self.named_tokens | named_tokens, chat_template, [*self.tokens_in_text, *in_text]
         )
+
+    def stopping_at(self, ids: Iterable[int]) -> Self:
+        """A copy with these stop tokens too, which are a model's and are not saved with the tokenizer."""
+        other = copy.copy(self)
+        other.stop_ids = tuple(dict.fromkeys([*self.stop_ids, *ids]))
+        return other
 
     @classmethod
     def restore(cls, *definition: Any) -> Self:
