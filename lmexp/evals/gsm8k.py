@@ -1,12 +1,12 @@
 """Grade-school word problems, answered by generating a solution."""
 
 import math
+import re
 from itertools import islice
 from typing import Annotated, NamedTuple
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from lmexp.answers import final_answer, last_number, marked_number
 from lmexp.contracts import Generator, Metrics, Scorer, Tokenizer
 from lmexp.data import Record, read_records
 from lmexp.data.chat.conversations import read_prompt, read_row
@@ -14,6 +14,10 @@ from lmexp.data.prompts import PromptEncoder
 from lmexp.errors import UserError
 
 HUB, SUBSET = "openai/gsm8k", "main"
+# These are lm-evaluation-harness's, loose as they are, so that scores compare.
+AFTER_MARK = re.compile(r"#### (-?[0-9.,]+)")
+NUMBER = re.compile(r"-?[$0-9.,]{2,}|-?[0-9]+")
+STOPS = ("Question:", "</s>", "<|im_end|>")
 
 
 class Problem(NamedTuple):
@@ -60,15 +64,25 @@ class Gsm8k:
             )
 
     def __call__(self, score: Scorer, generate: Generator) -> Metrics:
-        replies = generate(
-            self.prompts, max_tokens=self.max_tokens, temperature=0, stop="Question:", window=self.window
-        )
-        answers, metrics = [final_answer(each.solution) for each in self.problems], Metrics()
-        for name, find in (("exact_match", marked_number), ("exact_match_flexible", last_number)):
+        replies = generate(self.prompts, max_tokens=self.max_tokens, temperature=0, stop=STOPS, window=self.window)
+        answers, metrics = [_marked_number(each.solution) for each in self.problems], Metrics()
+        for name, find in (("exact_match", _marked_number), ("exact_match_flexible", _last_number)):
             share = sum(find(reply) == answer for reply, answer in zip(replies, answers, strict=True)) / len(answers)
             error = math.sqrt(share * (1 - share) / max(len(answers) - 1, 1))
             metrics |= {f"gsm8k/{name}": share, f"gsm8k/{name}_stderr": error}
         return metrics
+
+
+def _marked_number(text: str) -> str | None:
+    return _normalised(found[1]) if (found := AFTER_MARK.search(text)) else None
+
+
+def _last_number(text: str) -> str | None:
+    return _normalised(found[-1]) if (found := NUMBER.findall(text)) else None
+
+
+def _normalised(number: str) -> str:
+    return re.sub(r"[,$]", "", number).removesuffix(".")
 
 
 def _read(path: str | None, key: str, split: str, count: int | None) -> list[Problem]:
@@ -84,6 +98,6 @@ def _problem(record: Record) -> Problem:
         question, solution, *_ = [*(each["content"] for each in read_row(record).conversation.messages[-2:]), "", ""]
     else:
         question, solution = record.require("question"), record.require("answer")
-    if not (isinstance(question, str) and isinstance(solution, str) and (number := marked_number(solution))):
+    if not (isinstance(question, str) and isinstance(solution, str) and (number := _marked_number(solution))):
         raise record.error("a problem needs a question, and an answer that ends in `#### ` and a number.")
     return Problem(question.strip(), f"{solution.partition('#### ')[0]}#### {number}".strip(), record.where)

@@ -1,15 +1,22 @@
 """A run keeps the companion files of the weights that it started from, so that its export needs no original."""
 
+from __future__ import annotations
+
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from lmexp.config import Config
 from lmexp.console import warn
-from lmexp.contracts import Tokenizer
+from lmexp.contracts import Dataset, Tokenizer
 from lmexp.data import HuggingFace
+from lmexp.data.tokenizers.vocabulary import Vocabulary
 from lmexp.errors import UserError
-from lmexp.run.parts import Run
 from lmexp.store import RunFolder, is_run
 from lmexp.store.files import writing
+
+if TYPE_CHECKING:
+    from lmexp.run.parts import Run
 
 FOLDER = "source"
 
@@ -25,6 +32,41 @@ def companions_of(run: Run, folder: RunFolder, children: tuple[str, ...] = ()) -
     if (folder.path / FOLDER).is_dir():
         return {path.name: path.read_bytes() for path in (folder.path / FOLDER).iterdir() if path.is_file()}
     return _find(run, folder.config, children)  # it started from drawn weights, or is of the first release
+
+
+def with_stop_tokens(dataset: Dataset, config: Config, saved_tokenizer: Path | None) -> Dataset:
+    """Its tokenizer also stops where the generation config of the pretrained weights says to."""
+    source, tokenizer = _stop_source(config, saved_tokenizer), dataset.tokenizer
+    if not (source and isinstance(tokenizer, Vocabulary)):
+        return dataset
+    from lmexp.models.hub.companions import GENERATION_CONFIG
+    from lmexp.models.hub.repository import Repository, read_json
+
+    try:
+        file = Repository(*source).find(GENERATION_CONFIG) or Repository(*source).find("config.json")
+    except UserError:  # whatever needs its weights says so
+        return dataset
+    named = read_json(file).get("eos_token_id") if file else None
+    further: list[Any] = [
+        each for each in (named if isinstance(named, list) else [named]) if each not in (None, *tokenizer.stop_ids)
+    ]
+    if not all(isinstance(each, int) for each in further):
+        raise UserError(f"{file}: eos_token_id must be a token's id or a list of ids, not {named!r:.60}.")
+    is_ours = source[0] == config["tokenizer"].get("name") or is_run(Path(source[0]).parent)
+    if further and (is_ours or _same_tokenizer(tokenizer, *source)):
+        return replace(dataset, tokenizer=tokenizer.stopping_at(further))
+    return dataset
+
+
+def _stop_source(config: Config, saved_tokenizer: Path | None) -> tuple[str, str | None] | None:
+    """The folder or hub model that has the generation config."""
+    start, model = config["fork_from"] or config["init_from"] or "", config["model"]
+    for run in (saved_tokenizer and saved_tokenizer.parent, start and Path(start).parent.parent):
+        if run and is_run(run) and (run / FOLDER).is_dir():
+            return str(run / FOLDER), None
+    if start and not saved_tokenizer and (Path(start, "config.json").is_file() or not Path(start).exists()):
+        return start, None
+    return (model["name"], model.get("revision")) if model.get("pretrained") and model.get("name") else None
 
 
 def _find(run: Run, config: Config, children: tuple[str, ...]) -> dict[str, bytes]:

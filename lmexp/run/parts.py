@@ -18,6 +18,7 @@ from lmexp.data.schedules import BatchSizes
 from lmexp.errors import UserError
 from lmexp.imports import texts
 from lmexp.objectives import CrossEntropy, Objective
+from lmexp.run.companions import with_stop_tokens
 from lmexp.run.defaults import (
     default_length,
     evals_with_windows,
@@ -57,6 +58,7 @@ class Run:
         self.config: Config = with_resolved(
             resolve_model(with_room_for_tokens(config, self.dataset), self.dataset), parallel=self.layout
         )
+        self.dataset = with_stop_tokens(self.dataset, self.config, saved_tokenizer)
         self._decide_the_rest()
         self.config = FrozenConfig(self.config)
 
@@ -111,7 +113,7 @@ class Run:
 
     @cached_property
     def dataset(self) -> Dataset:
-        return self.open_data(self.config)[1]
+        return with_stop_tokens(self.open_data(self.config)[1], self.config, self.saved_tokenizer)
 
     @property
     def reads_data(self) -> bool:

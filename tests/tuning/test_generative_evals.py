@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -96,7 +97,7 @@ def test_gsm8k_asks_and_marks_as_the_harness_does(tmp_path):
     replies = ["So\n#### 1,000.\n#### 7", " 3, then $1001.", "#### 1002 or 5", "No idea."]
 
     def generate(prompts, **options):
-        assert (options["stop"], options["temperature"], options["max_tokens"]) == ("Question:", 0, 256)
+        assert (options["temperature"], options["max_tokens"]) == (0, 256)
         solved = "".join(f"Question: {a} and 1,000?\nAnswer: Add.\n#### 100{a}\n\n" for a in (0, 2))
         assert tokenizer.decode(prompts[1]) == solved + "Question: 1 and 1,000?\nAnswer:"
         return replies
@@ -104,6 +105,38 @@ def test_gsm8k_asks_and_marks_as_the_harness_does(tmp_path):
     metrics = Gsm8k(tokenizer, None, str(path), shots=2, limit=4)(None, generate)
     assert (metrics["gsm8k/exact_match"], metrics["gsm8k/exact_match_flexible"]) == (0.5, 0.25)
     assert metrics["gsm8k/exact_match_flexible_stderr"] == pytest.approx(0.25)
+
+
+@pytest.mark.slow
+def test_gsm8k_has_the_stops_and_the_scores_of_the_harnesss_task(tmp_path):
+    import lm_eval
+    import yaml
+    from lm_eval.api.metrics import exact_match_hf_evaluate
+    from lm_eval.filters.extraction import RegexFilter
+
+    task = yaml.safe_load((Path(lm_eval.__file__).parent / "tasks" / "gsm8k" / "gsm8k.yaml").read_text())
+    options = {key: task["metric_list"][0][key] for key in ("regexes_to_ignore", "ignore_case")}
+    gsm8k = Gsm8k(Bytes(), None, str(write_lines(tmp_path / "problems.jsonl", PROBLEMS)), shots=0, limit=1)
+    for reply in (
+        "#### 1,000.",
+        "$1000.",
+        "3/1000",
+        "\\boxed{1000} in 2",
+        "#### 1000.0",
+        "#### 1000\n#### 2",
+        "1000 ٣",
+    ):
+
+        def generate(prompts, stop, reply=reply, **others):
+            assert list(stop) == task["generation_kwargs"]["until"]
+            return [reply]
+
+        ours = gsm8k(None, generate)
+        for name, filters in zip(("exact_match", "exact_match_flexible"), task["filter_list"], strict=True):
+            pattern = {key: value for key, value in filters["filter"][0].items() if key != "function"}
+            [found] = RegexFilter(**pattern).apply([[reply]], [{}])
+            theirs = exact_match_hf_evaluate(found, [PROBLEMS[0]["answer"]], **options)["exact_match"]
+            assert ours[f"gsm8k/{name}"] == theirs, (name, reply)
 
 
 def test_gsm8k_reads_the_real_chats_and_names_a_bad_line(tmp_path, real_data):
