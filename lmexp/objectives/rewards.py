@@ -3,34 +3,33 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any
 
-from lmexp.answers import final_answer, normalised
 from lmexp.data import Record
-
-NUMBER = re.compile(r"(?<![\d)])-?\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]?\d{1,3})?")
+from lmexp.objectives.answers import final_answer, gives
 
 
 @dataclass
 class ExactAnswer:
-    """1 for the record's answer. If that is a number, the reply's is the one after `#### `, or else its last."""
+    """1 if the reply's final answer is the record's."""
 
     column: str = "answer"
 
     def __call__(self, record: Mapping[str, Any], text: str) -> float:
-        answer = self.answer_of(Record("", dict(record)))
-        if not NUMBER.fullmatch(answer):
-            return float(answer == normalised(text))
-        _, mark, after = text.partition("#### ")
-        found = NUMBER.findall(after)[:1] if mark else NUMBER.findall(text)[-1:]
-        return float([Decimal(each.replace(",", "")) for each in found] == [Decimal(answer)])
+        return float(gives(text, self.answer_of(Record("", dict(record)))))
 
     def answer_of(self, record: Record) -> str:
-        answer = record.require(self.column, "Name the answers' column as objective.reward.column.")
-        if not isinstance(answer, str | int | float) or not (final := final_answer(str(answer))):
-            raise record.error(f"{self.column} must be text or a number, not {answer!r:.40}.")
-        return final
+        """It is refused unless a reply that gives it would earn the reward."""
+        fix = "Name the answers' column as objective.reward.column, with a dot for a field inside it."
+        given = record.require(self.column, fix)
+        if not isinstance(given, str | int | float) or given != given:  # pandas' blank cell is NaN
+            raise record.error(f"{self.column} must be text or a number, not {given!r:.40}. {fix}")
+        if (answer := final_answer(text := str(given))) is None:
+            raise record.error(
+                f"no reply could earn the reward, since {self.column} has no final answer: {text[-60:]!r}. Give the "
+                "answer alone, or mark it with \\boxed{} or `#### `."
+            )
+        return answer
 
 
 class Pattern:

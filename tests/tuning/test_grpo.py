@@ -5,7 +5,7 @@ import pytest
 from lmexp.config import compose
 from lmexp.data import load_tokenizer
 from lmexp.errors import UserError
-from lmexp.objectives import ExactAnswer, Pattern
+from lmexp.objectives import Pattern
 from lmexp.run import Run
 from tests.experiments import read_result
 from tests.harness import read_metrics
@@ -104,26 +104,6 @@ def test_a_bad_reward_saves_the_run_and_names_the_record(lmexp, hub, fault, layo
     assert read_result(lmexp.folder / "run")["status"] == "failed"
 
 
-@pytest.mark.parametrize(
-    ("answer", "text", "reward"),
-    [
-        (7, "7", 1),
-        (1200.0, "First 3, so it costs $1,200.", 1),
-        ("Work.\n#### 18", "9 * 2\n#### 18\nOr 5", 1),
-        ("18", "18, or rather 180", 0),
-        ("-3", "It is 3", 0),
-        (18, "It is 18.00. Done...", 1),
-        (2.5, "So $2.50...", 1),
-        (3, "Take 5-3", 1),
-        (1e-05, "0.00001", 1),
-        ("Paris", " paris.\n", 1),
-        ("Paris", "Not Paris", 0),
-    ],
-)
-def test_an_exact_answer(answer, text, reward):
-    assert ExactAnswer()({"Answer": answer}, text) == reward
-
-
 def test_a_pattern():
     assert [Pattern(r"^<a>\d+</a>")({}, text) for text in ("<a>12</a> so", " <a>12</a>")] == [1, 0]
 
@@ -144,6 +124,8 @@ def test_prompts_without_room_for_a_reply_are_dropped_and_counted(tmp_path, hub)
         ("", {"prompt": "a"}, "prompts.jsonl:5: there is no column 'answer'.*objective.reward.column"),
         ("", {"question": "a"}, "prompts.jsonl:5: there is no column 'prompt'"),
         ("", {"prompt": ""}, "prompts.jsonl:5: prompt is empty"),
+        ("data.chat=true", {"prompt": " ", "answer": 1}, "prompts.jsonl:5: prompt is empty"),
+        ("", {"prompt": "a", "answer": "Three and four make 7."}, "prompts.jsonl:5: no reply could earn the reward"),
         ("", {"prompt": [{"role": "assistant", "content": "a"}]}, "prompts.jsonl:5: prompt ends with the assistant's"),
         (
             "objective.reward._target_=lmexp.objectives.Pattern objective.reward.regex='['",
