@@ -27,7 +27,7 @@ class PromptEncoder:
             ids = getattr(self.tokenizer, "encode_special", self.tokenizer.encode)([prompt])[0].tolist()
             if self.template and not self.template.closing_token.search(prompt):
                 losses["without_template"] += 1
-            return ids if (start := self.tokenizer.start_id) in (None, *ids[:1]) else [start, *ids]
+            return ids if (start := self.tokenizer.start_id) is None or ids[:1] == [start] else [start, *ids]
         if not isinstance(prompt, ChatRow):
             if not (len(prompt) and isinstance(prompt[0], Mapping)):
                 return [int(token) for token in prompt]

@@ -16,6 +16,8 @@ from lmexp.config import stored
 from lmexp.config.frozen import FrozenConfig
 from lmexp.config.keys import key_of
 from lmexp.console import abbreviate, warn, warn_once
+from lmexp.data import load_tokenizer
+from lmexp.data.chat.templated import ROWS_VERSION
 from lmexp.data.overlap import check_fit_to_train, check_unseen_by_parent
 from lmexp.errors import UserError
 from lmexp.run.companions import keep_companions
@@ -36,10 +38,15 @@ from lmexp.store.outputs import check_answers_files, check_output
 from lmexp.store.provenance import describe_software, without_unused_diffs
 from lmexp.store.secrets import redact_config
 
-CHATS_READ_ANEW = (
-    "If you did not change the files, the cause is that the first release made this run. It read some chat rows "
-    "wrongly: their reasoning, loss masks, tool calls or special tokens. `lmexp data` shows the rows as they are now."
+READ_ANEW = (
+    "If you did not change the files, the cause is that {release} made this run. It read some {rows} wrongly: "
+    "{faults}. `lmexp data` shows the rows as they are now."
 )
+FAULTS = {
+    "lmexp.data.Chat": ("chat rows", "their reasoning, loss masks, tool calls, chat_template_kwargs or special tokens"),
+    "lmexp.data.Preference": ("pairs", "their prompts, labels, chat_template_kwargs or special tokens"),
+    "lmexp.data.Prompts": ("prompts", "their system messages, tools, chat_template_kwargs or special tokens"),
+}
 
 
 @dataclass
@@ -145,9 +152,20 @@ def changes_from(folder: RunFolder, run: Run) -> list[str]:
         changes += ["the adapter's base has other weights"] * any(
             each not in (None, run.fingerprint_of("base")) for each in stored_bases
         )
+    if _read_otherwise(folder) and run.row_objective.samples and not changes:
+        own = load_tokenizer(folder.tokenizer_path).stop_ids
+        if further := [run.tokenizer.decode([each]) for each in run.tokenizer.stop_ids if each not in own]:
+            changes.append(
+                f"its replies now end at {', '.join(further)} too, as the model's generation_config.json says. The "
+                "earlier release that made this run let them run on"
+            )
     before = folder.provenance["fingerprints"]
     names = {"train": "training data", "validation": "validation data", "tokenizer": "tokenizer"}
     return changes + [f"the {names[key]} has changed" for key in names if before.get(key) != run.fingerprints.get(key)]
+
+
+def _read_otherwise(folder: RunFolder) -> bool:
+    return folder.provenance.get("rows_version") != ROWS_VERSION
 
 
 def _check_forks_validation(run: Run) -> None:
@@ -195,9 +213,10 @@ def _choices(edits: Edits, folder: RunFolder, command: list[str], is_job: bool) 
 
 def _check_same_experiment(run: Run, folder: RunFolder) -> None:
     if changes := changes_from(folder, run):
-        reads_chats = "lmexp.data.Chat" in targets_in(folder.config["data"])
-        if reads_chats and not folder.config_backup and any("data has changed" in change for change in changes):
-            changes.append(CHATS_READ_ANEW)
+        if _read_otherwise(folder) and any("data has changed" in change for change in changes):
+            release = "an earlier release" if folder.config_backup else "the first release"
+            faults = (FAULTS[each] for each in FAULTS.keys() & targets_in(folder.config["data"]))
+            changes += [READ_ANEW.format(release=release, rows=rows, faults=text) for rows, text in faults]
         raise UserError(
             f"{folder.path} holds a different experiment:\n"
             + "".join(f"  {change}\n" for change in changes)
@@ -240,6 +259,7 @@ def _record_attempt(run: Run, folder: RunFolder, origin: Origin, start: Start) -
     else:
         identity = {"id": uuid.uuid4().hex[:16], "experiment": experiment_hash(run)}
         data = {"fingerprints": run.fingerprints | checksums_of_inputs(run.config), "chat": run.dataset.chat}
+        data["rows_version"] = ROWS_VERSION
         folder.write_provenance(identity | data | vars(origin) | _sizes(run, start) | attempt | {"resumes": []})
         with writing(folder.tokenizer_path):
             folder.tokenizer_path.mkdir(exist_ok=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from lmexp.commands.data import marked
 from lmexp.config import build, compose
 from lmexp.contracts import IGNORED
 from lmexp.data import Bytes
@@ -33,6 +34,12 @@ def test_rows_are_shown_with_their_targets(lmexp, tmp_path):
     assert row["input_ids"][26:] == [*b"ok", 258, 10, 0, 0]
     assert row["targets"] == [IGNORED] * 25 + [*b"ok", 258] + [IGNORED] * 4
     assert row["positions"][:30] == list(range(30))
+
+
+def test_a_special_token_and_its_spelling_look_different(load):
+    dataset = load([{"prompt": "Hi", "completion": "<|im_end|>"}])
+    assert marked(dataset.train[0], dataset.tokenizer).endswith(r"«⟦text: <|im_end|>⟧<|im_end|>»\n")
+    assert any("spells a special token, which stays text: 1 of 1" in each for each in dataset.warnings)
 
 
 @pytest.mark.slow

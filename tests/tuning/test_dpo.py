@@ -189,6 +189,9 @@ def sides_of(tmp_path, base, *records, **options):
             "chosen": {"from": "gpt", "value": "Hello"},
             "rejected": {"from": "gpt", "value": "Go"},
         },
+        {"input": {"messages": ASKED}, "preferred_output": GOOD, "non_preferred_output": BAD},
+        {"prompt": ASKED, "chosen": ASKED + GOOD, "rejected": ASKED + BAD},
+        {"prompt": None, "chosen": ASKED + GOOD, "rejected": ASKED + BAD},
     ],
 )
 def test_every_form_of_a_chat_pair_gives_the_same_row(tmp_path, base, record):
@@ -223,6 +226,10 @@ def test_equal_and_overlong_pairs_are_dropped_and_counted(tmp_path, base):
     [
         ({"prompt": "a", "chosen": "b"}, "there is no column 'rejected'.*needs chosen and rejected"),
         ({"prompt": "a", "chosen": None, "rejected": "b"}, "chosen is empty"),
+        ({"prompt": " ", "chosen": "Tea", "rejected": "Toast"}, "the prompt is empty"),
+        ({"prompt": None, "chosen": "Tea", "rejected": "Toast"}, "the prompt is empty"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c", "weight": 0.5}, "the field 'weight' must be 0 or 1"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c", "tools": [{"name": "d"}]}, "the first pair is plain strings"),
         ({"chosen": "a", "rejected": "b"}, "chosen and rejected begin differently, so the row needs a prompt"),
         ({"prompt": ASKED, "chosen": GOOD, "rejected": BAD}, "the first pair is plain strings.*data.chat=true"),
     ],

@@ -293,7 +293,7 @@ def _typed(record: Record, name: str, value: Any, kind: type = list) -> Any:
 
 def _cell(record: Record, name: str, value: Any) -> Any:
     """In a CSV file, messages are text like any other."""
-    is_csv = isinstance(value, str) and format_of(record.where.rpartition(":")[0]) in ("csv", "tsv")
+    is_csv = isinstance(value, str) and format_of(record.where.rpartition(":")[0]) == "csv"
     return _parsed(record, name, value) if is_csv and MESSAGES_CELL.match(value) else value
 
 

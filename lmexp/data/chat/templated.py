@@ -35,7 +35,7 @@ WARNINGS = {
     "replies_without_text": "Replies whose text the template drops or alters, as some do beside a call: {count:,}.",
     "rendered_in_part": "{rows} whose tools or messages the template leaves out in part: {share}.",
     "with_spelled_tokens": "{rows} in which a message spells a special token, which stays text: {share}.",
-    "without_template": "{rows} that are plain strings, used as they are: {share}. data.chat=true applies the template.",
+    "without_template": "{rows} that are strings, used as they are: {share}. data.chat=true applies the template.",
 }
 
 Document = tuple[np.ndarray, np.ndarray]  # ids, and the loss mask
