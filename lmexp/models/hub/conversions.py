@@ -6,7 +6,7 @@ Its own rules translate between the two here, a few tensors at a time.
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,21 +15,50 @@ from torch import Tensor
 
 from lmexp.contracts import Weights
 from lmexp.errors import UserError
+from lmexp.models.hub.causal_lm import HFCausalLM
 from lmexp.models.hub.stored import StoredTensor
+from lmexp.models.meta import meta_parameters
 
 PREFIX = "transformer."  # of the names in a wrapped model
 
 Source = tuple[str, str, StoredTensor]  # a stored key, the pattern that it matched, and its tensor
 
 
-def convert_stored(stored: dict[str, StoredTensor], transformer: Any) -> dict[str, StoredTensor]:
-    """A checkpoint's tensors under the wrapped model's names."""
+def checkpoint_class(model: HFCausalLM) -> Any:
+    """The checkpoint's own class on the meta device, where `model` is only the language model of that."""
+    import transformers
+
+    raw, text = model.resolved_config.get("config", {}), model.transformer.config
+    kind = getattr(transformers, (raw.get("architectures") or [""])[0], None)
+    if not kind or raw["model_type"] == text.model_type or model.transformer.is_custom_code():
+        return None
+    with meta_parameters():
+        return kind._from_config(kind.config_class.from_dict(copy.deepcopy(raw) | {"text_config": text.to_dict()}))
+
+
+def own_names(keys: Iterable[str], transformer: Any) -> dict[str, str]:
+    """What `transformer` calls each of these modules or tensors of a checkpoint."""
+    from transformers.core_model_loading import rename_source_key
+
+    renamings, _ = _rules(transformer)
+    return {key: rename_source_key(key, renamings, [])[0] for key in keys}
+
+
+def _rules(transformer: Any) -> tuple[list[Any], list[Any]]:
+    """Those that only rename a tensor, and those that change it."""
     from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+    from transformers.core_model_loading import WeightConverter
 
     rules = get_model_conversion_mapping(transformer)
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+    return [rule for rule in rules if not isinstance(rule, WeightConverter)], converters
+
+
+def convert_stored(stored: dict[str, StoredTensor], transformer: Any) -> dict[str, StoredTensor]:
+    """A checkpoint's tensors under the wrapped model's names."""
+    from transformers.core_model_loading import dot_natural_key, rename_source_key
+
+    renamings, converters = _rules(transformer)
     own = transformer.state_dict()
     tensors: dict[str, StoredTensor] = {}
     groups: dict[str, list[Source]] = defaultdict(list)

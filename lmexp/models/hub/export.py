@@ -6,6 +6,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from lmexp.console import warn
 from lmexp.contracts import Tokenizer, Weights
 from lmexp.errors import RunError, UserError
 from lmexp.models.base import LanguageModel, meta_parameters
@@ -29,11 +31,12 @@ from lmexp.models.hub.companions import (
     generation_config,
     tokenizer_settings,
 )
-from lmexp.models.hub.conversions import stored_form
+from lmexp.models.hub.conversions import PREFIX, checkpoint_class, convert_stored, own_names, stored_form
 from lmexp.models.hub.families import FAMILIES
 from lmexp.models.hub.model import hugging_face
 from lmexp.models.hub.names import Format, locate
 from lmexp.models.hub.repository import Repository, read_json
+from lmexp.models.hub.stored import StoredTensor, StoredWeights
 from lmexp.models.weights import check_names, check_shapes
 
 SHARD_BYTES = 2 * 10**9  # also the most that is held in memory
@@ -110,6 +113,8 @@ def _write_stock(
     if not (stock := _describe(model, weights)):
         return None
     before, config = set(folder.iterdir()), stock[0] | shared
+    if "text_config" in config:  # from which a class for text alone takes its dtype
+        config["text_config"] |= {"dtype": shared["dtype"]}
     _write_shards(stock[1], folder, dtype)
     if remote := isinstance(model, HFCausalLM) and model.transformer.is_custom_code():
         from transformers.dynamic_module_utils import custom_object_save
@@ -145,9 +150,9 @@ def _describe(model: LanguageModel, weights: Weights) -> tuple[dict[str, Any], T
     if model.quantized:
         return None
     if isinstance(model, HFCausalLM):
-        config = json.loads(model.transformer.config.to_json_string())
-        config["architectures"] = [type(model.transformer).__name__]
-        return config, stored_form(weights, model.transformer)
+        transformer, weights = _with_other_towers(model, weights) or (model.transformer, weights)
+        config = json.loads(transformer.config.to_json_string())
+        return config | {"architectures": [type(transformer).__name__]}, stored_form(weights, transformer)
     if type(model) is not Decoder or model.has_own_parts:  # which may compute anything
         return None
     with meta_parameters():
@@ -163,6 +168,25 @@ def _describe(model: LanguageModel, weights: Weights) -> tuple[dict[str, Any], T
         known = original | {"vocab_size": model.vocab_size, "architectures": classes}
         known.pop("auto_map", None)  # that code never ran, and is not copied
     return known, _renamed(model, weights, known["model_type"])
+
+
+def _with_other_towers(model: HFCausalLM, weights: Weights) -> tuple[Any, Weights] | None:
+    """Where only a checkpoint's language model was loaded: its own class, with the rest as it came."""
+    if not (model.pretrained_from and (whole := checkpoint_class(model))):
+        return None
+    name, revision = model.pretrained_from
+    try:
+        tensors = convert_stored(Repository(name, revision).tensors(), whole)
+    except UserError as error:
+        warn(f"The export lacks all of {type(whole).__name__} but its language model, such as a vision tower. {error}")
+        return None
+    own = model.canonical_names()
+    for theirs, ours in own_names(whole.state_dict(), model.transformer).items():
+        if PREFIX + ours in weights.shapes:
+            tensors[PREFIX + theirs] = StoredTensor(weights.shapes[PREFIX + ours], partial(weights.read, PREFIX + ours))
+        elif PREFIX + ours in own:  # tied to one that is written
+            tensors.pop(PREFIX + theirs, None)
+    return whole, StoredWeights(tensors)
 
 
 def _as_named(weights: Weights) -> Tensors:
