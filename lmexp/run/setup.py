@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from lmexp.config import Config, build
 from lmexp.config.components import locate
+from lmexp.config.defaults import read_json_of
 from lmexp.config.keys import flatten
 from lmexp.config.schema import INJECTED, check_group, check_plain_keys
 from lmexp.contracts import NeedsPrecision
@@ -36,6 +37,7 @@ def resolve_setup(config: Config, processes: int | None = None) -> Setup:
         config["init_from"] = str(RunFolder(config["init_from"]).checkpoint().path)
     if config["init_from"] and is_run(source := Path(config["init_from"]).parent.parent):
         config = _wrapped_like(RunFolder(source).config, config)
+    _refuse_adapter_as_model(config["model"])
     if isinstance(teacher := flatten(config).get("objective.teacher"), str) and is_run(teacher):
         config["objective"]["teacher"] = str(RunFolder(teacher).checkpoint().path)
     hardware = build(check_group("hw", config["hw"]), "hw").resolve()
@@ -61,6 +63,15 @@ def inherit_choices(config: Config) -> Config:
     replicas = config["sync"].get("replicas") or frozen["sync"]["replicas"]
     keeps_methods = config["sync"].keys() == frozen["sync"].keys()
     return config | {"precision": precision, "sync": config["sync"] | ({"replicas": replicas} if keeps_methods else {})}
+
+
+def _refuse_adapter_as_model(model: Config) -> None:
+    name = model.get("name") if model.get("config", "") is None else None  # of a hub model that is not frozen yet
+    if isinstance(name, str) and not read_json_of(name, "config.json") and read_json_of(name, "adapter_config.json"):
+        raise UserError(
+            f"{name} is an adapter in peft's format, and not a whole model. To train from it, give it as init_from "
+            "in place of model.name. lmexp eval and generate take its folder."
+        )
 
 
 def _wrapped_like(stored: Config, config: Config) -> Config:
