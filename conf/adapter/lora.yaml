@@ -1,7 +1,7 @@
 _target_: lmexp.adapters.Lora
 rank: 16
 alpha: 32.0
-match: "*" # the blocks' linear layers to adapt, as patterns: [attention.q,attention.v] or [q_proj,v_proj]
+match: auto # the blocks' linear layers to adapt: all that can be, or patterns such as [q_proj,v_proj]
 dropout: 0.0
 rslora: false # scale by alpha / sqrt(rank), and not by alpha / rank
 base: auto # how the blocks' frozen matrices are held: auto is the compute dtype; or bf16, int8, nf4

@@ -1,7 +1,7 @@
 """`adapter=lora`: which layers get an update, where it starts, and how the frozen base is held."""
 
 import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lmexp.adapters.formats import FORMATS, Floats, Format
 from lmexp.adapters.layers import LowRank, Packed, PackedGroups
+from lmexp.adapters.tracing import weight_uses
 from lmexp.errors import UserError
 from lmexp.models.base import LanguageModel, meta_parameters
 from lmexp.models.hub.names import MODULES
@@ -43,7 +44,8 @@ class Lora:
         form = FORMATS.get(self.base) or (Floats(compute) if compute != weights else None)
         matrices = block_linears(model, with_experts=True).items()
         transposed = {f"{name}.weight": is_transposed(layer) for name, layer in matrices if layer.weight not in tied}
-        adapted = Adapted(model.requires_grad_(False).parameter_shapes(), form, transposed, self.dropout)
+        packed = transposed.keys() - {f"{name}.weight" for name in weight_uses(model).inspected} if form else set()
+        adapted = Adapted(model.requires_grad_(False).parameter_shapes(), form, transposed, packed, self.dropout)
         for name in self._matching(list(layers)):
             layer = layers[name]
             if layer.weight in tied:
@@ -93,6 +95,7 @@ class Adapted:
     base_shapes: dict[str, tuple[int, ...]]
     format: Format | None  # of the blocks' matrices
     transposed: dict[str, bool]  # for each of those
+    packed: set[str]  # those that may be held as bytes, since only their own layer looks at them
     dropout: float
 
     def __post_init__(self) -> None:
@@ -110,7 +113,7 @@ class Adapted:
         return self.format.rounded(value.T).T if self.transposed[name] else self.format.rounded(value)
 
     def packed_bytes(self, name: str) -> int | None:
-        if self.format is None or name not in self.transposed:
+        if self.format is None or name not in self.packed:
             return None
         rows, columns = self.base_shapes[name][:: -1 if self.transposed[name] else 1]
         return rows * self.format.row_bytes(columns)
@@ -132,9 +135,21 @@ class Adapted:
 
         def packed(name: str) -> Tensor:
             value = weight(name)
-            return form.encode(value.T if self.transposed[name] else value) if name in self.transposed else value
+            return form.encode(value.T if self.transposed[name] else value) if name in self.packed else value
 
         return packed
+
+
+def default_match(model: LanguageModel) -> list[str] | str:
+    """Every layer whose update the model would compute with, on any hardware."""
+    layers, read = block_linears(model), weight_uses(model).read
+    return shortest([name for name in layers if name not in read], layers) or "*" if read else "*"
+
+
+def shortest(chosen: list[str], every: Collection[str]) -> list[str]:
+    """Their last words, if those fit no other name."""
+    endings = sorted({name.rpartition(".")[2] for name in chosen})
+    return endings if {name for name in every if name.rpartition(".")[2] in endings} == set(chosen) else chosen
 
 
 def _tied_weights(model: LanguageModel) -> set[Tensor]:

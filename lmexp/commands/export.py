@@ -35,7 +35,8 @@ def main(argv: list[str]) -> None:
     with stdout_reserved():
         folder = RunFolder(checkpoint.run_path)
         sources = checkpoints_to_average(folder, args.average, checkpoint) if args.average else [checkpoint]
-        config = model_config(str(checkpoint.path), ["eval=none", "hw=cpu", *args.overrides], None, args.config_dirs)
+        overrides = ["eval=none", "hw=cpu", *args.overrides, *["precision=fp32"] * args.adapter]
+        config = model_config(str(checkpoint.path), overrides, None, args.config_dirs)
         check_output(f"OUT={args.out}", args.out, config, is_folder=True)
         if args.adapter and (args.average or not config["adapter"]):
             raise UserError("--adapter takes one checkpoint of a run that was trained with adapter=lora.")

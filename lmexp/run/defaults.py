@@ -58,7 +58,8 @@ def default_length(config: Config, dataset: Dataset, batch_sizes: BatchSizes) ->
 
 
 def inherited_adapter(config: Config, model: LanguageModel) -> Config:
-    """With the settings of the adapter that it goes on training."""
+    """With the settings of the adapter that it goes on training, if there is one."""
+    from lmexp.adapters.lora import default_match
     from lmexp.adapters.peft_format import peft_config, read_peft
 
     adapter, source = config["adapter"], config["init_from"]
@@ -68,7 +69,7 @@ def inherited_adapter(config: Config, model: LanguageModel) -> Config:
         theirs = stored and build(stored, "adapter")
     elif source and (peft := peft_config(source)):
         theirs = read_peft(source, peft, model).settings
-    values = vars(theirs) if theirs else defaults_of(adapter)
+    values = vars(theirs) if theirs else defaults_of(adapter) | {"match": default_match(model)}
     return check_group("adapter", adapter | {key: values[key] for key in ADAPTER_KEYS if adapter.get(key) == AUTO})
 
 
@@ -76,12 +77,15 @@ def inherited_length(config: Config) -> int:
     """The longest rows that the starting weights were trained on, if that is known."""
     if not (source := config["fork_from"] or config["init_from"]):
         return 0
+    from lmexp.adapters.peft_format import training_facts
+
     with suppress(UserError):  # a run that has checkpoints of its own does without its source
         if checkpoint := find_checkpoint(source):
             folder = RunFolder(checkpoint.run_path)
             length = folder.provenance.get("trained_length") or folder.config["data"].get("seq_len")
         else:
             length = read_json_of(source, "config.json").get("max_position_embeddings")
+            length = length or training_facts(source).get("trained_length")
         return length if isinstance(length, int) else 0
     return 0
 

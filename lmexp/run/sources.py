@@ -20,6 +20,7 @@ from lmexp.errors import UserError
 from lmexp.run.inputs import build_part
 from lmexp.store import Checkpoint, RunFolder, find_checkpoint
 from lmexp.store.checkpoint import compares_checksums
+from lmexp.store.kept import original_of
 from lmexp.store.secrets import is_hidden
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ HARMLESS = (
     *("dropout", "vocab_size", "default_tokenizer", "freeze_embeddings", "name", "pretrained", "init"),
     *("balance", "mlp.balance"),
 )
+NAME_THE_BASE = "Name the place of its base as base_model_name_or_path in its adapter_config.json."
 
 
 class Source(NamedTuple):
@@ -48,7 +50,7 @@ class Drawn(NamedTuple):
 
 def open_source(run: Run, name: str | None, version: str = "model") -> Source:
     """`name` is as `init_from`. Without one, the source is the model's pretrained weights, if it has any."""
-    from lmexp.adapters.peft_format import peft_config, read_peft
+    from lmexp.adapters.peft_format import peft_config, read_peft, training_facts
     from lmexp.models import open_weights
 
     model = run.plain_model
@@ -60,9 +62,12 @@ def open_source(run: Run, name: str | None, version: str = "model") -> Source:
         return Source(model.open_pretrained(model) if model.open_pretrained else None)
     if config := peft_config(name):
         adapter = read_peft(name, config, model)
-        path = base_path_of(run.config) or (None if model.open_pretrained else config.get("base_model_name_or_path"))
+        path = base_path_of(run.config) or _base_of_peft(run.config, config)
         if not (base := _open_plain(run, path)):
             raise UserError(f"{name} does not name its base: choose it with model=hf model.name=...")
+        trained_on = path and find_checkpoint(path) and training_facts(name).get("base_checkpoint")
+        if trained_on and compares_checksums() and trained_on != fingerprint(base):
+            raise UserError(f"{path} has other weights than those that {name} was trained on. {NAME_THE_BASE}")
         return Source(base, adapter)
     return Source(
         open_weights(name, model, meant=[key.partition(".")[0] for key in run.config["run"]["model_overrides"]])
@@ -112,18 +117,30 @@ def with_base_path(config: Config) -> Config:
         return config
     if Path(source).is_absolute() and not Path(source).exists():  # a run with checkpoints of its own does without it
         return config
-    adapter = dict(config["adapter"])
-    from lmexp.adapters.peft_format import peft_config
+    adapter, rounding = config["adapter"], "auto"
+    from lmexp.adapters.peft_format import peft_config, training_facts
 
     if checkpoint := find_checkpoint(source):
         if (theirs := checked_config(RunFolder(checkpoint.run_path)))["adapter"]:
-            source = base_path_of(theirs)
-            adapter |= {"base": theirs["adapter"]["base"]} if adapter["base"] == "auto" else {}
+            source, rounding = base_path_of(theirs), theirs["adapter"]["base"]
         elif config["init_weights"] != "model":
             raise UserError("An adapter's base cannot be a run's average: export that with --weights ema first.")
     elif peft := peft_config(source):
-        source = None if config["model"].get("pretrained") else peft.get("base_model_name_or_path")
-    return config | {"adapter": adapter | {"base_path": adapter["base_path"] or source}}
+        rounding = training_facts(source).get("base", rounding)
+        source = _base_of_peft(config, peft)
+    rounding = rounding if adapter["base"] == "auto" else adapter["base"]
+    return config | {"adapter": adapter | {"base": rounding, "base_path": adapter["base_path"] or source}}
+
+
+def _base_of_peft(config: Config, peft: Config) -> str | None:
+    """None where that is the model's own pretrained weights."""
+    named, model = peft.get("base_model_name_or_path"), config["model"]
+    if not model.get("pretrained"):
+        return named
+    # A run that tuned a hub model has that model's name, and other weights.
+    checkpoint = find_checkpoint(named) if isinstance(named, str) else None
+    is_tuned = checkpoint and RunFolder(checkpoint.run_path).config["model"].get("name") == original_of(model["name"])
+    return named if is_tuned else None
 
 
 def fingerprint(weights: Weights) -> str:

@@ -111,7 +111,9 @@ def _start_adapter(run: Run, source: Source | None) -> Start:
         check_unchanged(checkpoint, "base", partial(run.fingerprint_of, "base"))
     if stored:
         stored.check_fits(run.adapter, run.adapted)
-    start = Start(_over_base(run, stored.weights.read if stored else partial(run.adapted.drawn, run.config["seed"])))
+    if run.trains:
+        _check_updates_count(run, is_new=not stored)
+    start = Start(over_base(run, stored.weights.read if stored else partial(run.adapted.drawn, run.config["seed"])))
     if is_drawn and run.trains:
         start.notes = [
             "The adapter's base is random and stays so: start from trained weights, with model=hf or init_from."
@@ -119,7 +121,25 @@ def _start_adapter(run: Run, source: Source | None) -> Start:
     return start
 
 
-def _over_base(run: Run, own: Callable[[str], Tensor]) -> Callable[[str], Tensor]:
+def _check_updates_count(run: Run, is_new: bool) -> None:
+    """A layer that is called on a CPU may still have its weight handed to an accelerator's kernel."""
+    from lmexp.adapters.lora import UP, shortest
+    from lmexp.adapters.tracing import weight_uses
+    from lmexp.models.weights import some
+
+    uses = weight_uses(run.plain_model)
+    skipped = uses.never_called if is_new else set()  # there, an earlier run's update is zero and stays so
+    skipped = skipped | (uses.read - uses.never_called if run.hardware.device.type != "cpu" else set())
+    layers = [name.removesuffix(UP) for name in run.saved_shapes if name.endswith(UP)]
+    if lost := [name for name in layers if name in skipped]:
+        fix = "Leave that out of adapter.match" if is_new else "Merge this adapter first, or train with adapter=none"
+        raise UserError(
+            f"This model reads the weight of {some(shortest(lost, layers))} directly, so an adapter there would be "
+            f"skipped and learn nothing. {fix}."
+        )
+
+
+def over_base(run: Run, own: Callable[[str], Tensor]) -> Callable[[str], Tensor]:
     if not (adapted := run.adapted):
         return own
     base = run.frozen_weights["base"]()
@@ -160,7 +180,7 @@ def _state_of(checkpoint: Checkpoint, replica: int) -> StoredTensors:
 
 def _continue_from(run: Run, checkpoint: Checkpoint, saved: StoredTensors) -> Start:
     progress = Progress(**checkpoint.manifest["progress"])
-    start = Start(_over_base(run, saved.under("model/").read), saved, progress, Cursor(**checkpoint.manifest["cursor"]))
+    start = Start(over_base(run, saved.under("model/").read), saved, progress, Cursor(**checkpoint.manifest["cursor"]))
     start.records = Records(RunFolder(checkpoint.run_path).metrics_path, start.last_logged_step)
     return start
 

@@ -62,6 +62,27 @@ def stock(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 
+def with_peft(base, folder, **options):
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(stock(base), folder, **options)
+
+
+def made_by_peft(base, folder, model=None, **options):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(1)
+    model = get_peft_model(
+        model or stock(base), LoraConfig(r=4, lora_alpha=6, **{"init_lora_weights": False} | options)
+    )
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def assert_same_logits(ours, theirs):
+    torch.testing.assert_close(ours, theirs, atol=1e-5 * theirs.abs().max().item(), rtol=0)
+
+
 def assert_same_update(ours, theirs, start, tolerance=1e-5):
     """Within the tolerance for each weight, and within a thousandth of how far the step moved it."""
     ours, theirs, start = (dict(each.named_parameters()) for each in (ours, theirs, start))

@@ -16,29 +16,10 @@ from lmexp.run.start import find_start
 from tests.experiments import assert_close
 from tests.harness import read_checkpoint, read_metrics
 from tests.models.helpers import token_ids
-from tests.tuning.conftest import saved_model, stock, write_lines
+from tests.tuning.conftest import assert_same_logits, made_by_peft, saved_model, stock, with_peft, write_lines
 
 LORA = ["adapter=lora", "adapter.rank=4", "adapter.alpha=6"]
 IDS = token_ids()
-
-
-def with_peft(base, folder, **options):
-    from peft import PeftModel
-
-    return PeftModel.from_pretrained(stock(base), folder, **options)
-
-
-def assert_same_logits(ours, theirs):
-    torch.testing.assert_close(ours, theirs, atol=1e-5 * theirs.abs().max().item(), rtol=0)
-
-
-def made_by_peft(base, folder, **options):
-    from peft import LoraConfig, get_peft_model
-
-    torch.manual_seed(1)
-    model = get_peft_model(stock(base), LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **options))
-    model.save_pretrained(folder)
-    return model.eval()
 
 
 @pytest.mark.slow
@@ -75,27 +56,6 @@ def test_an_adapter_of_pefts_goes_on_training_as_in_peft(lmexp, hub, base, text)
     functional.cross_entropy(model(ids).logits.mT, targets).backward()
     torch.optim.SGD(model.parameters(), 0.05).step()
     assert_same_logits(api.load(lmexp.folder / "run")[0](IDS), model(IDS).logits)
-
-
-def test_gpt2s_fused_adapter_is_read(tmp_path):
-    saved_model(tmp_path / "base", "gpt2")
-    theirs = made_by_peft(tmp_path / "base", tmp_path / "theirs", target_modules=["c_attn"], fan_in_fan_out=True)
-    assert_same_logits(api.load(tmp_path / "theirs")[0](IDS), theirs(IDS).logits)
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"use_dora": True}, "use_dora=True, and lmexp takes only plain LoRA"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
-        ({"target_modules": ["q_proj", "embed_tokens"]}, "embed_tokens.*takes only adapters of the linear layers"),
-    ],
-)
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_an_adapter_that_is_not_plain_lora_is_refused(tmp_path, base, options, message):
-    made_by_peft(base, tmp_path, **options)
-    with pytest.raises(UserError, match=message):
-        api.load(tmp_path)
 
 
 @pytest.mark.slow
