@@ -17,7 +17,7 @@ from lmexp.run import Run
 from lmexp.run.start import find_start
 from tests.harness import read_checkpoint
 from tests.models.helpers import SMALL_CONFIG, SMALL_LLAMA, roughen, token_ids
-from tests.tuning.conftest import assert_same_logits, made_by_peft, saved_model, with_peft
+from tests.tuning.conftest import assert_same_logits, made_by_peft, saved_model, stock, with_peft
 
 IDS = token_ids()
 LORA = ["adapter=lora", "adapter.rank=4", "adapter.alpha=6"]
@@ -168,6 +168,18 @@ def test_every_update_trains_and_both_exports_serve_the_checkpoints_class(tmp_pa
     towers = {name: value for name, value in original.state_dict().items() if "vis" in name}
     assert bool(towers) == (kind in WITH_VISION)
     assert all(whole.state_dict()[name].equal(value) for name, value in towers.items())
+
+
+def test_an_export_says_that_it_lacks_a_tower_whose_checkpoint_is_gone(tmp_path, train, capsys):
+    original = saved_family(base := tmp_path / "base", "qwen3_5")
+    run = train("run", f"model.name={base}")
+    shutil.rmtree(run / "kept")
+    base.rename(tmp_path / "moved")
+    export(run, tmp_path / "text")
+    assert "without any vision tower" in " ".join(capsys.readouterr().err.split())
+    export(run, tmp_path / "whole", f"model.name={tmp_path / 'moved'}")
+    for theirs in (stock(tmp_path / "text"), type(original).from_pretrained(tmp_path / "whole")):
+        assert_same_logits(logits_of(run), theirs(IDS).logits)
 
 
 def test_an_adapter_made_on_the_checkpoints_class_is_read(tmp_path):

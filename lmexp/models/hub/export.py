@@ -178,7 +178,10 @@ def _with_other_towers(model: HFCausalLM, weights: Weights) -> tuple[Any, Weight
     try:
         tensors = convert_stored(Repository(name, revision).tensors(), whole)
     except UserError as error:
-        warn(f"The export lacks all of {type(whole).__name__} but its language model, such as a vision tower. {error}")
+        warn(
+            f"The export holds only the language model of {type(whole).__name__}, without any vision tower. {error} "
+            "To copy the rest from the original checkpoint, export again with its place as model.name."
+        )
         return None
     own = model.canonical_names()
     for theirs, ours in own_names(whole.state_dict(), model.transformer).items():
