@@ -57,11 +57,13 @@ def _unequal_ground(trials: list[Trial]) -> Iterator[str]:
 def _within(group: Group) -> Iterator[str]:
     name = label(group.settings)
     counted = [trial for trial in group.trials if trial.counts(group.metric)]
-    diverged = sum(trial.status == "diverged" for trial in group.trials)
-    if counted and diverged:
-        yield f"{name}: {diverged} of {len(group.trials)} runs diverged, so the mean of the rest flatters it."
+    if counted and group.diverged:
+        yield (
+            f"{name}: {group.diverged} of {len(group.trials)} runs diverged. The mean of the rest flatters it, "
+            "so it ranks below the settings that diverged less often."
+        )
     if len(counted) > group.n:
-        yield f"{name}: runs that repeat a seed are averaged and count as one."
+        yield f"{name}: runs that repeat a seed, their own or an earlier stage's, are averaged and count as one."
     if CODE in group.settings:
         yield f"{name} is the code of {show(group.trials[0].name)}."
     for trial in counted:

@@ -1,11 +1,11 @@
-"""The page's charts, as SVG."""
+"""The page's charts, and the figure for a paper."""
 
 import io
 import math
 import textwrap
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import matplotlib
@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from lmexp.compare.comparison import Comparison
+from lmexp.compare.files import CREATOR
 from lmexp.compare.groups import Group
 from lmexp.compare.settings import label, show
 from lmexp.compare.trials import Trial, is_number
@@ -34,13 +35,24 @@ STYLE = {
 }
 
 
-def curve_charts(comparison: Comparison) -> Iterator[tuple[str, bytes]]:
-    """The metric, and the training loss, against tokens."""
-    for metric in dict.fromkeys([comparison.metric, "train/loss"]):
+def curve_charts(comparisons: Sequence[Comparison]) -> Iterator[tuple[str, bytes]]:
+    """Each metric, and the training loss, against tokens."""
+    for metric in dict.fromkeys([*(each.metric for each in comparisons), "train/loss"]):
         with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
             axes = new_axes("tokens", metric)
-            _draw_curves(axes, comparison.groups, metric)
+            _draw_curves(axes, comparisons[0].groups, metric)
             yield f"{show(metric)} against tokens", as_svg(axes)
+
+
+def as_figure(comparisons: Sequence[Comparison], file_format: str) -> bytes:
+    """A panel for each metric. Its fonts are embedded as TrueType, which publishers ask for."""
+    with matplotlib.rc_context(STYLE | {"pdf.fonttype": 42, "savefig.dpi": 200}):  # type: ignore[arg-type]
+        panels = Figure(figsize=(6.4, 3.6 * len(comparisons))).subplots(len(comparisons), squeeze=False)[:, 0]
+        for axes, comparison in zip(panels, comparisons, strict=True):
+            axes.set(xlabel="tokens", ylabel=show(comparison.metric))
+            _draw_curves(axes, comparisons[0].groups, comparison.metric)
+        undated = {"CreationDate" if file_format == "pdf" else "Date": None}
+        return _saved(panels[0], file_format, {"Creator": CREATOR, **undated})
 
 
 def setting_charts(comparison: Comparison) -> Iterator[tuple[str, bytes]]:
@@ -129,10 +141,15 @@ def new_axes(x: str, y: str) -> Axes:
 
 
 def as_svg(axes: Axes) -> bytes:
+    return _saved(axes, "svg", {"Date": None})
+
+
+def _saved(axes: Axes, file_format: str, metadata: dict[str, Any]) -> bytes:
+    """The whole figure, with a legend beside these axes."""
     if axes.get_legend_handles_labels()[1]:
         axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        axes.figure.figure.savefig(buffer, format="svg", bbox_inches="tight", metadata={"Date": None})
+        axes.figure.figure.savefig(buffer, format=file_format, bbox_inches="tight", metadata=metadata)
     return buffer.getvalue()

@@ -7,6 +7,7 @@ from lmexp.compare.settings import Settings, identity, moves_metrics, show
 from lmexp.config import Config
 from lmexp.config.keys import flatten
 from lmexp.errors import UserError
+from lmexp.store.kept import WEIGHTS_IN
 
 PER_BYTE = "val/bits_per_byte"
 OF_THE_OBJECTIVE = {  # the keys that set these metrics' scale
@@ -14,6 +15,9 @@ OF_THE_OBJECTIVE = {  # the keys that set these metrics' scale
     "val/margin": ("objective.beta", "objective.variant"),
     "val/reward": ("objective.reward",),
 }
+OF_THE_REFERENCE = ("val/preference_", "val/margin", "train/rewards/", "train/loss", "train/perplexity")
+WITHOUT_REFERENCE = ("simpo", "orpo")
+START = "starting weights"  # among a run's fingerprints, where they are known
 CHOOSES_TEXT = ("._target_", ".path", ".val_path", ".val_fraction", ".subset", "split", ".column")
 
 Measured = Mapping[str, tuple[Config, Mapping[str, str]]]
@@ -27,6 +31,14 @@ class UnlikeError(UserError):
 def check_alike(runs: Measured, metric: str, advice: str) -> None:
     one_tokenizer = len({fingerprints.get("tokenizer") for _, fingerprints in runs.values()}) == 1
     ways = {name: _way(*run, metric.removeprefix("ema/"), one_tokenizer) for name, run in runs.items()}
+    if metric.removeprefix("ema/").startswith(OF_THE_REFERENCE) and any(
+        _has_reference(each) for each, _ in runs.values()
+    ):
+        recorded = set.intersection(*(set(fingerprints) for _, fingerprints in runs.values()))
+        for name, (config, fingerprints) in runs.items():
+            named = config.get("init_from") or config.get("model", {}).get("name")
+            checksums = [fingerprints[key] for key in sorted(recorded) if key.startswith(WEIGHTS_IN)]
+            ways[name]["their reference (the starting weights)"] = [fingerprints.get(START, named), checksums]
     keys = dict.fromkeys(key for way in ways.values() for key in way)
     if differing := [key for key in keys if len({identity(way.get(key)) for way in ways.values()}) > 1]:
         alike = defaultdict(list)
@@ -39,6 +51,11 @@ def check_alike(runs: Measured, metric: str, advice: str) -> None:
             + advice
             + f" {PER_BYTE} compares tokenizers, if eval.loss.limit is null." * ("their tokenizer" in differing)
         )
+
+
+def _has_reference(config: Config) -> bool:
+    objective = config.get("objective") or {}
+    return "beta" in objective and objective.get("variant") not in WITHOUT_REFERENCE
 
 
 def _way(config: Config, fingerprints: Mapping[str, str], metric: str, one_tokenizer: bool) -> Settings:
@@ -56,6 +73,7 @@ def _way(config: Config, fingerprints: Mapping[str, str], metric: str, one_token
     if prefix == "val":
         way["their validation data"] = fingerprints.get("validation")
     if metric in ("train/loss", "train/perplexity"):
+        way |= {key: flat.get(key) for key in OF_THE_OBJECTIVE["val/margin"]}
         way |= {"their training data": fingerprints.get("train"), "their objective": flat.get("objective._target_")}
     if prefix == "val" or name in ("loss", "perplexity") or metric == "perplexity/value":
         way["their tokenizer"] = fingerprints.get("tokenizer")

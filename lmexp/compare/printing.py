@@ -16,6 +16,11 @@ def print_comparison(
 ) -> Comparison:
     """Compare the runs in or below `folders`, and print the ranking with its warnings."""
     comparison = compare_runs(folders, metric, higher_is_better)
+    print_ranking(comparison)
+    return comparison
+
+
+def print_ranking(comparison: Comparison) -> None:
     console = plain_console()
     console.print(title(comparison), style="bold")
     print_table(console, ranking(comparison))
@@ -27,7 +32,6 @@ def print_comparison(
         console.print(note)
     for warning in comparison.warnings:
         console.print(f"warning: {warning}", style="yellow")
-    return comparison
 
 
 def plain_console() -> Console:

@@ -8,6 +8,7 @@ from typing import Any
 from lmexp.compare.trials import Trial
 from lmexp.config.composition import PART_GROUPS
 from lmexp.config.keys import flatten, is_layout, key_of
+from lmexp.store.kept import START_KEYS
 
 Settings = dict[str, Any]
 
@@ -27,6 +28,8 @@ def distinguish(trials: list[Trial]) -> tuple[list[Settings], list[str]]:
     overridden = {key for key, value in overrides if "${" not in value}
 
     def follows_seed(key: str) -> bool:
+        if key in START_KEYS and any(trial.parent for trial in trials):  # their own settings have told them apart
+            return False
         typed = {value for name, value in overrides if name == key}
         if typed:
             return len(typed) == 1 and "${seed}" in typed.pop()
@@ -80,7 +83,7 @@ def _flat_config(trial: Trial) -> Settings:
     for key, value in flat.items():
         if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
             flat[key] = int(value)  # so that 1000 and 1e3 are one setting
-        elif isinstance(value, str):  # forks of a sweep's jobs each name the parent with their own seed
+        elif isinstance(value, str) and not (trial.parent and key in START_KEYS):  # a path into a sweep over seeds
             flat[key] = re.sub(rf"\bseed={trial.seed}\b", "seed=${seed}", value)
     return flat
 

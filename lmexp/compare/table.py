@@ -1,10 +1,9 @@
 """A comparison as tables of plain text, for the console and the page."""
 
-from collections import Counter
 from typing import NamedTuple
 
 from lmexp.compare.comparison import Comparison
-from lmexp.compare.groups import CONFIDENCE, Gap, Group
+from lmexp.compare.groups import CONFIDENCE
 from lmexp.compare.settings import label, show
 from lmexp.compare.trials import Trial
 from lmexp.compare.versions import CODE, DATA
@@ -25,12 +24,11 @@ def ranking(comparison: Comparison) -> Cells:
     header = ["settings", "n", "mean", "std", "gap", f"{CONFIDENCE:.0%} interval", "verdict"]
     rows = []
     for group in comparison.groups:
-        gap = group.gap_from(comparison.groups[0])
+        gap = comparison.gaps.get(group)
         interval = "" if gap is None or gap.low is None else f"{gap.low:+#.3g} to {gap.high:+#.3g}"
-        verdict = ", ".join(filter(None, [_verdict(group, gap, comparison), *_left_out(group)]))
         name = label(group.settings) if group.settings or len(comparison.groups) == 1 else "without these keys"
         summary = [name, str(group.n), number(group.mean), number(group.std, digits=2)]
-        rows.append([*summary, f"{gap.difference:+#.3g}" if gap else "", interval, verdict])
+        rows.append([*summary, f"{gap.difference:+#.3g}" if gap else "", interval, comparison.verdict(group)])
     return Cells(header, rows)
 
 
@@ -56,24 +54,6 @@ def notes(comparison: Comparison) -> list[str]:
     if any(seeds & counted[0] and seeds != counted[0] for seeds in counted):
         lines.append("The settings' seeds differ. A mean is over all of them, and a paired gap over those shared.")
     return lines
-
-
-def _verdict(group: Group, gap: Gap | None, comparison: Comparison) -> str:
-    if gap is None:
-        return "best" if group.n and len(comparison.groups) > 1 else ""
-    if gap.within_noise is None:
-        return "too few seeds"
-    if gap.within_noise:
-        verdict = "within noise"
-    else:
-        verdict = "better on shared seeds" if (gap.difference > 0) == comparison.higher_is_better else "worse"
-    return verdict if gap.paired_seeds else f"{verdict} (unpaired)"
-
-
-def _left_out(group: Group) -> list[str]:
-    missing = [trial for trial in group.trials if not trial.counts(group.metric)]
-    reasons = Counter("without a value" if trial.finished else show(trial.status) for trial in missing)
-    return [f"{count} {reason}" for reason, count in reasons.items()]
 
 
 def number(value: float | None, digits: int = 5) -> str:

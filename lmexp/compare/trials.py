@@ -25,10 +25,16 @@ class Trial:
     status: str  # that of result.json; "unfinished" while it runs or after a crash
     records: list[dict[str, Any]]
     last: dict[str, Any]  # the last value of each metric
+    parent: "Trial | None" = None  # the run that it started from, where `across_stages` has found that
 
     @property
     def seed(self) -> int:
         return self.config["seed"]
+
+    @property
+    def seeds(self) -> tuple[int, ...]:
+        """Of each stage, the earliest first."""
+        return (*self.parent.seeds, self.seed) if self.parent else (self.seed,)
 
     @property
     def finished(self) -> bool:
@@ -77,7 +83,7 @@ def find_trials(folders: Iterable[str | Path]) -> tuple[list[Trial], list[str]]:
     trials = []
     for path in dict.fromkeys(found):
         try:
-            trials.append(_read(path, str(path.relative_to(shared))))
+            trials.append(read_trial(path, str(path.relative_to(shared))))
         except (UserError, RunError) as error:
             problems.append(f"Left out {path}: {' '.join(str(error).split())}")
     if not trials:
@@ -100,9 +106,11 @@ def _runs_below(folder: Path, seen: set[Path], problems: list[str]) -> Iterator[
             yield from _runs_below(child, seen, problems)
 
 
-def _read(path: Path, name: str) -> Trial:
+def read_trial(path: Path, name: str) -> Trial:
     run = RunFolder(path)
-    config, records = redact_config(with_originals(checked_config(run))), run.metrics()
+    # Each run falls back on its own copy of a tokenizer that is gone, which would tell seeds apart.
+    config = redact_config(with_originals(checked_config(run)) | {"tokenizer": run.config["tokenizer"]})
+    records = run.metrics()
     result = run.result or {"status": "unfinished"}
     last = run.last_metrics(result["status"] == "finished", records) or result.get("metrics", {})
     return Trial(path, name, config, run.provenance, result["status"], records, last)

@@ -1,3 +1,4 @@
+import shutil
 import statistics
 
 import pytest
@@ -30,7 +31,7 @@ def test_a_real_sweep_is_ranked_by_the_group_that_was_swept(lmexp):
 
     worst = report["groups"][1]["settings"]["optimizer"]
     lines = lmexp("compare", "sweep", "--higher-is-better").stdout.splitlines()
-    assert next(line for line in lines if "best" in line).split()[0] == f"optimizer={worst}"
+    assert next(line for line in lines if line.strip().startswith("optimizer=")).split()[0] == f"optimizer={worst}"
 
 
 def test_a_folder_without_runs_exits_2(lmexp):
@@ -46,3 +47,12 @@ def test_runs_from_one_checkpoint_are_seeds_of_one_setting(small, tmp_path):
     assert [group.n for group in comparison.groups] == [2] and read_metrics(runs[0], "step") == [0, 1]
     write_page(comparison, tmp_path / "page.html")
     assert diff_runs(*map(RunFolder, runs))["config"] == {"seed": [0, 1]}
+
+
+def test_runs_from_seeds_of_one_experiment_pool_also_after_those_are_deleted(small, tmp_path):
+    for seed in (0, 1):
+        base = api.train(*small, "train.steps=1", f"seed={seed}", f"run.dir={tmp_path}/base/{seed}").path
+        api.train(*small, "train.steps=1", f"init_from={base}", f"run.dir={tmp_path}/tuned/{seed}")
+    for _ in range(2):
+        assert [(group.settings, group.n) for group in compare_runs([tmp_path / "tuned"]).groups] == [({}, 2)]
+        shutil.rmtree(tmp_path / "base", ignore_errors=True)

@@ -37,9 +37,7 @@ def test_statistics_equal_scipys(grid):
         )
     for group in groups[1:]:
         differences = np.subtract(LOSSES[group["settings"]["optimizer.lr"]], LOSSES[0.01])
-        interval = stats.t.interval(0.95, 2, differences.mean(), stats.sem(differences))
-        gap = group["gap"]
-        assert (gap["difference"], gap["low"], gap["high"]) == pytest.approx((differences.mean(), *interval))
+        assert group["gap"]["difference"] == pytest.approx(differences.mean())  # test_gaps.py checks the intervals
     # The seeds' spread hides the gap of 0.1 unless they are paired.
     assert [group["gap"] and group["gap"]["within_noise"] for group in groups] == [None, True, False]
     assert report(grid)["warnings"] == []
@@ -209,3 +207,99 @@ def test_bad_arguments_name_the_cause(grid, tmp_path):
         report(tmp_path / "absent")
     with pytest.raises(UserError, match=r"val/los\. .* val/loss"):
         report(grid, metric="val/los")
+
+
+def verdicts(folder, **options):
+    return [group["verdict"] for group in report(folder, **options)["groups"]]
+
+
+def test_best_is_said_only_of_a_group_that_is_clear_of_all_others(grid, write_run):
+    assert verdicts(grid) == ["ahead, but not clearly", "within noise", "worse"]
+    for seed, loss in enumerate([1.10, 1.31, 1.20]):
+        write_run(loss, seed, {"optimizer.lr": 0.03})
+    assert verdicts(grid) == ["best", "worse", "worse", "worse"]
+    write_run(9, 0, {"optimizer.lr": 1})
+    assert verdicts(grid)[::4] == ["ahead, but not clearly", "too few seeds"]
+
+
+@pytest.mark.parametrize(
+    ("survivors", "expected"),
+    [
+        ([1.0, 1.1], ["ahead, but not clearly", "better on shared seeds, 1 diverged"]),
+        ([3.0], ["best", "too few seeds, 2 diverged"]),
+        ([], ["best", "3 diverged"]),
+    ],
+)
+def test_a_group_with_diverged_seeds_ranks_below_the_rest(write_run, sweep, survivors, expected):
+    for seed, loss in enumerate([*survivors, None, None, None][:3]):
+        write_run(loss, seed, {"a": "risky"}, status="finished" if loss else "diverged")
+        write_run(2 + seed / 10, seed, {"a": "safe"})
+    assert (settings(sweep)[0], verdicts(sweep)) == ({"a": "safe"}, expected)
+
+
+def test_where_every_group_has_diverged_none_is_best(write_run, sweep):
+    for seed, status in enumerate(["finished", "finished", "diverged"]):
+        for loss in (1, 2):
+            write_run(loss, seed, {"a": loss}, status=status)
+    assert verdicts(sweep) == ["ahead, but not clearly, 1 diverged", "worse, 1 diverged"]
+
+
+DPO = {"objective.beta": 0.1, "objective.variant": "dpo"}
+
+
+@pytest.fixture
+def stage(write_run):
+    """Writes a run that starts from `parent`, with a tokenizer that names it too."""
+
+    def write(name, loss, seed=0, parent=None, key="init_from", **typed):
+        start = {key: f"{parent}/checkpoints/step_4", "tokenizer.name": f"{parent}/tokenizer"} if parent else {}
+        folder = write_run(loss, seed, typed, DPO | start, name=name, id=name)
+        RunFolder(folder).append_metrics(RunFolder(folder).metrics()[-1] | {"val/preference_accuracy": loss})
+        return folder
+
+    return write
+
+
+def test_seeds_pool_across_stages_and_pair_by_the_first(stage, sweep):
+    for width, losses in {8: [3.0, 4.0, 6.0], 16: [2.5, 3.5, 5.5]}.items():
+        for seed, loss in enumerate(losses):
+            base = stage(f"base/{width}_{seed}", 9, seed, width=width)
+            stage(f"last/{width}_{seed}", loss, parent=stage(f"middle/{width}_{seed}", 9, parent=base))
+    wide, narrow = report(sweep / "last")["groups"]
+    assert wide["settings"]["init_from"] == f"{sweep}/middle/16_{{0,1,2}}/checkpoints/step_4"
+    assert (wide["n"], narrow["gap"]["paired_seeds"], narrow["gap"]["low"]) == (3, 3, 0.5)
+
+
+def test_runs_from_one_parent_are_no_more_seeds_than_the_parents(stage, sweep):
+    for seed, losses in enumerate([[1, 2], [3, 6]]):
+        base = stage(f"base/{seed}", 9, seed)
+        for own, loss in enumerate(losses):
+            stage(f"tuned/{seed}{own}", loss, own, base)
+    (group,) = report(sweep / "tuned")["groups"]
+    assert (group["n"], group["std"]) == (2, np.std([1.5, 4.5], ddof=1))
+
+
+def test_parents_that_differ_in_more_than_their_seed_stay_apart(stage, sweep):
+    for seed in (0, 1):
+        stage(f"tuned/{seed}", 1, seed, stage(f"base/seed={seed}", 9, seed, width=8 + seed))
+    assert [group["n"] for group in report(sweep / "tuned")["groups"]] == [1, 1]
+
+
+def test_preference_scores_compare_only_under_one_reference(stage, sweep):
+    first, again, other = stage("a", 9, 0), stage("b", 9, 1), stage("c", 9, width=16)
+    tuned = stage("dpo/a", 0.6, parent=first)
+    stage("dpo/b", 0.7, parent=again)
+    stage("dpo/fork", 0.8, parent=tuned, key="fork_from")
+    assert [group["n"] for group in report(sweep / "dpo", metric="val/preference_accuracy")["groups"]] == [1, 2]
+    stage("dpo/c", 0.9, parent=other)
+    for metric in ("val/preference_accuracy", "train/loss"):
+        with pytest.raises(UserError, match=r"differ in their reference.*\n  a, b, fork\n  c\n"):
+            report(sweep / "dpo", metric=metric)
+    assert len(report(sweep / "dpo", metric="val/loss")["groups"]) == 3
+
+
+def test_a_reference_that_was_replaced_under_its_name_is_another(write_run, sweep):
+    for checksum in "ab":
+        write_run(1, derived=DPO | {"init_from": "/model"}, fingerprints={"weights in /model": checksum})
+    with pytest.raises(UserError, match="differ in their reference"):
+        report(sweep, metric="train/loss")

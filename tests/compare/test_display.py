@@ -53,8 +53,8 @@ def test_the_page_is_self_contained_and_markup_stays_text(marked_up, tmp_path):
 def test_the_console_shows_the_ranking_and_markup_stays_text(marked_up, capsys):
     print_comparison([marked_up])
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert f"lr=0.1 note={MARKUP} 2 2.5000 0.71 best, 1 diverged" in lines
-    assert "lr=0.01 note=plain\\x1b[2J 2 3.5000 0.71 +1.00 +1.00 to +1.00 worse" in lines
+    assert f"lr=0.1 note={MARKUP} 2 2.5000 0.71 -1.00 -1.00 to -1.00 better on shared seeds, 1 diverged" in lines
+    assert "lr=0.01 note=plain\\x1b[2J 2 3.5000 0.71 ahead, but not clearly" in lines
     assert f"{MARKUP} 2 diverged 4 7.0000" in lines
 
 
