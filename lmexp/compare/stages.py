@@ -28,17 +28,13 @@ def across_stages(trials: list[Trial], stages: int = MOST_STAGES) -> list[Trial]
     for parent, settings in zip(parents, split_by_versions(parents, distinguish(parents)[0]), strict=True):
         experiments[identity(settings)].append(parent)
     names: list[str] = []
-    named = {}
+    named: dict[Path, Trial] = {}
     for seeds in experiments.values():
         names.append(name := _braced(sorted({each.name for each in seeds})))
         unique = name + "'" * (names.count(name) - 1)  # a folder may have held several experiments in turn
-        named |= {each.folder: replace(each, name=unique) for each in seeds}
-    return [
-        replace(trial, config=_renamed(trial.config, old.name, named[old.folder].name), parent=named[old.folder])
-        if old
-        else trial
-        for trial, old in zip(trials, found, strict=True)
-    ]
+        named |= {each.folder: replace(each, with_seeds=unique) for each in seeds}
+    linked = [replace(trial, parent=old and named[old.folder]) for trial, old in zip(trials, found, strict=True)]
+    return [replace(trial, config=_renamed(trial.config, trial.parent)) for trial in linked]
 
 
 def starting_weights(trials: list[Trial]) -> list[str]:
@@ -75,8 +71,12 @@ def _braced(paths: list[str]) -> str:
     return f"{start}{{{','.join(path.removeprefix(start) for path in paths)}}}" if len(paths) > 1 else start
 
 
-def _renamed(node: Any, old: str, new: str) -> Any:
-    """The tokenizer and an adapter's base may name the parent too."""
+def _renamed(node: Any, ancestor: Trial | None) -> Any:
+    """The tokenizer and an adapter's base may name the parent too, or a run before it."""
     if isinstance(node, dict):
-        return {key: _renamed(value, old, new) for key, value in node.items()}
-    return new + node.removeprefix(old) if isinstance(node, str) and f"{node}/".startswith(f"{old}/") else node
+        return {key: _renamed(value, ancestor) for key, value in node.items()}
+    if not (ancestor and isinstance(node, str)):
+        return node
+    if f"{node}/".startswith(f"{ancestor.name}/"):
+        return ancestor.with_seeds + node.removeprefix(ancestor.name)
+    return _renamed(node, ancestor.parent)

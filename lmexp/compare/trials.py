@@ -26,6 +26,7 @@ class Trial:
     records: list[dict[str, Any]]
     last: dict[str, Any]  # the last value of each metric
     parent: "Trial | None" = None  # the run that it started from, where `across_stages` has found that
+    with_seeds: str = ""  # of a parent: a name for it together with the other seeds of its experiment
 
     @property
     def seed(self) -> int:

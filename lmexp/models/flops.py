@@ -166,7 +166,7 @@ class Counter(TorchDispatchMode):
         result = func(*args, **kwargs)
         if name == "convolution":
             is_transposed = args[6]
-            self._count(2 * (first if is_transposed else result).numel() * math.prod(args[1].shape[1:]), *args[:2])
+            self._count(2 * (args[0] if is_transposed else result).numel() * math.prod(args[1].shape[1:]), *args[:2])
         return result
 
     def _count(self, flops: float, left: Tensor, right: Tensor) -> None:

@@ -264,9 +264,10 @@ def test_seeds_pool_across_stages_and_pair_by_the_first(stage, sweep):
     for width, losses in {8: [3.0, 4.0, 6.0], 16: [2.5, 3.5, 5.5]}.items():
         for seed, loss in enumerate(losses):
             base = stage(f"base/{width}_{seed}", 9, seed, width=width)
-            stage(f"last/{width}_{seed}", loss, parent=stage(f"middle/{width}_{seed}", 9, parent=base))
+            middle = stage(f"middle/{width}_{seed}", 9, parent=base)
+            stage(f"last/{width}_{seed}", loss, parent=middle, **{"adapter.base_path": f"{base}/checkpoints/step_4"})
     wide, narrow = report(sweep / "last")["groups"]
-    assert wide["settings"]["init_from"] == f"{sweep}/middle/16_{{0,1,2}}/checkpoints/step_4"
+    assert wide["settings"] == {"adapter.base_path": f"{sweep}/base/16_{{0,1,2}}/checkpoints/step_4"}
     assert (wide["n"], narrow["gap"]["paired_seeds"], narrow["gap"]["low"]) == (3, 3, 0.5)
 
 
