@@ -8,7 +8,7 @@ from typing import Any
 from lmexp.contracts import Tokenizer
 from lmexp.data.chat.conversations import ChatRow, read_prompt
 from lmexp.data.chat.masking import ChatEncoder
-from lmexp.data.chat.template import Message
+from lmexp.data.chat.template import Message, Template
 from lmexp.data.io.record import Record
 from lmexp.data.tokenizers.vocabulary import Vocabulary
 from lmexp.errors import UserError
@@ -17,8 +17,11 @@ from lmexp.errors import UserError
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self.template = tokenizer.template if isinstance(tokenizer, Vocabulary) else None
         self.chat = cache(lambda: ChatEncoder(tokenizer))  # which is slow to make, and needs a template
+
+    @property
+    def template(self) -> Template | None:
+        return self.tokenizer.template if isinstance(self.tokenizer, Vocabulary) else None
 
     def __call__(self, prompt: Any, losses: Counter[str] | None = None) -> list[int]:
         """Of a `Prompt`, or of what `read_prompt` gives. What the user should hear of is added to `losses`."""
@@ -40,8 +43,8 @@ class PromptEncoder:
         """Of a string that is about to become a user's message."""
         if not (self.template and isinstance(prompt, str)):
             return
-        header = self.template.reply_header.strip()
-        if self.template.closing_token.search(header) and prompt.rstrip().endswith(header):
+        header, token = self.template.reply_header.strip(), self.template.closing_token
+        if token.search(header) and token.match(prompt) and prompt.rstrip().endswith(header):
             raise UserError(
                 "this prompt is already under the chat template, and would be put under it again. To use it as it is, "
                 "set data.chat=false, and give it no system message, tools or chat_template_kwargs."

@@ -3,6 +3,7 @@
 import itertools
 import re
 import threading
+import unicodedata
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -110,7 +111,7 @@ def _has_words(text: str) -> bool:
 def _respelled(text: str) -> str:
     for pattern, replacement in RESPELLINGS:
         text = re.sub(pattern, replacement, text)
-    return text
+    return unicodedata.normalize("NFC", text)
 
 
 def _plain(text: str) -> str:

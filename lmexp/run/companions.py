@@ -48,7 +48,7 @@ def with_stop_tokens(dataset: Dataset, config: Config, saved_tokenizer: Path | N
         return dataset
     named = read_json(file).get("eos_token_id") if file else None
     further: list[Any] = [
-        each for each in (named if isinstance(named, list) else [named]) if each not in (None, *tokenizer.stop_ids)
+        each for each in (named if isinstance(named, list) else [named]) if each not in (None, tokenizer.separator_id)
     ]
     if not all(isinstance(each, int) for each in further):
         raise UserError(f"{file}: eos_token_id must be a token's id or a list of ids, not {named!r:.60}.")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import re
+import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -35,7 +37,14 @@ def resolve_data(config: Config, saved_tokenizer: Path | None = None) -> tuple[C
     reply_tokens = config["objective"].get("max_new_tokens", 0)
     source = build_part(config, "data", reply_tokens=reply_tokens, find_context=cache(find_context))
     tokenizer = load_tokenizer(str(saved_tokenizer)) if saved_tokenizer else build_part(config, "tokenizer")
-    dataset = source.load(tokenizer)
+    try:
+        dataset = source.load(tokenizer)
+    except UserError as error:
+        if not (saved_tokenizer and re.match(r".*:\d+: ", str(error))):
+            raise
+        # A run has trained on these files, so this row is new, or an earlier release let it pass.
+        fork = f"lmexp fork {shlex.quote(str(saved_tokenizer.parent))}"
+        raise UserError(f"{error}\nMended files are other data, so then go on with: {fork} [overrides].") from None
     return with_resolved(config, data=source, tokenizer=dataset.tokenizer), dataset
 
 

@@ -186,6 +186,9 @@ def test_a_run_whose_pairs_were_misread_says_so_and_forks(lmexp, hub):
     refusal = lmexp("resume", "run", status=2).output
     assert "It read some pairs wrongly" in refusal and "lmexp fork" in refusal
     lmexp("fork", "run", "run.dir=fork")
+    write_lines(path, [{"prompt": "", "chosen": "Tea", "rejected": "Toast"}])
+    refusal = lmexp("resume", "run", status=2).output
+    assert "pairs.jsonl:1: the prompt is empty" in refusal and "lmexp fork" in refusal
 
 
 @pytest.mark.slow

@@ -31,6 +31,7 @@ CASES = [
     ("1,2,3", ["1, 2, 3"], ["3,1,2", "123"]),
     ("2020-01-05", [r"\boxed{2020-01-05}"], ["2020-05-01", "2014"]),
     ("Paris", [" paris.\n", r"So \boxed{\text{Paris}}", "The answer is Paris.", "Hm.\n#### Paris"], ["Not Paris"]),
+    ("Cafe\u0301", ["Café"], ["Cafe"]),
     ("no", ["No."], [r"\boxed{on}"]),
     (r"\text{(C)}", ["C", r"\boxed{C}"], ["B"]),
 ]

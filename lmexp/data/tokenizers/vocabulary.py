@@ -26,6 +26,7 @@ class Vocabulary:
     """Implements `contracts.Tokenizer`. An instance never changes: `extended` returns a new one."""
 
     kind = "huggingface"
+    further_stops: tuple[int, ...] = ()  # a model's, so they are not saved with the tokenizer
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class Vocabulary:
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
         ends = (self.template.end_of_turn, self.template.end_of_call) if self.template else ()
-        ids = (*map(self.backend.token_to_id, filter(None, ends)), self.separator_id)
+        ids = (*map(self.backend.token_to_id, filter(None, ends)), self.separator_id, *self.further_stops)
         return tuple(dict.fromkeys(id_ for id_ in ids if id_ is not None))
 
     @cached_property
@@ -112,9 +113,9 @@ class Vocabulary:
         )
 
     def stopping_at(self, ids: Iterable[int]) -> Self:
-        """A copy with these stop tokens too, which are a model's and are not saved with the tokenizer."""
         other = copy.copy(self)
-        other.stop_ids = tuple(dict.fromkeys([*self.stop_ids, *ids]))
+        other.further_stops = tuple(ids)
+        vars(other).pop("stop_ids", None)
         return other
 
     @classmethod
