@@ -58,7 +58,8 @@ class Run:
         self.config: Config = with_resolved(
             resolve_model(with_room_for_tokens(config, self.dataset), self.dataset), parallel=self.layout
         )
-        self.dataset = with_stop_tokens(self.dataset, self.config, saved_tokenizer)
+        if self.dataset.kind or not self.trains:  # a plan that leaves the data unread downloads no tokenizer either
+            self.dataset = with_stop_tokens(self.dataset, self.config, saved_tokenizer)
         self._decide_the_rest()
         self.config = FrozenConfig(self.config)
 
