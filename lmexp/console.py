@@ -56,6 +56,20 @@ def outlive_the_reader() -> None:
 
 
 @contextmanager
+def redirected(descriptor: int, target: int) -> Iterator[None]:
+    """By file descriptor, so that it holds for workers too."""
+    sys.stdout.flush()
+    original = os.dup(descriptor)
+    os.dup2(target, descriptor)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, descriptor)
+        os.close(original)
+
+
+@contextmanager
 def no_logged_warnings() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)

@@ -1,12 +1,10 @@
 """Arguments and output, as the commands share them."""
 
 import argparse
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
+from lmexp.console import redirected
 from lmexp.store.files import to_json
 
 
@@ -46,20 +44,6 @@ def add_json(command: argparse.ArgumentParser) -> None:
 
 def print_json(report: Any) -> None:
     print(to_json(report), end="", flush=True)
-
-
-@contextmanager
-def redirected(descriptor: int, target: int) -> Iterator[None]:
-    """By file descriptor, so that it holds for workers too."""
-    sys.stdout.flush()
-    original = os.dup(descriptor)
-    os.dup2(target, descriptor)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, descriptor)
-        os.close(original)
 
 
 def stdout_reserved(reserved: bool = True) -> AbstractContextManager[None]:

@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from lmexp.commands.common import add_json, add_overrides, parser, print_json, redirected
+from lmexp.commands.common import add_json, add_overrides, parser, print_json
 from lmexp.config import Config, compose
-from lmexp.console import counted, say
+from lmexp.console import counted, redirected, say
 from lmexp.errors import RunError, UserError
 from lmexp.launch.jobs import local_setup
 from lmexp.launch.rank_info import RankInfo

@@ -67,7 +67,7 @@ class Loader(ConfigLoaderImpl):
     """Hydra's flags, sweepers and launchers compose through it too, so that all of them get the same config."""
 
     def __init__(self, config_dirs: Sequence[str], config_name: str) -> None:
-        self.config_name = config_name
+        self.config_name, self.sweep_configs = config_name, dict[tuple[str, ...], DictConfig]()
         search_path = create_config_search_path("pkg://lmexp.conf")
         for folder in config_dirs:
             search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
@@ -100,14 +100,16 @@ class Loader(ConfigLoaderImpl):
         with isolated():
             Hydra("lmexp", self).multirun(self.config_name, task, [*overrides, "hydra.mode=MULTIRUN"])
 
-    def launch(self, task: Callable[[DictConfig], Any], overrides: list[str], jobs: list[list[str]]) -> None:
+    def launch(self, task: Callable[[DictConfig], Any], overrides: list[str], jobs: list[list[str]]) -> list[Any]:
         """Run any list of jobs through the launcher that `overrides` choose, where `multirun` takes only a grid."""
         with isolated():
-            overrides = [*overrides, "hydra.mode=MULTIRUN"]
-            config = Hydra("lmexp", self).compose_config(self.config_name, overrides, RunMode.MULTIRUN)
+            app, typed = Hydra("lmexp", self), (*overrides, "hydra.mode=MULTIRUN")
+            if typed not in self.sweep_configs:  # composing takes as long as a short job
+                self.sweep_configs[typed] = app.compose_config(self.config_name, list(typed), RunMode.MULTIRUN)
+            config = self.sweep_configs[typed]
             launcher = Plugins.instance().instantiate_launcher(HydraContext(self, Callbacks(config)), task, config)
-            for result in launcher.launch(jobs, initial_job_idx=0):
-                _ = result.return_value  # which raises what the job did
+            # Reading a value raises what its job did.
+            return [result.return_value for result in launcher.launch(jobs, initial_job_idx=0)]
 
     def load_as_written(self, config_name: Any, overrides: list[str], run_mode: RunMode, **flags: bool) -> DictConfig:
         self.files: list[ConfigFile] = []

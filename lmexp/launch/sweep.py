@@ -44,6 +44,7 @@ class Sweep:
     searches: bool  # the sweeper steers by what jobs return
     worst: float = math.inf  # what a job without a score returns
     group: str | None = None  # under which trackers list the jobs; by default the folder's name
+    fresh_workers: bool = True  # or else a job of one process trains in this one, and raises its errors here
     code: dict[Path, bytes] = field(default_factory=lambda: texts)  # the user's files as the sweep found them
 
     def __call__(self, job: DictConfig) -> float:
@@ -58,7 +59,7 @@ class Sweep:
         origin = Origin(overrides, choices_of(hydra), self.group or self.folder.name, _parent_of(config))
         with self._own_devices(config):
             choose = partial(self.folder_of, overrides=overrides)
-            outcome = train(config, origin, fresh_workers=True, choose_folder=choose)
+            outcome = train(config, origin, fresh_workers=self.fresh_workers, choose_folder=choose)
         if outcome["status"] in ("failed", "diverged"):
             if is_leader():
                 warn(redact(f"The job {label} {outcome['status']}. {outcome.get('error', '')}".rstrip()))

@@ -41,19 +41,19 @@ class Sweeper:
         self.has_launched = False
         self.measured: dict[str, tuple[Config, dict[str, str]]] = {}  # each checked job's config and fingerprints
         self.answers: dict[str, Path] = {}  # the job that writes each answers file
-        with self._refusal_of(first_job):
+        with self.refusal_of(first_job):
             hardware = self._setup_of(first_job).hardware
         self.launchers = meet(hardware) if self.launcher._target_.endswith("BasicLauncher") else Solo()
 
     def run_of(self, job: list[str]) -> Run:
-        with self._refusal_of(job):
+        with self.refusal_of(job):
             setup = self._setup_of(job)
             return Run(setup.config, processes=setup.processes)
 
     def check(self, job: list[str]) -> Path:
         """The job's folder."""
         run = self.run_of(job)
-        with self._refusal_of(job):
+        with self.refusal_of(job):
             folder = self.jobs.folder_of(run, job)
             check_against(run, RunFolder(folder))
             for key, file in answers_files(run.config).items():
@@ -88,7 +88,7 @@ class Sweeper:
             return local_setup(config)
 
     @contextmanager
-    def _refusal_of(self, job: list[str]) -> Iterator[None]:
+    def refusal_of(self, job: list[str]) -> Iterator[None]:
         try:
             yield
         except UserError as error:

@@ -69,10 +69,14 @@ def is_own(root: Path) -> bool:
     return not (any(map(root.is_relative_to, installed)) or any(root.glob("*.dist-info")))
 
 
+def named_sources(config: dict[str, Any]) -> Sources:
+    return sources_of(_modules_in(config), config)
+
+
 def imported_sources(config: dict[str, Any], groups: Iterable[str] | None = None) -> Sources:
     """What the import statements of these groups' components name, even inside a function, and what no import
     statement names but has been imported by now."""
-    named = sources_of(_modules_in(config), config)
+    named = named_sources(config)
     used = {*map(Path, config["run"]["import_paths"]), *(root_of(*each) for each in named.items())}
     unnamed = [
         name

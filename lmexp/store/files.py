@@ -1,11 +1,14 @@
 """The small files of a run folder, written so that a crash leaves the old version or the new one."""
 
+import copy
+import io
 import json
 import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +49,18 @@ def to_yaml(config: dict[str, Any]) -> str:
 def read_yaml(path: Path, resolve: bool = True) -> dict[str, Any]:
     """Without `resolve`, an interpolation stays text, and reads nothing from the environment."""
     try:
-        config = OmegaConf.to_container(OmegaConf.load(path), resolve=resolve)
+        text = path.read_text(encoding="utf-8")
+        config = _parse_yaml.__wrapped__(text, resolve) if "${" in text else copy.deepcopy(_parse_yaml(text, False))
     except (OSError, UnicodeError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"Cannot read {path} as UTF-8 YAML: {error}") from None
     if not isinstance(config, dict):
         raise UserError(f"{path} is not a config: its top level must map keys to values.")
     return {str(key): value for key, value in config.items()}
+
+
+@lru_cache(maxsize=32)  # a launch reads a run's config many times, and parsing is slow
+def _parse_yaml(text: str, resolve: bool) -> Any:
+    return OmegaConf.to_container(OmegaConf.load(io.StringIO(text)), resolve=resolve)
 
 
 @contextmanager
@@ -93,9 +102,9 @@ def flush(*paths: Path) -> None:
             os.close(descriptor)
 
 
-def check_format(stored: dict[str, Any], path: Path) -> None:
-    if stored["format_version"] > FORMAT_VERSION:
+def check_format(stored: dict[str, Any], path: Path, newest: int = FORMAT_VERSION) -> None:
+    if stored["format_version"] > newest:
         raise UserError(
             f"{path} has format version {stored['format_version']}, and this lmexp reads up to "
-            f"version {FORMAT_VERSION}: upgrade lmexp."
+            f"version {newest}: upgrade lmexp."
         )
