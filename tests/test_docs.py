@@ -25,7 +25,7 @@ BLOCK = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
 PLANNED = re.compile(r"^(srun|torchrun|deepspeed) |\bhw=(cuda|gaudi)|\beval=\S*(hellaswag|arc_easy|piqa)")
 HUB_MODEL = re.compile(r"gpt2|SmolLM2|experiment=(lora|dpo)")
 
-SMALL_LADDER = ["model.layers=1", "data.seq_len=16", "eval.loss.limit=16", "--sizes", "3", "--budget", "4e10"]
+SMALL_LADDER = ["model.layers=1", "data.seq_len=16", "eval.loss.limit=16", "train.batch_size=4", "--budget", "4e9"]
 
 # What each command prints when it works. The others train, and are held to their results.
 PRINTS = {
@@ -36,11 +36,11 @@ PRINTS = {
     "eval": r"(loss|value|exact_match)\W+\d+\.\d",
     "export": "which (plain transformers|peft) loads",
     "generate": r"\S",
-    "ladder": r"About \d+ runs.*(FLOPs, if a rate takes \d tries, in \S+\s*\Z|Compute multipliers)",
+    "ladder": r"About \d+ runs and [^\n]*(, in \S+\s*\Z|.*its compute multiplier is)",
     "plan": "memory per device|layouts estimated to fit",
     "replay": r"highest cross-entropy.*lmexp fork",
     "runs": r"finished\s+\d",
-    "scaling": "Compute multipliers",
+    "scaling": "its compute multiplier is",
     "verify": r"\A(?!.*skipped).*(Every (chosen )?case that applies trains the same model|its rates can transfer)",
 }
 

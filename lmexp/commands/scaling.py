@@ -1,14 +1,14 @@
-"""Fit a scaling law to each variant's runs, and say how much compute each saves against the baseline."""
+"""Say how much compute each variant's runs save against the baseline's, and fit a scaling law where they give one."""
 
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
 from lmexp.commands.common import add_json, parser, print_json
 from lmexp.compare.page import check_page
 from lmexp.errors import UserError
-from lmexp.scaling import fit_laws, read_points
+from lmexp.scaling import read_results, study_of
 from lmexp.scaling.report import print_study, write_page
 
 
@@ -25,23 +25,20 @@ def main(argv: list[str]) -> None:
         raise UserError(f"--budget is a number of FLOPs, such as 1e21, and is {args.budget:g}.")
     if args.html:
         check_page(args.html)
-    report_on(args.source, args, {}, args.baseline, args.budget)
+    report_on(args.source, args.json, args.html, {}, args.baseline, args.budget)
 
 
 def add_outputs(command: ArgumentParser) -> None:
-    command.add_argument("--html", type=Path, metavar="FILE", help="also write a page with the curves and residuals")
+    command.add_argument("--html", type=Path, metavar="FILE", help="write a page with the verdicts and their charts")
     add_json(command)
 
 
-def report_on(
-    source: str | Path, args: Namespace, extra: dict[str, Any], baseline: str | None = None, flops: float | None = None
-) -> None:
-    points, warnings = read_points(source)
-    study = fit_laws(points, baseline, flops, warnings)
-    if args.json:
+def report_on(source: str | Path, as_json: bool, page: Path | None, extra: dict[str, Any], *options: Any) -> None:
+    study = study_of(read_results(source), *options)
+    if as_json:
         print_json(study.as_json() | extra)
     else:
         print_study(study)
-    if args.html:
-        write_page(study, args.html)
-        print(f"Wrote {args.html}", file=sys.stderr)
+    if page:
+        write_page(study, page)
+        print(f"Wrote {page}", file=sys.stderr)

@@ -1,6 +1,7 @@
-"""Does a gain last as models grow? Ladders of runs, the scaling laws fitted to them, and a verdict."""
+"""Does an idea win, and does the gain last as models grow? Ladders of runs, and the verdict that they give."""
 
-from lmexp.scaling.points import Point, read_points
-from lmexp.scaling.study import Study, fit_laws
+from lmexp.scaling.results import Point, Results
+from lmexp.scaling.sources import read_results
+from lmexp.scaling.study import Study, study_of
 
-__all__ = ["Point", "Study", "fit_laws", "read_points"]
+__all__ = ["Point", "Results", "Study", "read_results", "study_of"]

@@ -5,24 +5,59 @@ from collections.abc import Callable, Iterator
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter
+from matplotlib.ticker import (
+    EngFormatter,
+    FormatStrFormatter,
+    LogLocator,
+    MaxNLocator,
+    NullFormatter,
+    NullLocator,
+    PercentFormatter,
+)
 
-from lmexp.compare.charts import STYLE, as_svg, colour_of, legend_text, new_axes
+from lmexp.compare.charts import COLOURS, STYLE, as_svg, colour_of, legend_text, new_axes
 from lmexp.compare.settings import show
 from lmexp.scaling.fits import Fit
 from lmexp.scaling.study import Study
+from lmexp.scaling.verdict import Verdict
 
 MOST_CURVES = 12  # of a variant's sizes
 POINTS_PER_CURVE = 50
+LONGEST_BAR = 4  # as a factor, where an interval has no end
 
 
-def charts(study: Study) -> Iterator[tuple[str, bytes]]:
+def multiplier_charts(study: Study, ranked: list[tuple[str, Verdict]]) -> Iterator[tuple[str, bytes]]:
+    """Of the best variants, as many as there are colours."""
+    for cost, verdicts in (("FLOPs", study.verdicts), ("the clock", study.by_the_clock)):
+        if verdicts:
+            with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+                shown = {name: verdicts[name] for name, _ in ranked[:COLOURS] if name in verdicts}
+                yield f"multiplier by {cost} against parameters", as_svg(multiplier_chart(shown, cost))
+
+
+def multiplier_chart(verdicts: dict[str, Verdict], cost: str) -> Axes:
+    axes = new_axes("parameters", f"multiplier by {cost}")
+    axes.set(xscale="log", yscale="log")
+    axes.axhline(1, color="0.3", linewidth=0.8)
+    for rank, (name, verdict) in enumerate(verdicts.items()):
+        sizes = np.array([each.parameters for each in verdict.by_size]) * 1.02**rank  # so that no bar hides another
+        values, low, high = np.array([[each.multiplier.value, *each.multiplier.interval] for each in verdict.by_size]).T
+        bars = np.abs(np.clip([low, high], values / LONGEST_BAR, values * LONGEST_BAR) - values)
+        axes.errorbar(sizes, values, bars, fmt="o-", capsize=3, color=colour_of(rank), label=legend_text(show(name)))
+    for axis, formatter in ((axes.xaxis, EngFormatter(sep="")), (axes.yaxis, FormatStrFormatter("%.3g"))):
+        low, high = axis.get_view_interval()
+        locator = MaxNLocator(6, steps=[1, 2, 5, 10]) if high < 10 * low else LogLocator(subs=(1, 3))
+        axis.set(major_locator=locator, major_formatter=formatter, minor_locator=NullLocator())
+    return axes
+
+
+def law_charts(study: Study) -> Iterator[tuple[str, bytes]]:
     drawings: list[tuple[str, str, Callable[[Axes, Fit, str], None]]] = [
         ("FLOPs", "loss", draw_curves),
         ("FLOPs", "residual", _draw_residuals),
         ("parameters", "residual", _draw_residuals),
     ]
-    for x, y, draw in drawings:
+    for x, y, draw in drawings if study.fits else ():
         with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
             yield f"{y} against {x}", as_svg(chart(study, x, y, draw))
 
@@ -31,7 +66,7 @@ def chart(study: Study, x: str, y: str, draw: Callable[[Axes, Fit, str], None]) 
     axes = new_axes(x, y)
     axes.set_xscale("log")
     axes.xaxis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
-    for rank, fit in enumerate(study.fits):
+    for rank, fit in enumerate(study.fits.values()):
         draw(axes, fit, colour_of(rank))
     return axes
 

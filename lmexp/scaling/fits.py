@@ -1,23 +1,28 @@
 """One variant's law, with refits to its resampled runs, from which every interval is read."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lmexp.compare.groups import CONFIDENCE
-from lmexp.scaling.law import Fitter, Law
-from lmexp.scaling.points import Point
+from lmexp.scaling.law import LEAST_EXPONENT, MOST_EXPONENT, Fitter, Law
+from lmexp.scaling.results import Point
 
 REFITS = 1000
 LEAST_RUNS, LEAST_VALUES = 6, 3
+FEW_RUNS = 12  # resampling fewer gives intervals that miss the truth more often than they claim
+MOST_MISFIT = 0.03  # the root mean square of the relative residuals
+WIDEST_CONSTANT = 1000  # the ratio of the ends of the interval of A or B
+LEAST_FLOOR = 0.01  # of E, as a share of the lowest loss
+LEAST_EFFECT = 0.002  # the share of the loss that a term must explain over the runs' range
 LEAST_SPREAD = 0.1  # of log tokens, at a given size
 EDGE = 1.05  # a size or length within this factor of the runs' range is no extrapolation
 
 
 class SeedNoise(NamedTuple):
-    """How far the seed moves the logarithm of the loss. Runs that fork from one another share that shift."""
+    """How far the seed moves the logarithm of the loss. A lineage, the runs of one size and seed, shares it."""
 
     std: float = 0.0
     degrees_of_freedom: int = 0
@@ -25,9 +30,10 @@ class SeedNoise(NamedTuple):
     @classmethod
     def among(cls, points: Sequence[Point]) -> "SeedNoise":
         """From the lineages of one size, each by its mean over the lengths that all of them have."""
-        sizes: dict[tuple, dict[str | None, dict[float, float]]] = defaultdict(lambda: defaultdict(dict))
+        sizes: dict[tuple, dict[Hashable, dict[float, float]]] = defaultdict(lambda: defaultdict(dict))
         for point in points:
-            sizes[point.variant, point.parameters][point.lineage][point.tokens] = np.log(point.loss)
+            if point.loss > 0:
+                sizes[point.variant, point.parameters][point.seed][point.tokens] = np.log(point.loss)
         squares, degrees = 0.0, 0
         for lineages in sizes.values():
             if shared := set.intersection(*map(set, lineages.values())):
@@ -39,33 +45,33 @@ class SeedNoise(NamedTuple):
         """Resampling runs cannot see what a lineage shares, so each refit moves each lineage as another seed would."""
         if not self.degrees_of_freedom:
             return np.zeros((refits, len(points)))
-        members = Counter(point.lineage for point in points)
-        shared = np.array(
-            [[point.lineage == each for point in points] for each in members if each and members[each] > 1]
-        )
+        lineages = [(point.parameters, point.seed) for point in points]
+        members = Counter(lineages)
+        places = {lineage: place for place, lineage in enumerate(members)}
+        shifts = draw.normal(size=(refits, len(members))) * [count > 1 for count in members.values()]
         # The same for every variant, since they share one estimate.
         stds = self.std / np.sqrt(
             np.random.default_rng(0).chisquare(self.degrees_of_freedom, refits) / self.degrees_of_freedom
         )
-        return stds[:, None] * draw.normal(size=(refits, len(shared))) @ shared.reshape(-1, len(points))
+        return stds[:, None] * shifts[:, [places[each] for each in lineages]]
 
 
-def why_no_fit(points: Sequence[Point]) -> str | None:
-    parameters, tokens = np.array([(point.parameters, point.tokens) for point in points]).T
+def why_no_fit(points: Sequence[Point], least_runs: int = LEAST_RUNS) -> str | None:
+    parameters, tokens = np.array([(point.parameters, point.tokens) for point in points]).reshape(-1, 2).T
     counts = len(set(zip(parameters, tokens, strict=True))), len(set(parameters)), len(set(tokens))
-    if counts[0] < LEAST_RUNS or min(counts[1:]) < LEAST_VALUES:
+    if counts[0] < least_runs or min(counts[1:]) < LEAST_VALUES:
         return (
             "it has {} different runs, of {} sizes and {} lengths, and a law needs at least {} runs, of {} of each"
-        ).format(*counts, LEAST_RUNS, LEAST_VALUES)
+        ).format(*counts, least_runs, LEAST_VALUES)
     size, length = np.log([parameters, tokens])
     if np.std(length - np.polyval(np.polyfit(size - size.mean(), length, 1), size - size.mean())) < LEAST_SPREAD:
         return "its tokens grow in step with its parameters, so their effects are confounded: vary each size's length"
     return None
 
 
-def interval(values: np.ndarray) -> list[float]:
+def interval(values: np.ndarray, risk: float = 1 - CONFIDENCE) -> list[float]:
     """Of percentiles that are among the values, some of which may be infinite."""
-    tail = (1 - CONFIDENCE) / 2
+    tail = risk / 2
     low, high = np.where(np.isnan(values), [[-np.inf], [np.inf]], values)
     return [float(np.quantile(low, tail, method="lower")), float(np.quantile(high, 1 - tail, method="higher"))]
 
@@ -85,12 +91,25 @@ class Fit:
 
     def _resamples(self, count: int) -> np.ndarray:
         """How often each run is drawn. Variants with as many runs get the same draws, and so are compared in pairs."""
-        runs = len(self.points)
-        counts = np.random.default_rng(0).multinomial(runs, np.full(runs, 1 / runs), size=8 * count)
-        values = [
-            (counts @ (each[:, None] == np.unique(each)) > 0).sum(axis=1) for each in (self.parameters, self.tokens)
-        ]
-        return np.resize(counts[np.minimum(*values) >= LEAST_VALUES], (count, runs))
+        runs, draw, kept = len(self.points), np.random.default_rng(0), list[np.ndarray]()
+        while len(kept) < count:
+            drawn = draw.integers(runs, size=runs)
+            if min(len(np.unique(each[drawn])) for each in (self.parameters, self.tokens)) >= LEAST_VALUES:
+                kept.append(np.bincount(drawn, minlength=runs))
+        return np.array(kept)
+
+    def why_unsound(self) -> str | None:
+        law, ranges = self.law, {name: interval(values) for name, values in self.refits._asdict().items()}
+        terms = {"more tokens": law.B / self.tokens**law.beta, "size": law.A / self.parameters**law.alpha}
+        if flat := [name for name, term in terms.items() if np.ptp(term) < LEAST_EFFECT * self.losses.mean()]:
+            return f"its loss does not fall with {flat[0]}"
+        if (misfit := float(np.sqrt(np.mean((self.losses / self.fitted - 1) ** 2)))) > MOST_MISFIT:
+            return f"the law misses them by {misfit:.1%} on average"
+        loose = ["E"] * bool(LEAST_FLOOR * self.losses.min() > law.E)
+        loose += [name for name in ("A", "B") if ranges[name][1] > WIDEST_CONSTANT * ranges[name][0]]
+        for name in ("alpha", "beta"):
+            loose += [name] * (ranges[name][0] <= LEAST_EXPONENT or ranges[name][1] >= MOST_EXPONENT)
+        return f"they do not pin down {', '.join(loose)}" if loose else None
 
     def overhead(self, parameters: np.ndarray) -> np.ndarray:
         """A token's real FLOPs over 6 for each parameter, which attention raises, and embeddings and experts lower."""

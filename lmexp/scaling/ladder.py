@@ -1,146 +1,123 @@
-"""Carry out a ladder's plan, in rounds of jobs. A job that has finished is not trained again, so it restarts freely."""
+"""Climb a ladder's stages: at each size tune every variant's rate, and add seeds until its answer is clear."""
 
-import math
-from collections.abc import Hashable
-from functools import partial
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Protocol
 
-from lmexp.config.overrides import quote
-from lmexp.console import counted, say
 from lmexp.errors import RunError
-from lmexp.launch.sweeper import Sweeper
-from lmexp.scaling.plan import LENGTHS, TUNING_LENGTH, Plan, Variant, merged
-from lmexp.scaling.points import MANIFEST, METRIC
-from lmexp.store import RunFolder
-from lmexp.store.files import FORMAT_VERSION, to_json, write_atomically
-from lmexp.store.secrets import redact
-
-FIRST_DOUBLINGS = (-1, 0, 1)
-MOST_DOUBLINGS = 6
-
-Key = TypeVar("Key", bound=Hashable)
+from lmexp.scaling.paired import judge_pairs
+from lmexp.scaling.plan import LENGTHS, LONGEST, LOOKS, Planner, Price
+from lmexp.scaling.record import Cell, Entry, Record
+from lmexp.scaling.study import risk_of
+from lmexp.scaling.tuning import MOST_DOUBLINGS, rates_to_try, tuned
+from lmexp.scaling.verdict import WITHIN_NOISE
 
 
+class Trainer(Protocol):
+    """It adds what it finds to the entries, and sets the `failure` of one whose run fails."""
+
+    def time(self, entries: list[Entry], size: int) -> None: ...
+
+    def train(self, jobs: list[tuple[Entry, Cell]]) -> None: ...
+
+
+@dataclass
 class Ladder:
-    """Every launcher makes the same calls. `typed` are the command's overrides, which choose Hydra's launcher."""
+    """Every step follows from the record, so a ladder that is restarted does what it would have done."""
 
-    def __init__(self, plan: Plan, sweeper: Sweeper, typed: list[str], folder: Path) -> None:
-        self.plan, self.sweeper, self.typed, self.folder = plan, sweeper, typed, folder
-        self.warnings: list[str] = []
-        self.losses: dict[str, dict[int, float]] = {each.name: {} for each in plan.variants}  # by doublings of the rate
-        self.runs: dict[str, list[Path]] = {each.name: [] for each in plan.variants}
+    record: Record
+    entries: list[Entry]  # those of this command, the baseline first
+    trainer: Trainer
+    planner: Planner
+    save: Callable[[], None]
 
-    def check(self) -> None:
-        """Each variant at each size. The other jobs differ from these only in rate, length and seed."""
-        plan, self.sweeper.jobs.folder = self.plan, self.folder / "grid"
-        for variant in plan.variants:
-            for size in plan.sizes:
-                self.sweeper.check(plan.job(variant, size, 0, 0, plan.seeds[0]))
+    @property
+    def live(self) -> list[Entry]:
+        if failure := self.entries[0].failure:
+            self.save()
+            raise RunError(f"The baseline has no result: {failure}")
+        return [each for each in self.entries if not each.failure]
 
-    def train(self) -> None:
-        self._tune()
-        shorter: dict[tuple[int, int, int], Path] = {}
+    def climb(self) -> None:
+        for entry in self.entries:
+            entry.failure = None  # it gets another chance
+        while True:
+            plan = self.record.plan
+            for size in range(len(plan.sizes)):  # first, since it also shows whether the largest model runs at all
+                if untimed := [each for each in self.live if size not in (one.size for one in each.timings)]:
+                    self.trainer.time(untimed, size)
+            for index in range(len(plan.stages)):
+                self._stage(index)
+            if not self._extend():
+                break
+        self.save()
+
+    def _stage(self, index: int) -> None:
+        """The baseline trains every seed, so that a later idea finds a partner for each of its runs."""
+        plan, baseline = self.record.plan, self.entries[0]
+        (size, seeds), due = plan.stages[index], [each for each in self.live if each.stages == index]
+        if not due:
+            return
+        is_new = not plan.seeds_at(size, index)
+        training = [each for each in due if is_new or each is baseline or not self._is_clear(each, index)]
+        rates = self._tune(training, size)
         for length in range(len(LENGTHS)):
-            shorter = self._train_length(length, shorter)
-            self.sweeper.launchers.on_leader(partial(self._write_manifest, complete=length == len(LENGTHS) - 1))
+            own_seeds = plan.all_seeds[: seeds if length == LONGEST else LOOKS[0]]
+            tuned_ones = [each for each in training if each.name in rates]
+            self._train((each, Cell(size, rates[each.name], seed, length)) for seed in own_seeds for each in tuned_ones)
+        for entry in self.live:
+            entry.stages += entry in due
+        self.save()
 
-    def best_doublings(self, variant: Variant) -> int:
-        losses = self.losses[variant.name]
-        return min(sorted(losses), key=losses.__getitem__)  # of rates that all diverge, the lowest
+    def _tune(self, entries: list[Entry], size: int) -> dict[str, float]:
+        """At the length that is judged, starting from the rate that was best one size down."""
+        record, seed = self.record, self.record.plan.all_seeds[-1]
 
-    def _tune(self) -> None:
-        """On a grid of factor 2, which grows until the best rate has a worse one on either side."""
-        plan, variants = self.plan, {each.name: each for each in self.plan.variants}
-        wanted = [(name, each) for name in variants for each in FIRST_DOUBLINGS]
-        while wanted:
-            jobs = {
-                (name, each): plan.job(variants[name], plan.sizes[0], TUNING_LENGTH, each, plan.seeds[0])
-                for name, each in wanted
-            }
-            for (name, doublings), (_, loss) in self._round("Tuning the rates", "tuning", jobs).items():
-                self.losses[name][doublings] = loss
-            wanted = [
-                (name, each)
-                for name in variants
-                for each in self._untried(variants[name])
-                if abs(each) <= MOST_DOUBLINGS
-            ]
-        for variant in plan.variants:
-            if math.isinf(min(self.losses[variant.name].values())):
-                raise RunError(f"{variant.name} diverges at every rate. Its runs are in {self.folder / 'tuning'}.")
-            if self._untried(variant):
-                self.warnings.append(
-                    f"The best rate of {variant.name} is at the edge of those tried: start from another optimizer.lr."
-                )
+        def wanted(entry: Entry) -> list[float]:
+            below = size and tuned(record.tries(entry, size - 1))
+            return [] if entry.failure else rates_to_try(record.tries(entry, size), below.doublings if below else 0)
 
-    def _untried(self, variant: Variant) -> list[int]:
-        best = self.best_doublings(variant)
-        return [each for each in (best - 1, best + 1) if each not in self.losses[variant.name]]
+        while jobs := [(each, Cell(size, rate, seed, LONGEST)) for each in entries for rate in wanted(each)]:
+            self._train(jobs)
+        rates = {}
+        for entry in (each for each in entries if not each.failure):
+            if tuning := tuned(record.tries(entry, size)):
+                rates[entry.name] = tuning.doublings
+            else:
+                entry.failure = f"no rate within a factor of {2**MOST_DOUBLINGS} of its optimizer.lr trains it best"
+        return rates
 
-    def _train_length(self, length: int, shorter: dict[tuple[int, int, int], Path]) -> dict[tuple[int, int, int], Path]:
-        """Takes and gives the folders of finished runs, by variant, size and seed."""
-        plan, jobs = self.plan, {}
-        for number, variant in enumerate(plan.variants):
-            forks_at, next_forks_at, *_ = [*(each.forks_at for each in variant.lengths(plan.tokens)[length:]), 0]
-            for index, size in enumerate(plan.sizes):
-                for seed in plan.seeds_at(index):
-                    job = plan.job(variant, size, length, self.best_doublings(variant), seed)
-                    job = merged(job, [f"checkpoint.keep_every={next_forks_at}"] if next_forks_at else [])
-                    if not forks_at:
-                        jobs[number, index, seed] = job
-                    elif parent := shorter.get((number, index, seed)):
-                        checkpoint = RunFolder(parent).checkpoints_path / f"step_{forks_at}"
-                        jobs[number, index, seed] = [*job, f"fork_from={quote(checkpoint)}"]
-        outcomes = self._round(f"Length {length + 1} of {len(LENGTHS)}", "grid", jobs)
-        for (number, _, _), (folder, _) in outcomes.items():
-            self.runs[plan.variants[number].name].append(folder)
-        return {key: folder for key, (folder, loss) in outcomes.items() if math.isfinite(loss)}
-
-    def _round(self, title: str, subfolder: str, jobs: dict[Key, list[str]]) -> dict[Key, tuple[Path, float]]:
-        """Each job's folder and final loss, which is infinite if it diverged."""
-        sweeper, launchers = self.sweeper, self.sweeper.launchers
-        sweeper.jobs.folder = self.folder / subfolder
-        folders = launchers.on_leader(lambda: {key: sweeper.check(job) for key, job in jobs.items()})
-        left = launchers.on_leader(lambda: [jobs[key] for key, folder in folders.items() if _loss_of(folder) is None])
-        if launchers.leads:
-            say(f"\n{title}: {counted(len(jobs), 'run')}, of which {len(left)} to train.")
+    def _train(self, jobs: Iterable[tuple[Entry, Cell]]) -> None:
+        live = self.live
+        left = [(entry, cell) for entry, cell in jobs if entry in live and all(cell != run.cell for run in entry.runs)]
         if left:
-            with sweeper.launching():
-                sweeper.composer.launch(
-                    sweeper.jobs, [*self.typed, f"hydra.sweep.dir={quote(sweeper.jobs.folder)}"], left
-                )
-        losses = launchers.on_leader(lambda: {key: _loss_of(folder) for key, folder in folders.items()})
-        if failed := [str(folders[key]) for key, loss in losses.items() if loss is None]:
-            raise RunError(
-                f"{counted(len(failed), 'run')} did not finish, such as {failed[0]}: see its result.json. "
-                f"Repeat the command with run.dir={self.folder} to go on."
-            )
-        return {key: (folders[key], loss) for key, loss in losses.items() if loss is not None}
+            self.trainer.train(left)
+            self.save()
 
-    def _write_manifest(self, complete: bool) -> None:
-        def describe(variant: Variant) -> dict[str, Any]:
-            tried = sorted(self.losses[variant.name].items())
-            return {
-                "name": variant.name,
-                "rates": variant.rates(self.best_doublings(variant)),
-                "tuning": [variant.rates(doublings) | {METRIC: loss} for doublings, loss in tried],
-                "runs": [str(folder.relative_to(self.folder)) for folder in self.runs[variant.name]],
-            }
+    def _is_clear(self, entry: Entry, stages: int) -> bool:
+        results, baseline = self.record.results([self.entries[0], entry], stages), self.entries[0].name
+        verdict = judge_pairs(results, baseline, entry.name, risk_of(results, len(self.record.variants) - 1))
+        return not isinstance(verdict, str) and verdict.words != WITHIN_NOISE
 
-        variants = [describe(each) for each in self.plan.variants]
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "complete": complete,
-            "warnings": self.warnings,
-            "variants": variants,
-        }
-        write_atomically(self.folder / MANIFEST, to_json(redact(manifest), indent=2))
+    def _extend(self) -> bool:
+        """Whether what is left of the budget buys another stage."""
+        plan, prices, live = self.record.plan, self.planner.prices, self.live
+        if not plan.is_open:
+            return False
+        left = plan.budget.amount - sum(
+            self._spent(entry, index, price)
+            for index, size in enumerate(plan.sizes)
+            for entry, price in zip(self.entries, prices(size, plan.tokens[index]), strict=True)
+        )
+        is_clear = all(self._is_clear(each, len(plan.stages)) for each in live[1:])
+        for longer in self.planner.extensions(plan, is_clear):
+            if longer.cost(prices) - plan.cost(prices) <= left:
+                self.record.plan = longer
+                return True
+        plan.is_open = False
+        return False
 
-
-def _loss_of(folder: Path) -> float | None:
-    """None for a run that has yet to end."""
-    result = RunFolder(folder).result or {}
-    return {"finished": result.get("metrics", {}).get(METRIC) or math.inf, "diverged": math.inf}.get(
-        result.get("status", "")
-    )
+    @staticmethod
+    def _spent(entry: Entry, size: int, price: Price) -> float:
+        longest = sum((run.cell.size, run.cell.length) == (size, LONGEST) for run in entry.runs)
+        return price.of(LOOKS[0], tries=longest - LOOKS[0]) if longest else 0

@@ -12,6 +12,7 @@ LEAST_EXPONENT, MOST_EXPONENT = 0.01, 3.0
 STARTS = np.array(list(itertools.product((-0.5, 0.5), (3, 10), (3, 10), (0.2, 0.6), (0.2, 0.6))))
 BOUNDS = np.array([[-10, -20, -20, LEAST_EXPONENT, LEAST_EXPONENT], [10, 40, 40, MOST_EXPONENT, MOST_EXPONENT]])
 MOST_ITERATIONS = 300
+CELLS_AT_ONCE = 20_000  # refits times runs: so many stay in the cache
 
 
 class Law(NamedTuple):
@@ -70,7 +71,9 @@ class Fitter:
         """A law for each row of `losses`, in which `counts` says how often each run was drawn."""
         floor = max(law.E, losses.min() / 10)  # near 0 its logarithm has no slope, and would stay where it is
         start = self._centred(np.array([[*np.log([floor, law.A, law.B]), law.alpha, law.beta]]))
-        return self._law(self._descend(start.repeat(len(counts), axis=0), np.log(losses), counts)[0].T)
+        pieces = np.array_split(np.arange(len(counts)), min(len(counts), 1 + counts.size // CELLS_AT_ONCE))
+        found = [self._descend(start.repeat(len(rows), 0), np.log(losses[rows]), counts[rows])[0] for rows in pieces]
+        return self._law(np.concatenate(found).T)
 
     def _descend(self, theta: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Damped Gauss-Newton on all rows of `theta` at once, where SciPy takes them one by one."""

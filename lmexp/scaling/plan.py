@@ -1,170 +1,150 @@
-"""What a ladder trains: for each variant a search for its rate, and then a grid of sizes and lengths."""
+"""What a ladder trains: which sizes, for how long and under how many seeds, so that the budget holds."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
-from lmexp.config.components import accepts
-from lmexp.config.keys import flatten, key_of
-from lmexp.errors import UserError
-from lmexp.run import Run
-from lmexp.run.inputs import meta_model
-from lmexp.scaling.sizes import Size, choose_sizes
+from lmexp.scaling.sizes import Size
 
-LENGTHS = (1 / 8, 1 / 4, 1 / 2, 1)  # shares of the longest
-TUNING_LENGTH = 2  # an index into them
-TUNING_RUNS = 5  # that the cost allows for
-NOISE_SEEDS = 3  # at the smallest size, to learn how much a seed matters
-LEAST_STEPS = 4
-RATE_KEYS = ("optimizer.lr", "optimizer.adamw.lr")
-CHOSEN_KEYS = ("train.steps", "train.tokens", "train.epochs", "train.stop_at", "init_from", "fork_from")
+LENGTHS = (1 / 4, 1 / 2, 1)  # shares of the longest, which is the one that is judged
+LONGEST = len(LENGTHS) - 1
+LOOKS = (3, 5, 8)  # after so many seeds the answer may be clear. Only the first few also train the shorter lengths
+SIZES = 3  # unless the user says
+FIRST_TRIES, LATER_TRIES = 4, 3.5  # of a rate, that the cost allows for: at the smallest size, and at each other
+TIMING_ROUNDS = 3
+# With fewer tokens a parameter, a smaller model would have been cheaper. With many more, a larger one would.
+LEAST_TOKENS_PER_PARAMETER, MOST_TOKENS_PER_PARAMETER = 6, 24
 
 
-def merged(*lists: Sequence[str]) -> list[str]:
-    """Overrides, of which a later one replaces an earlier one of its key."""
-    return list({key_of(each): each for overrides in lists for each in overrides}.values())
+@dataclass(frozen=True)
+class Budget:
+    amount: float
+    unit: Literal["FLOPs", "minutes"]
+
+    def __str__(self) -> str:
+        return f"--budget {self.amount:.3g}" if self.unit == "FLOPs" else f"--minutes {self.amount:.3g}"
 
 
-class Length(NamedTuple):
-    steps: int
-    forks_at: int  # the last step that it shares with the length before; 0 for none
+class Stage(NamedTuple):
+    size: int  # an index into the plan's
+    seeds: int  # that this size has by the end of the stage
+
+
+class Price(NamedTuple):
+    """Of one variant's runs at one size, in the budget's unit."""
+
+    run: float  # the longest, with starting and validating it
+    shorter: float  # the other lengths of one seed
+    timing: float  # all the rounds
+
+    def of(self, seeds: int, tries: float) -> float:
+        return self.timing + (tries + seeds) * self.run + min(seeds, LOOKS[0]) * self.shorter
+
+
+Prices = Callable[[Size, float], list[Price]]
+"""Each variant's, given the tokens of the longest run."""
 
 
 @dataclass
-class Variant:
-    name: str
-    overrides: list[str]
-    run: Run  # as the user wrote it
-
-    def __post_init__(self) -> None:
-        config = self.run.config
-        if chosen := [each for each in self.overrides if key_of(each) in CHOSEN_KEYS]:
-            raise UserError(f"A ladder trains new models, for as long as --budget allows: leave out {chosen[0]}.")
-        if config["init_from"] or not (accepts(config["model"], "base_width") and config["model"].get("width")):
-            raise UserError("A ladder trains the built-in decoder from scratch: choose a preset, such as model=tiny.")
-        if "loss" not in config["eval"] or not len(self.run.dataset.validation):
-            raise UserError("A ladder compares by val/loss: keep eval=loss, and give the data a validation split.")
-        if not config["optimizer"].get("lr"):
-            raise UserError("A ladder tunes optimizer.lr: give it a value above 0 to start from.")
-
-    def rates(self, doublings: int) -> dict[str, float]:
-        """Muon's two move together."""
-        flat = flatten(self.run.config)
-        return {key: flat[key] * 2.0**doublings for key in RATE_KEYS if key in flat}
-
-    def lengths(self, tokens: float) -> list[Length]:
-        """Under WSD, a run is the same as any longer one until its decay begins."""
-        steps, schedule = self._steps(tokens), self.run.config["schedule"]
-        if not self._is_wsd:
-            return [Length(each, 0) for each in steps]
-        stable = [each - round(schedule["decay_fraction"] * each) for each in steps[:-1]]
-        return [Length(each, end * (end >= self.warmup(tokens))) for each, end in zip(steps, [0, *stable], strict=True)]
-
-    def warmup(self, tokens: float) -> int:
-        """In steps, so that all lengths have the same. A share of the run is taken of the longest."""
-        from lmexp.optim import Constant
-
-        given = (self.run.config["schedule"].get(key) for key in ("warmup_steps", "warmup_fraction"))
-        return Constant(self._steps(tokens)[-1], *given).warmup
-
-    def tokens_trained(self, lengths: Sequence[Length]) -> int:
-        return sum(each.steps - each.forks_at for each in lengths) * self._tokens_per_step
-
-    def job(self, size: Size, base: Size, tokens: float, length: int, doublings: int, seed: int) -> list[str]:
-        model, lengths = self.run.config["model"], self.lengths(tokens)
-        keys: dict[str, Any] = {f"model.{key}": value for key, value in size.of(model).items()}
-        if not model.get("base_width") and "model.base_width" not in map(key_of, self.overrides):
-            keys["model.base_width"] = base.of(model)["width"]
-        keys |= {"train.steps": lengths[length].steps, "seed": seed, **self.rates(doublings)}
-        if self._is_wsd:
-            keys |= {"schedule.warmup_steps": self.warmup(tokens), "schedule.warmup_fraction": "null"}
-        return merged(self.overrides, [f"{key}={value}" for key, value in keys.items()])
-
-    @property
-    def _is_wsd(self) -> bool:
-        return self.run.config["schedule"]["_target_"] == "lmexp.optim.WarmupStableDecay"
-
-    @property
-    def _tokens_per_step(self) -> int:
-        return self.run.global_batch_size * self.run.seq_len
-
-    def _steps(self, tokens: float) -> list[int]:
-        """Multiples of the shortest, rounded down so that the budget holds."""
-        shortest = int(tokens * LENGTHS[0] / self._tokens_per_step)
-        return [round(shortest * share / LENGTHS[0]) for share in LENGTHS]
-
-
 class Plan:
-    """`run_of` builds a job's run, and refuses one that cannot be."""
-
-    def __init__(
-        self, variants: list[Variant], seeds: list[int], budget: float, count: int, run_of: Callable[[list[str]], Run]
-    ) -> None:
-        self.variants, self.seeds, self.run_of = variants, seeds, run_of
-        baseline = variants[0].run
-        self.tokens = 2.0**40  # for a start, so many that rounding to steps changes no share
-        self.sizes = choose_sizes(
-            [each.run.config["model"] for each in variants],
-            max(each.run.dims.tp * each.run.dims.cp for each in variants),
-            count,
-            lambda size: meta_model(
-                baseline.config | {"model": baseline.config["model"] | size.of(baseline.config["model"])},
-                baseline.seq_len,
-            ).flops_per_token(baseline.seq_len),
-            lambda costs: self.tokens * budget / sum(self._flops_of(each, costs) for each in variants),
-        )
-        self.tokens *= budget / self.flops
-        for variant in variants:
-            shortest = variant.lengths(self.tokens)[0].steps
-            if shortest < max(LEAST_STEPS, variant.warmup(self.tokens) + 1):
-                raise UserError(
-                    f"With --budget {budget:.3g} the shortest run of {variant.name} would have {shortest} steps, too "
-                    "few to warm up and decay. Raise the budget, or lower train.batch_size or schedule.warmup_steps."
-                )
-
-    def job(self, variant: Variant, size: Size, length: int, doublings: int, seed: int) -> list[str]:
-        return variant.job(size, self.sizes[0], self.tokens, length, doublings, seed)
-
-    def seeds_at(self, index: int) -> list[int]:
-        extra = range(1, NOISE_SEEDS - len(self.seeds) + 1) if index == 0 else ()
-        return [*self.seeds, *(max(self.seeds) + each for each in extra)]
-
-    @cached_property
-    def models(self) -> dict[str, list[dict[str, Any]]]:
-        """Each variant's, by size."""
-
-        def describe(variant: Variant, size: Size) -> dict[str, Any]:
-            run = self.run_of(self.job(variant, size, 0, 0, self.seeds[0]))
-            shape = {key: run.config["model"][key] for key in ("width", "layers", "heads")}
-            return shape | {"parameters": run.parameter_count, "flops_per_token": run.flops_per_token}
-
-        return {each.name: [describe(each, size) for size in self.sizes] for each in self.variants}
+    budget: Budget
+    sizes: list[Size]
+    tokens: list[float]  # of the longest run at each size
+    stages: list[Stage]  # in order. A variant whose answer is clear skips those that only add seeds
+    seeds: list[int]  # the user's
+    most_sizes: int | None = None
+    is_open: bool = True  # what is left of the budget may yet buy more stages
 
     @property
-    def flops(self) -> float:
-        costs = {name: [model["flops_per_token"] for model in models] for name, models in self.models.items()}
-        return sum(self._flops_of(variant, costs[variant.name]) for variant in self.variants)
+    def looks(self) -> list[int]:
+        return sorted({max(count, len(self.seeds)) for count in LOOKS})
 
-    def _flops_of(self, variant: Variant, costs: list[float]) -> float:
-        lengths = variant.lengths(self.tokens)
-        grid = variant.tokens_trained(lengths) * sum(
-            len(self.seeds_at(index)) * cost for index, cost in enumerate(costs)
+    @property
+    def all_seeds(self) -> list[int]:
+        """And one more, for tuning alone: a rate would look too good under the seed that chose it."""
+        return [*self.seeds, *range(max(self.seeds) + 1, max(self.seeds) + 2 + self.looks[-1] - len(self.seeds))]
+
+    def seeds_at(self, size: int, stages: int | None = None) -> int:
+        return max((each.seeds for each in self.stages[:stages] if each.size == size), default=0)
+
+    def cost(self, prices: Prices) -> float:
+        """If no variant's answer is clear early."""
+        return sum(
+            price.of(self.seeds_at(index), LATER_TRIES if index else FIRST_TRIES)
+            for index, size in enumerate(self.sizes)
+            for price in prices(size, self.tokens[index])
         )
-        return grid + TUNING_RUNS * costs[0] * variant.tokens_trained([Length(lengths[TUNING_LENGTH].steps, 0)])
 
-    def as_json(self) -> dict[str, Any]:
-        def describe(variant: Variant) -> dict[str, Any]:
-            lengths = variant.lengths(self.tokens)
-            models = [each | {"seeds": self.seeds_at(index)} for index, each in enumerate(self.models[variant.name])]
-            return {
-                "name": variant.name,
-                "models": models,
-                "steps": [each.steps for each in lengths],
-                "tokens": [variant.tokens_trained([Length(each.steps, 0)]) for each in lengths],
-                "forks_at": [each.forks_at for each in lengths],
-            }
+    def with_larger_size(self, parameters: Callable[[Size], float]) -> "Plan":
+        size = self.sizes[-1].larger
+        tokens = self.tokens[-1] * parameters(size) / parameters(self.sizes[-1])
+        stages = [*self.stages, Stage(len(self.sizes), self.looks[0])]
+        return replace(self, sizes=[*self.sizes, size], tokens=[*self.tokens, tokens], stages=stages)
 
-        grid = len(LENGTHS) * sum(len(self.seeds_at(index)) for index in range(len(self.sizes)))
-        runs = len(self.variants) * (TUNING_RUNS + grid)
-        return {"flops": self.flops, "runs": runs, "variants": [describe(each) for each in self.variants]}
+    def with_more_seeds(self) -> list["Plan"]:
+        """The next look at each size, the cheapest first."""
+        looks = [
+            Stage(size, later[0])
+            for size in range(len(self.sizes))
+            if (later := [count for count in self.looks if count > self.seeds_at(size)])
+        ]
+        return [replace(self, stages=[*self.stages, stage]) for stage in looks]
+
+
+@dataclass
+class Planner:
+    budget: Budget
+    seeds: list[int]
+    most_sizes: int | None
+    prices: Prices
+    parameters: Callable[[Size], float]  # the baseline's
+    least_tokens: float  # for a run to have enough steps
+    most_tokens: float = math.inf  # that the data can give it
+
+    def choose(self, narrowest: Iterable[Size]) -> Plan:
+        """The largest models that the budget trains long enough; or else fewer sizes; or else one, trained briefly."""
+        narrowest = list(narrowest)
+        for count, first in itertools.product(range(self.most_sizes or SIZES, 0, -1), narrowest):
+            if self._affords(self.least(first, count)) and (first == narrowest[-1] or self._has_data(first, count)):
+                while self._affords(self.least(first.larger, count)) and self._has_data(first.larger, count):
+                    first = first.larger
+                return self._longest(self.least(first, count))
+        plan = self.least(narrowest[-1], 1)
+        plans = [self._longest(each, least=0) for each in (plan, replace(plan, stages=plan.stages[:1]))]
+        return next((each for each in plans if each.tokens[0] >= self.least_tokens), plans[-1])
+
+    def least(self, first: Size, count: int) -> Plan:
+        tokens = max(LEAST_TOKENS_PER_PARAMETER * self.parameters(first), self.least_tokens)
+        plan = Plan(self.budget, [first], [tokens], [], self.seeds, self.most_sizes)
+        plan.stages = [Stage(0, seeds) for seeds in plan.looks]
+        while len(plan.sizes) < count:
+            plan = plan.with_larger_size(self.parameters)
+        return plan
+
+    def extensions(self, plan: Plan, is_clear: bool) -> list[Plan]:
+        """The ways to spend what is left, the best first: on seeds until the answer is clear, and then on size."""
+        larger = plan.with_larger_size(self.parameters)
+        fits = len(larger.sizes) <= (plan.most_sizes or math.inf) and larger.tokens[-1] <= self.most_tokens
+        seeds = [] if is_clear else plan.with_more_seeds()
+        return [larger] * fits + seeds if len(plan.sizes) == 1 else seeds + [larger] * fits
+
+    def _affords(self, plan: Plan) -> bool:
+        return plan.cost(self.prices) <= self.budget.amount
+
+    def _has_data(self, first: Size, count: int) -> bool:
+        return self.least(first, count).tokens[-1] <= self.most_tokens
+
+    def _longest(self, plan: Plan, least: float = 1) -> Plan:
+        """With as many times its tokens as the budget affords."""
+        most = min(MOST_TOKENS_PER_PARAMETER / LEAST_TOKENS_PER_PARAMETER, self.most_tokens / plan.tokens[-1])
+        low, high = least, max(most, 1)
+        for _ in range(30):
+            middle = (low + high) / 2
+            low, high = (middle, high) if self._affords(_scaled(plan, middle)) else (low, middle)
+        return _scaled(plan, low)
+
+
+def _scaled(plan: Plan, factor: float) -> Plan:
+    return replace(plan, tokens=[factor * each for each in plan.tokens])

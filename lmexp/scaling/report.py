@@ -1,4 +1,4 @@
-"""A study as tables and sentences, on the console or as one self-contained page."""
+"""A study as sentences and tables, with the answer first: on the console, or as one self-contained page."""
 
 import math
 from pathlib import Path
@@ -10,22 +10,57 @@ from lmexp.compare.printing import plain_console, print_table
 from lmexp.compare.settings import show
 from lmexp.compare.table import Cells
 from lmexp.console import abbreviate
-from lmexp.scaling.fits import Fit
 from lmexp.scaling.law import Law
 from lmexp.scaling.study import Study
-from lmexp.scaling.verdict import Multiplier
+from lmexp.scaling.verdict import (
+    BETTER,
+    NONE_FOUND,
+    NOT_MEASURED,
+    SHRINKING_GAIN,
+    UNSTABLE,
+    WITHIN_NOISE,
+    WORSE,
+    Multiplier,
+    Verdict,
+)
 
 LAW = "L = E + A / N^alpha + B / D^beta, for N parameters and D tokens"
-MOST_LENGTHS = 8  # of runs that are shown as a grid
 WIDEST_RANGE = 100  # of an interval of sizes that is worth printing
-NOTES = [
-    f"Ranges are {CONFIDENCE:.0%} intervals. For runs, N counts every parameter, the embeddings too.",
-    "A multiplier is the baseline's FLOPs to reach a loss, over the variant's, each at the best of its trained sizes.",
-    "* marks an extrapolation: it rests on a size or a length over 5% beyond those that were trained.",
-]
+PICTURE = 25  # characters
+SAYS = {
+    BETTER: "is better than",
+    WORSE: "is worse than",
+    WITHIN_NOISE: "is within noise of",
+    SHRINKING_GAIN: "has a gain that shrinks with size over",
+    UNSTABLE: "is unstable: it diverged under some seeds, and only the others are compared with",
+}
 
 
-def tables(study: Study) -> dict[str, Cells]:
+def sentences(study: Study) -> list[str]:
+    """The best variant's first."""
+    found = [_sentence(study, name, verdict) for name, verdict in _ranked(study)]
+    return found + [f"{show(name)} has no verdict: {why.rstrip('.')}." for name, why in study.unjudged.items()]
+
+
+def _sentence(study: Study, name: str, verdict: Verdict) -> str:
+    sizes = verdict.by_size
+    where = f"at {_count(sizes[-1].parameters)} parameters"
+    where = where if verdict.is_at_largest or len(sizes) == 1 else f"over {len(sizes)} sizes"
+    baseline = "the baseline" if study.baseline.lower() == "baseline" else show(study.baseline)
+    text = f"{show(name)} {SAYS[verdict.words]} {baseline}: "
+    text += f"its compute multiplier is {_multiplier(verdict.multiplier)} {where}."
+    if timed := study.by_the_clock.get(name):
+        text += f" By the clock it is {_multiplier(timed.multiplier)}"
+        text += "." if timed.words == verdict.words else f", and there the verdict is another: {timed.words}."
+    trends = {NONE_FOUND: "No trend with {} was found.", NOT_MEASURED: "A trend with {} is not measured."}
+    for what, trend in (("size", verdict.size_trend), ("length", verdict.length_trend)):
+        text += " " + trends.get(trend, f"The multiplier {trend} with {{}}.").format(what)
+    return text
+
+
+def tables(study: Study, picture: bool) -> dict[str, Cells]:
+    laws = [each for each in study.reports if each["name"] in study.fits]
+
     def law(fit: dict[str, Any]) -> list[str]:
         error = f"{fit['held_out']['error']:+.1%}" if fit["held_out"] else "too few runs"
         return [*(_ranged(fit[name], fit["intervals"][name]) for name in Law._fields), str(fit["runs"]), error]
@@ -39,41 +74,69 @@ def tables(study: Study) -> dict[str, Cells]:
         ]
         return [show(fit["name"]), *counts, _ranged(best["loss"], ranges["loss"]) + " *" * best["extrapolated"]]
 
-    verdicts = [
-        [show(name), _multiplier(each.at_start), _multiplier(each.at_scale), each.words]
-        for name, each in study.verdicts.items()
-    ]
-    laws = zip([*Law._fields, "runs", "error on the largest, left out"], *map(law, study.reports), strict=True)
+    rows = zip([*Law._fields, "runs", "error on the largest, left out"], *map(law, laws), strict=True)
     found = {
-        "Measured losses, by parameters and tokens": _measured(study),
-        LAW: Cells(["", *(show(fit.name) for fit in study.fits)], [list(row) for row in laws]),
+        f"Compute multipliers against {show(study.baseline)}, by size": _by_size(study, picture),
+        LAW: Cells(["", *(show(each["name"]) for each in laws)], [list(row) for row in rows] if laws else []),
         f"The best run of {study.flops:.3g} FLOPs": Cells(
-            ["variant", "parameters", "tokens", "loss"], [*map(optimum, study.reports)]
-        ),
-        f"Compute multipliers against {show(study.fits[0].name)}": Cells(
-            ["variant", "at the smallest scale", "at the largest", "verdict"], verdicts
+            ["variant", "parameters", "tokens", "loss"], [*map(optimum, laws)]
         ),
     }
     return {title: cells for title, cells in found.items() if cells.rows}
 
 
-def _measured(study: Study) -> Cells:
-    """Each is a mean over the seeds. Like sizes stand together, so that the variants compare without any law."""
-    lengths = sorted({tokens for fit in study.fits for tokens in fit.tokens})
-    sizes = sorted(
-        (
-            (place, index, size)
-            for index, fit in enumerate(study.fits)
-            for place, size in enumerate(sorted({*fit.parameters}))
+def _by_size(study: Study, picture: bool) -> Cells:
+    ends = [end for _, verdict in _ranked(study) for each in verdict.by_size for end in each.multiplier.interval]
+    reach = min(max((abs(math.log(end)) for end in ends if 0 < end < math.inf), default=0) + 0.01, math.log(4))
+    scale = f"{math.exp(-reach):.2f}".ljust(PICTURE // 2) + "1" + f"{math.exp(reach):.2f}".rjust(PICTURE // 2)
+    rows = []
+    for name, verdict in _ranked(study):
+        timed = study.by_the_clock.get(name)
+        clock = {each.parameters: _multiplier(each.multiplier) for each in timed.by_size} if timed else {}
+        for index, each in enumerate(verdict.by_size):
+            row = [show(name) * (index == 0), _count(each.parameters), _count(each.tokens), str(each.seeds or "")]
+            row += [f"{each.baseline_loss:.4g}", f"{each.loss:.4g}", _multiplier(each.multiplier)]
+            row += [_drawn(each.multiplier, reach)] * picture + [clock.get(each.parameters, "")] * bool(
+                study.by_the_clock
+            )
+            rows.append(row)
+    header = ["variant", "parameters", "tokens", "seeds", "baseline", show(study.results.metric), "by FLOPs"]
+    return Cells(header + [scale] * picture + ["by the clock"] * bool(study.by_the_clock), rows)
+
+
+def _drawn(multiplier: Multiplier, reach: float) -> str:
+    def place(value: float) -> int:
+        return round(PICTURE // 2 * (1 + max(-1, min(1, math.log(max(value, 1e-9)) / reach))))
+
+    low, high = map(place, multiplier.interval)
+    line = ["-" if low <= index <= high else " " for index in range(PICTURE)]
+    line[place(1)] = "+" if low <= place(1) <= high else "|"
+    line[place(multiplier.value)] = "o"
+    return "".join(line)
+
+
+def notes(study: Study) -> list[str]:
+    results, found = study.results, []
+    if study.verdicts:
+        allowed = [f"{study.comparisons} comparisons"] * (study.comparisons > 1)
+        allowed += ["the tuning"] * bool(results.tunings) + ["adding seeds"] * results.is_sequential
+        found.append("A multiplier is the baseline's cost of reaching a score, over the variant's: above 1 is a gain.")
+        found.append(
+            f"Ranges are {CONFIDENCE:.0%} intervals" + f", allowing for {', '.join(allowed)}" * bool(allowed) + "."
         )
-    )
+        found += ["They take each run's rate to be the best one, as a ladder ensures."] * (not results.tunings)
+    elif results.is_ladder and not study.unjudged:
+        found.append(f"The baseline has {len(results.points)} runs. To try an idea against it, add a --variant.")
+    if study.fits:
+        found.append(f"A law's ranges are {CONFIDENCE:.0%} intervals. For runs, N counts the embeddings too.")
+        found.append("* marks an extrapolation: it rests on a size or a length over 5% beyond those that were trained.")
+    if not results.is_ladder:
+        found += [f"The runs of {show(name)} give no scaling law: {why}." for name, why in study.unfitted.items()]
+    return found + results.notes
 
-    def row(fit: Fit, size: float) -> list[str]:
-        cells = (fit.losses[(fit.parameters == size) & (fit.tokens == tokens)] for tokens in lengths)
-        return [show(fit.name), _count(size), *(f"{each.mean():.4f}" if each.size else "" for each in cells)]
 
-    rows = [row(study.fits[index], size) for _, index, size in sizes] if len(lengths) <= MOST_LENGTHS else []
-    return Cells(["variant", "parameters", *map(_count, lengths)], rows)
+def _ranked(study: Study) -> list[tuple[str, Verdict]]:
+    return sorted(study.verdicts.items(), key=lambda each: (each[1].words == UNSTABLE, -each[1].multiplier.value))
 
 
 def _ranged(value: float, interval: list[float]) -> str:
@@ -84,34 +147,37 @@ def _count(value: float) -> str:
     return abbreviate(value) if math.isfinite(value) and value < 1e15 else f"{value:.2g}"
 
 
-def _multiplier(found: Multiplier | None) -> str:
-    if found is None:
-        return "no loss in common"
+def _multiplier(found: Multiplier) -> str:
     low, high = found.interval
-    return f"{found.value:.2f} ({low:.2f} to {high:.2f}) at loss {found.loss:.4g}" + " *" * found.extrapolated
+    if found.bound:
+        return f"at least {low:.2f}" if found.bound > 0 else f"at most {high:.2f}"
+    return f"{found.value:.2f} ({low:.2f} to {high:.2f})" + " *" * found.extrapolated
 
 
 def print_study(study: Study) -> None:
     console = plain_console()
-    for title, cells in tables(study).items():
+    for sentence in sentences(study):
+        console.print(sentence + "\n", style="bold")
+    for title, cells in tables(study, picture=console.width >= 130).items():
         console.print(title, style="bold")
         print_table(console, cells)
-    for note in NOTES:
+    for note in notes(study):
         console.print(note)
     for warning in study.warnings:
         console.print(f"warning: {show(warning)}", style="yellow")
 
 
 def write_page(study: Study, path: Path) -> None:
-    from lmexp.scaling.charts import charts
+    from lmexp.scaling.charts import law_charts, multiplier_charts
 
-    last_first = dict(reversed(tables(study).items()))
     render_page(
         "scaling",
         path,
-        title="Scaling laws",
-        tables=last_first,
-        notes=NOTES,
+        title="Compute multipliers" if study.verdicts else "Scaling laws",
+        sentences=sentences(study),
+        tables=tables(study, picture=False),
+        notes=notes(study),
         warnings=study.warnings,
-        charts=list(charts(study)),
+        multipliers=list(multiplier_charts(study, _ranked(study))),
+        laws=list(law_charts(study)),
     )

@@ -1,60 +1,51 @@
 """A ladder's sizes: the user's model at other widths, with its depth, head size and MLP ratio held fixed."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from fractions import Fraction
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from lmexp.config import Config
+from lmexp.errors import UserError
 
-LEAST_HEAD_SIZE = 16
-MLP_MULTIPLE = 8
-# In the least step that the heads allow: 2, 3, 4, 6, 8... A model of one narrow head lies off the others' law.
-WIDTHS = sorted(factor * 2**power for factor in (2, 3) for power in range(16))
-TOKENS_PER_PARAMETER = 8  # at least, in the largest run. Then the grid is likely to hold the best size for a budget
+LEAST_HEAD_SIZE = 16  # smaller heads train worse, and on a CPU slower
+MULTIPLE = 8  # of an MLP's width, and of the width of a model without heads
+HEAD_KEYS = ("heads", "kv_heads")
 
 
-class Size(NamedTuple):
-    scale: Fraction  # of the width
+@dataclass(frozen=True)
+class Size:
+    units: int  # 2, 3, 4, 6, 8, 12...: each has about twice the parameters of the one before
+    unit: float  # the least share of the model's width that its heads allow
     split: int  # into how many heads each of the model's own is cut
+
+    @property
+    def larger(self) -> "Size":
+        return replace(self, units=self.units * 4 // 3 if self.units % 3 == 0 else self.units * 3 // 2)
 
     def of(self, model: Config) -> dict[str, int]:
         """The keys that change in a resolved `model` node."""
-        sizes = {"width": round(model["width"] * self.scale)}
-        sizes |= {key: int(model[key] * self.scale * self.split) for key in ("heads", "kv_heads")}
-        sizes["mlp_width"] = MLP_MULTIPLE * math.ceil(model["mlp_width"] * self.scale / MLP_MULTIPLE)
-        return sizes | ({"head_width": model["head_width"] // self.split} if model.get("head_width") else {})
+        scale = self.units * self.unit
+        sizes = {"width": model["width"] * scale}
+        sizes |= {key: model[key] * scale * self.split for key in HEAD_KEYS if model.get(key)}
+        sizes |= {"head_width": model["head_width"] / self.split} if model.get("head_width") else {}
+        if uneven := [key for key, value in sizes.items() if not math.isclose(value, round(value))]:
+            raise UserError(
+                f"At the ladder's sizes, model.{uneven[0]}={model[uneven[0]]} would become {sizes[uneven[0]]:.3g}. "
+                "Name this variant in the first command of a new ladder, whose sizes will suit it."
+            )
+        if model.get("mlp_width"):
+            sizes["mlp_width"] = MULTIPLE * math.ceil(model["mlp_width"] * scale / MULTIPLE - 1e-9)
+        return {key: round(value) for key, value in sizes.items()}
 
 
-def choose_sizes(
-    models: Sequence[Config],
-    head_ranks: int,
-    count: int,
-    flops_per_token: Callable[[Size], float],
-    tokens_afforded: Callable[[list[float]], float],
-) -> list[Size]:
-    """The largest `count` in a row that the budget trains long enough, or else the smallest that there are.
-
-    Heads are cut smaller only where whole ones would make even the narrowest models too large. `head_ranks` share them.
-    """
-    cost, kv_heads = cache(flops_per_token), math.gcd(*(model["kv_heads"] for model in models))
-    head_size = math.gcd(*(model.get("head_width") or model["width"] // model["heads"] for model in models))
-
-    def is_affordable(sizes: list[Size]) -> bool:
-        return tokens_afforded([cost(size) for size in sizes]) >= TOKENS_PER_PARAMETER * cost(sizes[-1]) / 6
-
-    for split in (2**power for power in itertools.count()):
-        windows = _windows(Fraction(head_ranks, kv_heads * split), split, count)
-        smallest = next(windows)
-        if is_affordable(smallest):
-            return [smallest, *itertools.takewhile(is_affordable, windows)][-1]
-        if head_size % (4 * split) or head_size // (2 * split) < LEAST_HEAD_SIZE:
-            break
-    return smallest
-
-
-def _windows(unit: Fraction, split: int, count: int) -> Iterator[list[Size]]:
-    for first in range(len(WIDTHS) - count + 1):
-        yield [Size(unit * units, split) for units in WIDTHS[first : first + count]]
+def narrowest_sizes(models: Sequence[Config], head_ranks: int) -> Iterator[Size]:
+    """With whole heads, and then with heads that are cut ever smaller. `head_ranks` share them."""
+    if not (with_heads := [model for model in models if model.get("heads")]):
+        yield Size(2, max(MULTIPLE / models[0]["width"], 1 / math.gcd(*(each["width"] for each in models))), 1)
+        return
+    heads = math.gcd(*(model.get("kv_heads") or model["heads"] for model in with_heads))
+    head_size = math.gcd(*(model.get("head_width") or model["width"] // model["heads"] for model in with_heads))
+    split = 1
+    while split == 1 or (head_size % (2 * split) == 0 and head_size // split >= LEAST_HEAD_SIZE):
+        yield Size(2, head_ranks / (heads * split), split)
+        split *= 2

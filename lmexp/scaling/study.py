@@ -1,121 +1,136 @@
-"""A law for each variant, and a verdict on each against the baseline."""
+"""A verdict on each variant against the baseline, and a scaling law for each whose runs identify one."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
+from lmexp.compare.groups import CONFIDENCE
 from lmexp.config.composition import suggestion
 from lmexp.errors import UserError
-from lmexp.scaling.fits import REFITS, Fit, SeedNoise, interval, why_no_fit
-from lmexp.scaling.law import LEAST_EXPONENT, MOST_EXPONENT, Law
-from lmexp.scaling.points import Point
-from lmexp.scaling.verdict import SHRINKS, Verdict, judge
+from lmexp.scaling.fits import FEW_RUNS, LEAST_RUNS, REFITS, Fit, SeedNoise, interval, why_no_fit
+from lmexp.scaling.frontier import judge_laws
+from lmexp.scaling.law import Law
+from lmexp.scaling.paired import judge_pairs
+from lmexp.scaling.results import Results
+from lmexp.scaling.verdict import NO_VERDICT, NOT_MEASURED, UNSTABLE, WORSE, Verdict
+from lmexp.store.metrics import HIGHER_IS_BETTER
 
-MOST_MISFIT = 0.03  # the root mean square of the relative residuals
-FEW_RUNS = 12  # resampling fewer gives intervals that miss the truth more often than they claim
-LEAST_FLOOR = 0.01  # of E, as a share of the lowest loss
-LEAST_EFFECT = 0.002  # the share of the loss that a term must explain over the runs' range
+PER_LOOK = 0.5  # of the risk, so that all the looks at a growing set of seeds together stay within it
 
 
 @dataclass(frozen=True)
 class Study:
-    fits: list[Fit]  # the baseline's first
+    results: Results
+    baseline: str
     verdicts: dict[str, Verdict]
-    flops: float  # the budget for which each variant's best size is given
+    by_the_clock: dict[str, Verdict]
+    unjudged: dict[str, str]  # why each other variant has no verdict
+    fits: dict[str, Fit]
+    unfitted: dict[str, str]  # why each other has no law
+    flops: float  # the budget for which each law's best size is given
     warnings: list[str]
+
+    @property
+    def comparisons(self) -> int:
+        return len(self.results.by_variant) - 1
 
     @cached_property
     def reports(self) -> list[dict[str, Any]]:
-        return [self._report(fit) for fit in self.fits]
+        """The baseline's first."""
+        names = sorted(self.results.by_variant, key=lambda name: name != self.baseline)
+        return [self._report(name) for name in names]
 
     def as_json(self) -> dict[str, Any]:
-        return {"baseline": self.fits[0].name, "fits": self.reports, "warnings": self.warnings}
+        judged = {"baseline": self.baseline, "metric": self.results.metric, "comparisons": self.comparisons}
+        return judged | {"fits": self.reports, "warnings": self.warnings}
 
-    def _report(self, fit: Fit) -> dict[str, Any]:
-        verdict = self.verdicts.get(fit.name)
-        intervals = {name: interval(values) for name, values in fit.refits._asdict().items()}
+    def _report(self, name: str) -> dict[str, Any]:
+        report: dict[str, Any] = {"name": name, "runs": len(self.results.by_variant[name])}
+        report |= self._verdict(name) | self._law(name)
+        report["intervals"]["compute_multiplier"] = [1.0, 1.0] if name == self.baseline else report["interval"]
+        return report
+
+    def _verdict(self, name: str) -> dict[str, Any]:
+        if name == self.baseline:
+            return {"verdict": "baseline", "compute_multiplier": 1.0, "at_scale": None, "at_start": None}
+        verdict, timed = self.verdicts.get(name), self.by_the_clock.get(name)
+        seconds = {each.parameters: each.multiplier for each in timed.by_size} if timed else {}
         return {
-            "name": fit.name,
-            "runs": len(fit.points),
-            **{name: float(value) for name, value in fit.law._asdict().items()},
-            "intervals": intervals | {"compute_multiplier": verdict.at_scale.interval if verdict else [1.0, 1.0]},
-            "compute_multiplier": verdict.at_scale.value if verdict else 1.0,
-            "verdict": verdict.words if verdict else "baseline",
+            "verdict": verdict.words if verdict else NO_VERDICT,
+            "reason": self.unjudged.get(name),
+            "compute_multiplier": verdict and verdict.multiplier.value,
+            "interval": verdict and verdict.multiplier.interval,
+            "time_verdict": timed and timed.words,
+            "time_multiplier": timed and timed.multiplier.value,
+            "time_interval": timed and timed.multiplier.interval,
+            "by_size": [
+                {key: value for key, value in each._asdict().items() if key != "multiplier"}
+                | {"compute_multiplier": each.multiplier.value, "interval": each.multiplier.interval}
+                | {"time_multiplier": (clock := seconds.get(each.parameters)) and clock.value}
+                | {"time_interval": clock and clock.interval}
+                for each in (verdict.by_size if verdict else ())
+            ],
+            "size_trend": verdict.size_trend if verdict else NOT_MEASURED,
+            "length_trend": verdict.length_trend if verdict else NOT_MEASURED,
             "at_scale": verdict and verdict.at_scale._asdict(),
             "at_start": verdict and verdict.at_start and verdict.at_start._asdict(),
+        }
+
+    def _law(self, name: str) -> dict[str, Any]:
+        if not (fit := self.fits.get(name)):
+            return dict.fromkeys([*Law._fields, "optimum", "held_out"]) | {"intervals": dict.fromkeys(Law._fields)}
+        return {key: float(value) for key, value in fit.law._asdict().items()} | {
+            "intervals": {key: interval(values) for key, values in fit.refits._asdict().items()},
             "optimum": fit.optimum(self.flops),
             "held_out": fit.held_out(),
         }
 
 
-def fit_laws(
-    points: Sequence[Point],
-    baseline: str | None = None,
-    flops: float | None = None,
-    warnings: Sequence[str] = (),
-    refits: int = REFITS,
-) -> Study:
-    """The baseline is by default the variant of that name, or else the first. `flops` is that of the costliest run."""
-    names = list(dict.fromkeys(point.variant for point in points))
+def risk_of(results: Results, comparisons: int) -> float:
+    """That one interval misses, so that the chance of any false verdict stays within the confidence."""
+    return (1 - CONFIDENCE) / max(comparisons, 1) * (PER_LOOK if results.is_sequential else 1)
+
+
+def study_of(results: Results, baseline: str | None = None, flops: float | None = None, refits: int = REFITS) -> Study:
+    """The baseline is by default the variant of that name, or else the first. `flops` is that of its costliest run."""
+    names = list(results.by_variant)
     baseline = baseline or next((name for name in names if name.lower() == "baseline"), names[0])
     if baseline not in names:
         raise UserError(f"There is no variant {baseline!r}.{suggestion(baseline, names)}")
-    noise, fits, notes = SeedNoise.among(points), list[Fit](), list(warnings)
-    for name in sorted(names, key=lambda name: name != baseline):
-        own = [point for point in points if point.variant == name]
-        if not (reason := why_no_fit(own)):
-            fit = Fit(own, noise, len(fits), refits)
-            reason = _why_unsound(fit)
-        if reason and name == baseline:
-            raise UserError(f"The runs of {name} cannot support a fit: {reason}.")
-        if reason:
-            notes.append(f"The runs of {name} cannot support a fit: {reason}.")
-        else:
-            fits.append(fit)
-            notes += _cautions(fit)
-    lineages = Counter(point.lineage for point in points if point.lineage)
-    if max(lineages.values(), default=0) > 1 and not noise.degrees_of_freedom:
-        notes.append("Some runs are forks of others and none has a second seed, so the intervals are too narrow.")
-    verdicts = {fit.name: judge(fit, fits[0]) for fit in fits[1:]}
-    notes += [
-        f"The lead of {name} may be gone: at a loss of {each.at_scale.loss:.4g}, the fit has it need "
-        f"{1 / each.at_scale.value:.2f} times the baseline's compute."
-        for name, each in verdicts.items()
-        if each.words == SHRINKS and 0 < each.at_scale.value < 1
+    fits, unfitted = _laws(results, refits)
+    risk = risk_of(results, len(names) - 1)
+    verdicts, by_the_clock, unjudged = dict[str, Verdict](), dict[str, Verdict](), dict[str, str]()
+    for name in (name for name in names if name != baseline):
+        found = [results.withheld.get(name) or judge_pairs(results, baseline, name, risk)]
+        if name not in results.withheld and baseline in fits and name in fits:
+            found.insert(results.has_seeds, judge_laws(fits[baseline], fits[name], risk))
+        if not (verdict := next((each for each in found if isinstance(each, Verdict)), None)):
+            unjudged[name] = ", and ".join(map(str, found))
+            continue
+        for kept, each in ((verdicts, verdict), (by_the_clock, judge_pairs(results, baseline, name, risk, "seconds"))):
+            if isinstance(each, Verdict):  # the seeds that are left flatter a variant that has diverged
+                kept[name] = each._replace(words=UNSTABLE) if name in results.unstable and each.words != WORSE else each
+    if not (verdicts or fits or results.is_ladder):
+        reasons = [f"The runs of {baseline} cannot support a fit: {unfitted[baseline]}."]
+        raise UserError(" ".join(reasons + [f"{name} has no verdict: {why}." for name, why in unjudged.items()]))
+    warnings = results.warnings + [
+        f"With {len(fit.points)} runs for five parameters, the intervals of the law of {name} may be too narrow."
+        for name, fit in fits.items()
+        if len(fit.points) < FEW_RUNS
     ]
-    return Study(fits, verdicts, flops or float(fits[0].flops.max()), notes)
+    flops = flops or max((point.flops for point in results.by_variant[baseline]), default=0)
+    return Study(results, baseline, verdicts, by_the_clock, unjudged, fits, unfitted, flops, warnings)
 
 
-def _effects(fit: Fit) -> dict[str, float]:
-    """By what share of the loss each term falls, from the least of its values to the most."""
-    law: Law = fit.law
-    terms = {"alpha": law.A / fit.parameters**law.alpha, "beta": law.B / fit.tokens**law.beta}
-    return {name: float(np.ptp(term) / fit.losses.mean()) for name, term in terms.items()}
-
-
-def _why_unsound(fit: Fit) -> str | None:
-    if _effects(fit)["beta"] < LEAST_EFFECT:
-        return "its loss does not fall with more tokens"
-    return None
-
-
-def _cautions(fit: Fit) -> Iterator[str]:
-    if len(fit.points) < FEW_RUNS:
-        yield f"With {len(fit.points)} runs for five parameters, the intervals of {fit.name} may be too narrow."
-    if (misfit := float(np.sqrt(np.mean((fit.losses / fit.fitted - 1) ** 2)))) > MOST_MISFIT:
-        yield f"The law misses the runs of {fit.name} by {misfit:.1%} on average: look at its residuals."
-    if _effects(fit)["alpha"] < LEAST_EFFECT:
-        yield f"The loss of {fit.name} does not fall with size, so its runs say nothing of larger models: train longer."
-    if fit.cheapest(fit.fitted.min(), fit.law)[0] <= fit.parameters.min():
-        yield (
-            f"The smallest size of {fit.name} is its cheapest way to every loss, so a multiplier speaks of longer "
-            "runs and not of larger models: train longer, with a larger --budget for a ladder."
-        )
-    ranges = {name: interval(getattr(fit.refits, name)) for name in ("alpha", "beta")}
-    loose = [name for name, (low, high) in ranges.items() if low <= LEAST_EXPONENT or high >= MOST_EXPONENT]
-    if loose := ["E"] * bool(LEAST_FLOOR * fit.losses.min() > fit.law.E) + loose:
-        yield f"The runs of {fit.name} do not pin down {' and '.join(loose)}, so do not extrapolate from its law."
+def _laws(results: Results, refits: int) -> tuple[dict[str, Fit], dict[str, str]]:
+    noise, fits, unfitted = SeedNoise.among(results.points), dict[str, Fit](), dict[str, str]()
+    is_optional = results.is_ladder or (len(results.by_variant) > 1 and results.has_seeds)
+    for name, points in results.by_variant.items():
+        reason = why_no_fit(points, FEW_RUNS if is_optional else LEAST_RUNS)
+        if HIGHER_IS_BETTER.search(results.metric) or any(point.loss <= 0 for point in points):
+            reason = "a law is one for a loss"
+        if reason := reason or (fit := Fit(points, noise, len(fits), refits)).why_unsound():
+            unfitted[name] = reason
+        else:
+            fits[name] = fit
+    return fits, unfitted

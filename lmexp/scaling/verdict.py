@@ -2,48 +2,50 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
-from lmexp.scaling.fits import Fit, interval
-
-EQUAL = 1e-6  # in the logarithm of a multiplier: the fits are no more exact
-SHRINKS = "a gain that shrinks with size"
+EQUAL = 1e-6  # in the logarithm of a multiplier: the arithmetic is no more exact
+BETTER, WORSE, WITHIN_NOISE, SHRINKING_GAIN = "better", "worse", "within noise", "a gain that shrinks with size"
+UNSTABLE, NO_VERDICT = "unstable", "no verdict"
+GROWS, SHRINKS, NONE_FOUND, NOT_MEASURED = "grows", "shrinks", "none found", "not measured"
 
 
 class Multiplier(NamedTuple):
-    """The baseline's FLOPs to reach a loss, over the variant's. Each takes the best of the sizes that it trained."""
+    """The baseline's cost of reaching a loss, over the variant's."""
 
     loss: float
     value: float
     interval: list[float]
-    extrapolated: bool
+    extrapolated: bool = False  # it rests on a law, beyond the sizes or lengths that were trained
+    bound: int = 0  # 1 if the truth is at least `value`, and -1 if at most: the two have no loss in common
+
+
+class AtSize(NamedTuple):
+    parameters: float
+    tokens: float
+    seeds: int
+    baseline_loss: float
+    loss: float
+    multiplier: Multiplier
 
 
 class Verdict(NamedTuple):
     words: str
+    multiplier: Multiplier
+    is_at_largest: bool  # or else over all sizes together
+    by_size: list[AtSize]
+    size_trend: str
+    length_trend: str
     at_scale: Multiplier  # at the lowest loss that both have reached
-    at_start: Multiplier | None  # at the highest; None if the two have no range in common
+    at_start: Multiplier | None  # at the highest
 
 
-def judge(variant: Fit, baseline: Fit) -> Verdict:
-    fits = baseline, variant
-    lowest, highest = max(fit.fitted.min() for fit in fits), min(fit.fitted.max() for fit in fits)
-    at_scale, late = _multiplier(variant, baseline, lowest)
-    low, high = interval(late)
-    words = "better" if low > EQUAL else "worse" if high < -EQUAL else "within noise"
-    if highest <= lowest:
-        return Verdict(words, at_scale, None)
-    at_start, early = _multiplier(variant, baseline, highest)
-    with np.errstate(invalid="ignore"):
-        shrinks = interval(early)[0] > EQUAL and interval(late - early)[1] < -EQUAL
-    return Verdict(SHRINKS if shrinks and words != "worse" else words, at_scale, at_start)
+def trend_of(low: float, high: float) -> str:
+    return GROWS if low > EQUAL else SHRINKS if high < -EQUAL else NONE_FOUND
 
 
-def _multiplier(variant: Fit, baseline: Fit, loss: float) -> tuple[Multiplier, np.ndarray]:
-    """With its logarithm under each refit."""
-    with np.errstate(invalid="ignore", divide="ignore"):
-        value = baseline.flops_to_reach(loss, baseline.law) / variant.flops_to_reach(loss, variant.law)
-        refitted = baseline.flops_to_reach(loss, baseline.refits) / variant.flops_to_reach(loss, variant.refits)
-        logs = np.log(refitted)
-    extrapolated = any(fit.extrapolates(*map(float, fit.cheapest(loss, fit.law))) for fit in (baseline, variant))
-    return Multiplier(float(loss), float(value), interval(refitted), extrapolated), logs
+def words_for(overall: Multiplier, smallest: Multiplier, size_trend: str) -> str:
+    low, high = overall.interval
+    if high < 1 - EQUAL:
+        return WORSE
+    if size_trend == SHRINKS and smallest.interval[0] > 1 + EQUAL:
+        return SHRINKING_GAIN
+    return BETTER if low > 1 + EQUAL else WITHIN_NOISE

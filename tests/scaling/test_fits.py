@@ -6,10 +6,10 @@ from scipy.optimize import least_squares, minimize_scalar
 from scipy.special import logsumexp
 
 from lmexp.errors import UserError
-from lmexp.scaling import fit_laws, read_points
+from lmexp.scaling import read_results
 from lmexp.scaling.fits import interval
 from lmexp.scaling.law import Fitter
-from tests.scaling.simulated import LENGTHS, SIZES, TRUTH, runs, true_loss
+from tests.scaling.simulated import LENGTHS, SIZES, TRUTH, fit_laws, runs, true_loss
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def draw():
 
 @pytest.fixture(scope="module")
 def chinchilla(real_data):
-    return read_points(real_data / "scaling" / "chinchilla_points.csv")[0]
+    return read_results(real_data / "scaling" / "chinchilla_points.csv").points
 
 
 def test_the_published_refit_of_chinchilla(chinchilla):
@@ -98,16 +98,11 @@ def test_intervals_cover_the_truth_and_equal_variants_are_rarely_told_apart(draw
     for _ in range(trials):
         study = fit_laws(runs("a", draw, **noise) + runs("b", draw, **noise), refits=200)
         counts["told apart"] += study.verdicts["b"].words != "within noise"
-        for fit in study.fits:
+        for fit in study.fits.values():
             ranges = {name: interval(getattr(fit.refits, name)) for name in TRUTH}
             counts.update(name for name, (low, high) in ranges.items() if low <= TRUTH[name] <= high)
     assert counts["told apart"] <= 0.08 * trials
     assert min(counts[name] for name in TRUTH) >= 0.88 * 2 * trials
-
-
-def test_forks_without_a_second_seed_get_a_warning(draw):
-    assert "too narrow" in " ".join(fit_laws(runs("a", draw, seed_noise=0.005), refits=50).warnings)
-    assert "too narrow" not in " ".join(fit_laws(runs("a", draw, seed_noise=0.005, seeds=2), refits=50).warnings)
 
 
 @pytest.mark.parametrize(
@@ -120,42 +115,41 @@ def test_forks_without_a_second_seed_get_a_warning(draw):
             lambda points: [each._replace(parameters=each.tokens / 20 + each.parameters / 1e3) for each in points],
             "in step",
         ),
-        (lambda points: [each._replace(loss=2 + each.tokens / 1e8) for each in points], "does not fall"),
+        (lambda points: [each._replace(loss=2 + each.tokens / 1e8) for each in points], "does not fall with more"),
+        (
+            lambda points: [each._replace(loss=true_loss(SIZES[0], each.tokens)) for each in points],
+            "not fall with size",
+        ),
+        (lambda points: [each._replace(loss=each.loss - 1.1) for each in points], "do not pin down E"),
+        (lambda points: [each._replace(loss=each.loss * 1.1 ** (i % 2)) for i, each in enumerate(points)], "misses"),
     ],
 )
 def test_runs_that_cannot_support_a_fit(draw, change, reason):
     with pytest.raises(UserError, match=f"cannot support a fit.*{reason}"):
         fit_laws(change(runs("a", draw)), refits=50)
     study = fit_laws(runs("baseline", draw) + change(runs("a", draw)), refits=50)
-    assert not study.verdicts and reason in " ".join(study.warnings)
+    assert list(study.fits) == ["baseline"] and reason in study.unfitted["a"] and study.reports[1]["alpha"] is None
 
 
-def test_a_loss_that_ignores_size_gets_a_warning(draw):
-    flat = [point._replace(loss=true_loss(SIZES[0], point.tokens)) for point in runs("a", draw)]
-    assert "does not fall with size" in " ".join(fit_laws(flat, refits=50).warnings)
+def test_laws_give_no_verdict_where_the_smallest_size_is_always_the_cheapest(draw):
+    """Equal at the smallest size, which is all that the laws' frontiers would see, and far better at the largest."""
 
+    def short(name, gain):
+        points = runs(name, draw)
+        return [each._replace(loss=true_loss(each.parameters * 30, each.tokens * gain(each))) for each in points]
 
-def test_runs_too_short_for_their_sizes_get_a_warning(draw):
-    points = runs("a", draw)
-    short = [each._replace(loss=true_loss(each.parameters * 1e3, each.tokens)) for each in points]
-    assert "not of larger models" in " ".join(fit_laws(short, refits=50).warnings)
-    assert "not of larger models" not in " ".join(fit_laws(points, refits=50).warnings)
-
-
-def test_a_law_without_a_floor_gets_a_warning(draw):
-    points = runs("a", draw)
-    bottomless = [each._replace(loss=true_loss(each.parameters, each.tokens) - 1.1) for each in points]
-    assert "do not pin down E" in " ".join(fit_laws(bottomless, refits=50).warnings)
-    assert "do not pin down" not in " ".join(fit_laws(points, refits=50).warnings)
+    study = fit_laws(short("baseline", lambda _: 1) + short("a", lambda each: (each.parameters / SIZES[0]) ** 0.15))
+    assert len(study.fits) == 2
+    assert (study.verdicts["a"].words, study.verdicts["a"].size_trend) == ("better", "grows")
 
 
 @pytest.mark.parametrize(("last", "is_gone"), [(0.98, True), (1.3, False)])
-def test_a_shrinking_gain_says_when_it_has_turned_into_a_loss(draw, last, is_gone):
+def test_a_shrinking_gain_is_given_at_the_largest_scale(draw, last, is_gone):
     baseline = runs("baseline", draw, noise=0.005)
     most = max(each.flops for each in baseline)
     study = fit_laws(baseline + runs("a", draw, 0.005, lambda flops: last * (flops / most) ** -0.15), refits=200)
     assert study.verdicts["a"].words == "a gain that shrinks with size"
-    assert (study.verdicts["a"].at_scale.value < 1) == ("may be gone" in " ".join(study.warnings)) == is_gone
+    assert (study.verdicts["a"].multiplier.value < 1) == is_gone
 
 
 def test_a_small_grid_gets_a_warning(draw):

@@ -1,27 +1,25 @@
-"""The finished runs that a law is fitted to: from a table, a ladder, or any folder of runs."""
+"""Read the results of a table, a ladder, or any folder of runs."""
 
-import json
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from lmexp.compare.measurement import check_alike
+from lmexp.compare.measurement import PER_BYTE, check_alike
 from lmexp.compare.settings import identity, label
 from lmexp.compare.trials import Trial, find_trials
 from lmexp.compare.versions import DATA, differing
 from lmexp.config.keys import experiment_of, flatten, key_of
 from lmexp.console import counted
-from lmexp.data.io.readers import file_records
-from lmexp.data.io.record import Record
 from lmexp.errors import UserError
+from lmexp.scaling.record import FirstFormat, Record, read_record
+from lmexp.scaling.results import LOSS, Point, Results, badness, passes_warning
+from lmexp.scaling.table import table_results
+from lmexp.scaling.tuning import Tuning, tuned
 from lmexp.store import RunFolder
-from lmexp.store.files import check_format, reading
 
-MANIFEST = "ladder.json"
-METRIC = "val/loss"
 # What places a run on its variant's curve, and what is tuned for each place.
 SHAPE_KEYS = tuple(f"model.{key}" for key in ("heads", "kv_heads", "head_width", "mlp_width"))
 SCALE_KEYS = (
@@ -37,76 +35,38 @@ SCALE_KEYS = (
 TUNED_KEYS = ("optimizer.lr", "optimizer.adamw.lr", "train.batch_size", "schedule.warmup_steps")
 
 
-class Point(NamedTuple):
-    variant: str
-    parameters: float
-    tokens: float
-    loss: float
-    flops: float
-    lineage: str | None = None  # the same for runs that began as one
-
-
-def read_points(source: str | Path) -> tuple[list[Point], list[str]]:
-    """With warnings of what was left out."""
+def read_results(source: str | Path) -> Results:
     source = Path(source).expanduser()
     if source.is_file():
-        return _table_points(source), []
+        return table_results(source)
     if not source.is_dir():
         raise UserError(f"{source} does not exist: name a ladder's folder, a folder of runs, or a CSV file.")
-    if (source / MANIFEST).is_file():
-        return _ladder_points(source)
+    if record := read_record(source):
+        return record.results() if isinstance(record, Record) else _first_format_results(source, record)
     trials, warnings = find_trials([source])
     trials.sort(key=lambda trial: trial.provenance["time"])
-    return _run_points(_variants_of(trials), warnings)
+    return _run_results(_variants_of(trials), warnings)
 
 
-def _table_points(file: Path) -> list[Point]:
-    if file.suffix.lower() != ".csv":
-        raise UserError(f"{file} is not a .csv file, with the columns parameters, tokens, loss and perhaps variant.")
-    points, spellings = [], dict[str, str]()
-    for record in file_records(str(file)):
-        parameters, tokens, loss = (_number(record, name) for name in ("parameters", "tokens", "loss"))
-        variant = record.get("variant")
-        if variant is not None and not variant.strip():
-            raise record.error("the variant is empty: name it, or take the column out.")
-        name = (variant or "baseline").strip()
-        points.append(
-            Point(spellings.setdefault(name.casefold(), name), parameters, tokens, loss, 6 * parameters * tokens)
-        )
-    if not points:
-        raise UserError(f"{file} has no rows.")
-    return points
-
-
-def _number(record: Record, name: str) -> float:
-    text = record.require(name, "A table needs parameters, tokens and loss.")
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 1e-6 < value < 1e30:
-        raise record.error(f"{name} is {text!r}, and must be a positive number, written as in 1250000, 2.5 or 1.2e9.")
-    return value
-
-
-def _ladder_points(folder: Path) -> tuple[list[Point], list[str]]:
-    try:
-        with reading(folder / MANIFEST):
-            manifest = json.loads((folder / MANIFEST).read_bytes())
-        check_format(manifest, folder)
-        listed = {each["name"]: [folder / run for run in each["runs"]] for each in manifest["variants"]}
-    except (ValueError, KeyError, TypeError):
-        raise UserError(
-            f"{folder / MANIFEST} is damaged: repeat the ladder's command, which writes it again."
-        ) from None
-    variants, warnings = {}, list(manifest["warnings"])
+def _first_format_results(folder: Path, record: FirstFormat) -> Results:
+    """Such a ladder took the best rate of a coarse grid, at another size and length than it judges."""
+    listed = {each.name: [folder / run for run in each.runs] for each in record.variants}
+    variants, warnings = {}, list(record.warnings)
     for name, runs in listed.items():
         if present := [run for run in runs if RunFolder(run).started]:
             variants[name], problems = find_trials(present)
             warnings += problems
-    if not manifest["complete"] or not all(RunFolder(run).started for runs in listed.values() for run in runs):
-        warnings.append("The ladder lacks some of its runs: repeat its command to train them.")
-    return _run_points(variants, warnings)
+    if not record.complete or not all(RunFolder(run).started for runs in listed.values() for run in runs):
+        warnings.append("The ladder lacks some of its runs.")
+    results = _run_results(variants, warnings)
+    ranks = {name: sorted({each.parameters for each in own}) for name, own in results.by_variant.items()}
+    points = [each._replace(size=ranks[each.variant].index(each.parameters)) for each in results.points]
+    tunings: dict[tuple[str, Hashable], Tuning] = {}
+    for each in record.variants:
+        if tuning := tuned({math.log2(one["optimizer.lr"] or 1): badness(one[LOSS], LOSS) for one in each.tuning}):
+            tunings |= {(each.name, size): tuning._replace(miss=1) for size in range(len(ranks.get(each.name, ())))}
+    unstable = {name for name, own in variants.items() if any(trial.status == "diverged" for trial in own)}
+    return Results(points, results.metric, results.warnings, list(listed), tunings, unstable=unstable, is_ladder=True)
 
 
 def _variants_of(trials: list[Trial]) -> dict[str, list[Trial]]:
@@ -137,29 +97,31 @@ def _kinds(settings: list[dict[str, Any]], keys: Sequence[str]) -> int:
     return len({identity([each.get(key) for key in keys]) for each in settings})
 
 
-def _run_points(variants: dict[str, list[Trial]], warnings: list[str]) -> tuple[list[Point], list[str]]:
+def _run_results(variants: dict[str, list[Trial]], warnings: list[str]) -> Results:
     trials = [trial for own in variants.values() for trial in own]
-    usable = [trial for trial in trials if trial.counts(METRIC) and trial.provenance.get("parameters")]
+    metric, *others = {trial.config["run"]["metric"] or LOSS for trial in trials} or [LOSS]
+    if others or metric == LOSS:
+        metric = PER_BYTE if len({trial.data.get("tokenizer") for trial in trials}) > 1 else LOSS
+    usable = {trial for trial in trials if trial.counts(metric) and trial.provenance.get("parameters")}
     if left_out := [trial for trial in trials if trial not in usable]:
         warnings.append(
-            f"Left out {counted(len(left_out), 'run')} without a finished schedule, a {METRIC} or a count of "
+            f"Left out {counted(len(left_out), 'run')} without a finished schedule, a {metric} or a count of "
             f"parameters, such as {left_out[0].name} ({left_out[0].status})."
         )
     if not usable:
         raise UserError(" ".join(["No run can be fitted.", *warnings]))
-    measured = {str(each.folder): (each.config, each.data) for each in usable}
-    check_alike(measured, METRIC, "Give a folder with the runs of one line.")
-    if (epochs := max(trial.value("epoch") or 0 for trial in usable)) > 1:
-        warnings.append(f"The longest run reads its data {epochs:.3g} times, and the law is one for fresh tokens.")
+    measured = {str(each.folder): (each.config, each.data) for each in trials if each in usable}
+    check_alike(measured, metric, "Give a folder with the runs of one line.")
+    warnings += passes_warning(max(trial.value("epoch") or 0 for trial in usable))
     points = []
     for name, own in variants.items():
         _check_one_shape_a_size(own)
         tokens = _tokens_of([trial for trial in own if trial in usable])
-        best = _best_tuned(tokens)
-        points += [_point(name, trial, tokens[trial], trials) for trial in best]
+        best = _best_tuned(tokens, metric)
+        points += [_point(name, trial, tokens[trial], metric) for trial in best]
         if len(best) < len(tokens):
             warnings.append(f"Where {name} has several tunings at one size and length, the best is used.")
-    return points, warnings
+    return Results(points, metric, warnings)
 
 
 def _check_one_shape_a_size(trials: list[Trial]) -> None:
@@ -183,22 +145,21 @@ def _tokens_of(trials: list[Trial]) -> dict[Trial, float]:
     return {trial: statistics.fmean(alike[trial.last["rows"]]) for trial in trials}
 
 
-def _best_tuned(tokens: dict[Trial, float]) -> list[Trial]:
+def _best_tuned(tokens: dict[Trial, float], metric: str) -> list[Trial]:
     cells: dict[tuple, dict[str, dict[int, Trial]]] = defaultdict(lambda: defaultdict(dict))
     for trial in tokens:
         tuning = identity([experiment_of(trial.config).get(key) for key in TUNED_KEYS])
         cells[trial.provenance["parameters"]["total"], tokens[trial]][tuning][trial.seed] = trial
-    chosen = (
-        min(cell.values(), key=lambda seeds: statistics.fmean(each.last[METRIC] for each in seeds.values()))
-        for cell in cells.values()
-    )
-    return [trial for seeds in chosen for trial in seeds.values()]
+
+    def mean(seeds: dict[int, Trial]) -> float:
+        return statistics.fmean(badness(each.last[metric], metric) for each in seeds.values())
+
+    return [trial for cell in cells.values() for trial in min(cell.values(), key=mean).values()]
 
 
-def _point(variant: str, trial: Trial, tokens: float, others: list[Trial]) -> Point:
-    parameters = trial.provenance["parameters"]["total"]
-    by_id, lineage = {each.provenance["id"]: each for each in others}, trial.provenance["id"]
-    while lineage in by_id and (parent := by_id.pop(lineage).provenance["parent"]):
-        lineage = parent["id"]
+def _point(variant: str, trial: Trial, tokens: float, metric: str) -> Point:
+    """Without seconds, since the host may have been busier during one run than during another."""
+    parameters, model = trial.provenance["parameters"]["total"], trial.config["model"]
     flops = RunFolder(trial.folder).flops(tokens) or 6 * parameters * tokens
-    return Point(variant, parameters, tokens, trial.last[METRIC], flops, lineage)
+    size = (model["width"], model.get("layers")) if "width" in model else parameters
+    return Point(variant, parameters, tokens, trial.last[metric], flops, trial.seed, size)

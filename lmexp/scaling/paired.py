@@ -1,0 +1,177 @@
+"""A verdict from pairs of runs that share a size and a seed."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lmexp.scaling.multiplier import LONGEST, MOST_LENGTHS, SHORTEST, Curve, Reading, pair_up, read_off
+from lmexp.scaling.results import Point, Results, value_of
+from lmexp.scaling.verdict import EQUAL, NONE_FOUND, NOT_MEASURED, AtSize, Multiplier, Verdict, trend_of, words_for
+
+SLOPE_ERROR = 0.15  # three lengths give the slope of a real curve, which is S-shaped, to about this share
+# A trend along the ladder is put down to size if even a trend with length this much steeper would not explain it.
+STEEPER, ATTRIBUTION_RISK = 1.2, 0.2
+
+
+class Estimates(NamedTuple):
+    """Of one quantity at each size."""
+
+    values: np.ndarray
+    noise: np.ndarray  # the variance that is estimated from seeds
+    degrees: int  # of freedom, of that estimate
+    doubt: np.ndarray  # the variance from tuning and interpolating
+    leads: np.ndarray  # the part of each value that was read along a curve, which is out by a like share at every size
+
+    def interval(self, weights: np.ndarray, risk: float) -> tuple[float, float, float]:
+        """A weighted sum, and the ends of its interval."""
+        from scipy.special import ndtri, stdtrit
+
+        noise, doubt, value = weights**2 @ self.noise, weights**2 @ self.doubt, float(weights @ self.values)
+        doubt += (SLOPE_ERROR * weights @ self.leads) ** 2
+        half = float(np.sqrt(stdtrit(self.degrees, risk / 2) ** 2 * noise + ndtri(risk / 2) ** 2 * doubt))
+        return value, value - half, value + half
+
+    @property
+    def mean(self) -> np.ndarray:
+        """The weights that give it."""
+        weights = 1 / (self.noise + self.doubt + EQUAL**2)
+        return weights / weights.sum()
+
+    def slope(self, places: np.ndarray) -> np.ndarray:
+        centred = places - self.mean @ places
+        return self.mean * centred / (self.mean @ centred**2)
+
+
+class Rung(NamedTuple):
+    size: Hashable
+    baseline: Curve
+    variant: Curve
+    late: Reading
+    early: Reading | None
+
+
+def judge_pairs(results: Results, baseline: str, variant: str, risk: float, cost: str = "flops") -> Verdict | str:
+    """Or why there is none. `risk` is the chance that an interval misses."""
+    rungs = _rungs(results, baseline, variant, cost)
+    if not rungs:
+        return "at no size that it shares with the baseline are there two lengths between which the score improves"
+    sizes = np.log([rung.baseline.parameters for rung in rungs])
+    late_doubt, early_doubt = _tuning_doubts(results, baseline, variant, rungs)
+    late = _estimates([rung.late for rung in rungs], late_doubt, sizes)
+    if not late:
+        return "its runs do not show their noise: that takes a second seed, or three sizes"
+    if cost == "seconds" and (timing := [results.timing_noise.get((variant, rung.size), 0) for rung in rungs]):
+        degrees = min(late.degrees, 2 * len(rungs)) if any(timing) else late.degrees
+        late = late._replace(noise=late.noise + timing, degrees=degrees)
+
+    def multiplier(estimates: Estimates, weights: np.ndarray, reading: Reading) -> Multiplier:
+        value, low, high = np.exp(np.clip(estimates.interval(weights, risk), -20, 20)).tolist()
+        ends = [low * (reading.bound >= 0), np.inf if reading.bound > 0 else high]
+        return Multiplier(value_of(reading.loss, results.metric), value, ends, bound=reading.bound)
+
+    by_size = [
+        AtSize(
+            rung.variant.parameters,
+            float(np.exp(rung.variant.tokens[LONGEST])),
+            len(rung.late.deviations),
+            value_of(rung.baseline.loss[LONGEST], results.metric),
+            value_of(rung.variant.loss[LONGEST], results.metric),
+            multiplier(late, only, rung.late),
+        )
+        for rung, only in zip(rungs, np.eye(len(rungs)), strict=True)
+    ]
+    is_bounded = any(rung.late.bound for rung in rungs)
+    fading = None if is_bounded else _with_length(rungs, early_doubt, sizes)
+    length_trend = trend_of(*fading.interval(fading.mean, risk)[1:]) if fading else NOT_MEASURED
+    along = size_trend = NOT_MEASURED
+    if np.ptp(sizes) and not is_bounded:
+        along = size_trend = trend_of(*late.interval(late.slope(sizes), risk)[1:])
+        if fading and along != NONE_FOUND and _at_equal_tokens(rungs, late, fading, sizes) != along:
+            size_trend = NONE_FOUND
+    at_largest = is_bounded or along not in (NONE_FOUND, NOT_MEASURED)
+    overall = by_size[-1].multiplier if at_largest else multiplier(late, late.mean, rungs[-1].late)
+    first = rungs[0].early
+    start = first and _estimates([first], early_doubt[:1], sizes[:1])
+    at_start = multiplier(start, np.ones(1), first) if first and start else None
+    words = words_for(overall, by_size[0].multiplier, size_trend)
+    return Verdict(words, overall, at_largest, by_size, size_trend, length_trend, by_size[-1].multiplier, at_start)
+
+
+def _rungs(results: Results, baseline: str, variant: str, cost: str) -> list[Rung]:
+    by_size: dict[Hashable, tuple[list[Point], list[Point]]] = defaultdict(lambda: ([], []))
+    for index, name in enumerate((baseline, variant)):
+        for point in results.by_variant.get(name, ()):
+            if getattr(point, cost):
+                by_size[point.size][index].append(point)
+    rungs = []
+    for size, sides in by_size.items():
+        if all(sides):
+            ours, theirs = (Curve(points, results.metric, cost) for points in sides)
+            pair_up(ours, theirs)
+            if late := read_off(ours, theirs, LONGEST):
+                has_three = len(ours.loss) == len(theirs.loss) == MOST_LENGTHS
+                rungs.append(Rung(size, ours, theirs, late, read_off(ours, theirs, SHORTEST) if has_three else None))
+    return sorted(rungs, key=lambda rung: rung.baseline.parameters)
+
+
+def _tuning_doubts(results: Results, baseline: str, variant: str, rungs: list[Rung]) -> np.ndarray:
+    """The variance of the gap between the two losses at each size, in the longest runs and in the shortest."""
+    own = [rung.baseline.losses[:, LONGEST] for rung in rungs]
+    gaps = [rung.variant.losses[:, LONGEST] - each for rung, each in zip(rungs, own, strict=True)]
+    noise = np.sqrt(max(_pooled(own)[0], _pooled(gaps)[0]) / 2)
+    doubts = []
+    for rung in rungs:
+        tunings = [each for name in (baseline, variant) if (each := results.tunings.get((name, rung.size)))]
+        first, second, *_ = [*(each.regret(noise) for each in tunings), 0, 0]
+        # A regret is the square of a normal miss, so its variance is twice the square of its mean.
+        late = 2 * first**2 + 2 * second**2 + (first - second) ** 2
+        doubts.append((late, sum(each.short_run_variance(noise) for each in tunings)))
+    return np.array(doubts).T
+
+
+def _pooled(groups: Sequence[np.ndarray]) -> tuple[float, int]:
+    """The variance within them, and its degrees of freedom."""
+    degrees = sum(len(each) - 1 for each in groups)
+    return sum(each.var() * len(each) for each in groups) / max(degrees, 1), degrees
+
+
+def _estimates(readings: Sequence[Reading], tuning: np.ndarray, sizes: np.ndarray) -> Estimates | None:
+    """A size with few seeds may look quiet by luck, so none is taken to be quieter than all are together."""
+    seeds = [each.deviations[~np.isnan(each.deviations)] for each in readings]
+    values, (variance, degrees) = np.array([each.value for each in readings]), _pooled(seeds)
+    if not degrees:  # the scatter of the sizes about a line stands in
+        if (degrees := len(set(sizes)) - 2) < 1:
+            return None
+        variance = float(np.sum((values - np.polyval(np.polyfit(sizes, values, 1), sizes)) ** 2)) / degrees
+    noise = np.array([max(variance, _pooled([each])[0]) / len(each) for each in seeds])
+    doubt = np.array([each.doubt + more / each.slope**2 for each, more in zip(readings, tuning, strict=True)])
+    return Estimates(values, noise, degrees, doubt, np.array([each.lead for each in readings]))
+
+
+def _with_length(rungs: list[Rung], tuning: np.ndarray, sizes: np.ndarray) -> Estimates | None:
+    """How the logarithm of the multiplier changes with that of the tokens, at each size that shows it."""
+    changes, kept = [], []
+    for index, (_, baseline, variant, late, early) in enumerate(rungs):
+        if early and not early.bound:
+            span = np.ptp(baseline.tokens + variant.tokens) / 2
+            span = max(span - (abs(late.lead) + abs(early.lead)) / 2, span / 4)  # each reading lies inside the range
+            deviations, doubt = (late.deviations - early.deviations) / span, (late.doubt + early.doubt) / span**2
+            changes.append(Reading((late.value - early.value) / span, deviations, doubt, early.slope * span))
+            kept.append(index)
+    return _estimates(changes, tuning[kept], sizes[kept]) if changes else None
+
+
+def _at_equal_tokens(rungs: list[Rung], late: Estimates, fading: Estimates, sizes: np.ndarray) -> str:
+    """Larger models train for longer, so a trend along the ladder is one of size only if length cannot explain it."""
+    weights = late.slope(sizes)
+    longer = weights @ [rung.baseline.tokens[LONGEST] for rung in rungs]
+    both = Estimates(
+        np.r_[late.values, fading.values],
+        np.r_[late.noise, fading.noise],
+        min(late.degrees, fading.degrees),
+        np.r_[late.doubt, fading.doubt],
+        np.r_[late.leads, fading.leads],
+    )
+    return trend_of(*both.interval(np.r_[weights, -STEEPER * longer * fading.mean], ATTRIBUTION_RISK)[1:])

@@ -1,0 +1,69 @@
+"""The finished runs that a verdict rests on, wherever they come from."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from lmexp.scaling.tuning import Tuning
+from lmexp.store.metrics import HIGHER_IS_BETTER
+
+LOSS = "val/loss"
+LOGARITHMIC_FROM = 1e-3
+
+
+class Point(NamedTuple):
+    variant: str
+    parameters: float
+    tokens: float
+    loss: float  # or whichever metric is judged
+    flops: float
+    seed: Hashable = None
+    size: Hashable = None  # the same for the models of two variants that are to be compared
+    seconds: float | None = None  # only their ratios matter
+
+
+@dataclass
+class Results:
+    points: list[Point]
+    metric: str = "loss"
+    warnings: list[str] = field(default_factory=list)
+    # A ladder also knows these.
+    names: list[str] = field(default_factory=list)  # also of variants that have no points yet
+    tunings: dict[tuple[str, Hashable], Tuning] = field(default_factory=dict)  # by variant and size
+    timing_noise: dict[tuple[str, Hashable], float] = field(default_factory=dict)  # the variance of log seconds
+    withheld: dict[str, str] = field(default_factory=dict)  # why a variant can have no verdict
+    unstable: set[str] = field(default_factory=set)  # variants that diverged under some seed
+    notes: list[str] = field(default_factory=list)
+    is_ladder: bool = False
+    is_sequential: bool = False  # seeds were added until the answer was clear
+
+    @cached_property
+    def has_seeds(self) -> bool:
+        return any(point.seed is not None for point in self.points)
+
+    @cached_property
+    def by_variant(self) -> dict[str, list[Point]]:
+        points = defaultdict(list)
+        for point in self.points:
+            points[point.variant].append(point)
+        return {name: points[name] for name in [*self.names, *points]}
+
+
+def passes_warning(passes: float) -> list[str]:
+    return [f"The longest run reads its data {passes:.3g} times, which favours whatever overfits less."] * (passes > 1)
+
+
+def badness(value: float | None, metric: str) -> float:
+    """For a loss, its logarithm but for a constant. Unlike a logarithm it takes any score, and lower is better."""
+    return math.inf if value is None else _sign(metric) * math.asinh(value / LOGARITHMIC_FROM)
+
+
+def value_of(badness: float, metric: str) -> float:
+    return math.sinh(_sign(metric) * badness) * LOGARITHMIC_FROM
+
+
+def _sign(metric: str) -> int:
+    return -1 if HIGHER_IS_BETTER.search(metric) else 1

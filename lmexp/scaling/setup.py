@@ -1,0 +1,204 @@
+"""From a command to a ladder that is ready to climb: its variants checked, and its plan made or read back."""
+
+import math
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lmexp.compare.measurement import PER_BYTE, check_alike
+from lmexp.console import warn_once
+from lmexp.errors import RunError, UserError
+from lmexp.launch.sweeper import Sweeper
+from lmexp.run.opening import check_against
+from lmexp.scaling.entries import AFRESH, check_unchanged, entries_of
+from lmexp.scaling.ladder import Ladder
+from lmexp.scaling.plan import LONGEST, Budget, Plan, Planner, Price
+from lmexp.scaling.prices import Clock, in_flops
+from lmexp.scaling.progress import Progress
+from lmexp.scaling.record import Cell, Entry, Record, read_record
+from lmexp.scaling.results import LOSS
+from lmexp.scaling.sizes import narrowest_sizes
+from lmexp.scaling.trainer import Trainer
+from lmexp.scaling.variant import Variant
+from lmexp.store import RunFolder
+from lmexp.store.code import Sources, imported_sources, named_sources
+from lmexp.store.files import writing
+
+PAGE = "report.html"
+DEFAULT_BUDGET = Budget(10, "minutes")
+MOST_PASSES = 4  # over the data, beyond which a ladder does not grow
+MOST_PROBES = 5  # sizes that are timed in order to plan
+
+
+@dataclass
+class Request:
+    variants: dict[str, list[str]]  # each one's overrides, the baseline first
+    seeds: list[list[str]]  # the override of each
+    budget: Budget | None
+    sizes: int | None
+    folder: Path
+
+
+class Setup:
+    """Every launcher makes the same calls."""
+
+    def __init__(self, request: Request, record: Record | None, sweeper: Sweeper, typed: list[str]) -> None:
+        self.folder, self.sweeper, self.found = request.folder, sweeper, repr(record)
+        self.variants, sources = self._build(request)
+        baseline = self.variants[0]
+        self.clock, self.metric = Clock(self.variants), baseline.run.config["run"]["metric"]
+        self._check_alike()
+        seeds = [sweeper.composer.with_hydra([*baseline.overrides, *each]).seed for each in request.seeds]
+        seeds = list(dict.fromkeys(seeds))
+        if not all(type(each) is int and 0 <= each < 2**31 for each in seeds):
+            raise UserError(f"A seed is a whole number from 0 up, and these are {seeds}.")
+        budget = request.budget or (record.plan.budget if record else DEFAULT_BUDGET)
+        self.planner = Planner(
+            budget,
+            seeds,
+            request.sizes,
+            self.clock.in_minutes if budget.unit == "minutes" else partial(in_flops, self.variants),
+            lambda size: baseline.model(size).parameters,
+            max(each.least_tokens for each in self.variants),
+            MOST_PASSES * (baseline.run.dataset.tokens_per_epoch or math.inf),
+        )
+        self._trainer = partial(Trainer, sweeper=sweeper, typed=typed, folder=self.folder)
+        self.record = self._reopened(record, request) if record else self._planned()
+        self.trainer = self._trainer(self.record, entries_of(self.record, self.variants, sources))
+        self.clock.learn(list(self.trainer.variants), self.record.plan.sizes)
+        sweeper.launchers.on_leader(self._check)
+
+    def climb(self) -> list[str]:
+        """The variants that failed."""
+        launchers, entries = self.sweeper.launchers, list(self.trainer.variants)
+        save = partial(launchers.on_leader, lambda: self.record.write(self.folder))
+        with ExitStack() as stack:
+            launchers.on_leader(lambda: self._lock(stack))
+            save()
+            if launchers.leads:
+                self.trainer.after_run = (progress := Progress(self.trainer, self.clock)).update
+                stack.enter_context(closing(progress.bar))
+            Ladder(self.record, entries, self.trainer, replace(self.planner, prices=self._prices), save).climb()
+        return [each.name for each in entries if each.failure]
+
+    def as_json(self) -> dict[str, Any]:
+        plan, count = self.record.plan, len(self.variants)
+
+        def describe(variant: Variant, index: int) -> dict[str, Any]:
+            size, lengths = plan.sizes[index], variant.lengths(plan.tokens[index])
+            shape = variant.run.config["model"] | size.of(variant.run.config["model"])
+            return variant.model(size)._asdict() | {
+                **{key: shape.get(key) for key in ("layers", "heads")},
+                "seeds": plan.all_seeds[: plan.seeds_at(index)],
+                "steps": [each.steps for each in lengths],
+                "tokens": [round(each.steps * variant.tokens_per_step) for each in lengths],
+                "forks_at": [each.forks_at for each in lengths],
+            }
+
+        return {
+            "metric": self.metric,
+            "flops": plan.cost(partial(in_flops, self.variants)),
+            "minutes": plan.cost(self.clock.in_minutes) if self.clock.timed[self.variants[0].name] else None,
+            "runs": round(plan.cost(lambda *_: [Price(1, LONGEST, 0)] * count)),
+            "is_short_of_data": plan.with_larger_size(self.planner.parameters).tokens[-1] > self.planner.most_tokens,
+            "second_size": self.record.second_size,
+            "variants": [
+                {"name": entry.name, "models": [describe(variant, index) for index in range(len(plan.sizes))]}
+                for entry, variant in self.trainer.variants.items()
+            ],
+        }
+
+    def _build(self, request: Request) -> tuple[list[Variant], list[Sources]]:
+        """With each one's own files: those that it names, and any other that it was the first to import."""
+        variants, sources, seen = [], [], Sources()
+        for name, job in request.variants.items():
+            variants.append(Variant(name, job, run := self.sweeper.run_of(job)))
+            imported = imported_sources(run.config)
+            sources.append(named_sources(run.config) | {each: imported[each] for each in imported.keys() - seen.keys()})
+            seen |= imported
+        return variants, sources
+
+    def _check_alike(self) -> None:
+        if other := {each.run.config["run"]["metric"] for each in self.variants} - {self.metric}:
+            raise UserError(f"The variants would be judged by {self.metric} and by {min(other)}: set one run.metric.")
+        measured = {each.name: (each.run.config, each.run.fingerprints) for each in self.variants}
+        by_byte = self.metric == LOSS and len({each["tokenizer"] for _, each in measured.values()}) > 1
+        check_alike(measured, PER_BYTE if by_byte else self.metric, "Give the variants the same data and eval keys.")
+
+    def _planned(self) -> Record:
+        planner, runs = self.planner, [each.run for each in self.variants]
+        head_ranks = max(each.dims.tp * each.dims.cp for each in runs)
+        narrowest = list(narrowest_sizes([each.config["model"] for each in runs], head_ranks))
+        plan = planner.least(narrowest[-1], 1)
+        for _ in range(MOST_PROBES if planner.budget.unit == "minutes" else 0):
+            if plan.sizes[-1] in self.clock.timed[self.variants[0].name]:
+                break
+            self._probe(plan)
+            plan = planner.choose(narrowest)
+        plan = planner.choose(narrowest)
+        # A tenth more, for rates that take more tries than planned.
+        two_sizes = Budget(1.1 * planner.least(narrowest[-1], 2).cost(planner.prices), planner.budget.unit)
+        record = Record(plan, self.metric, [], str(two_sizes))
+        if not all(each.is_long_enough(plan.tokens[0]) for each in self.variants):
+            least = replace(plan, tokens=[planner.least_tokens]).cost(planner.prices)
+            raise UserError(
+                f"With {plan.budget} the runs would have too few steps to warm up and decay. Raise the budget to "
+                f"{Budget(least, plan.budget.unit)}, or lower train.batch_size or schedule.warmup_steps."
+            )
+        return record
+
+    def _probe(self, plan: Plan) -> None:
+        """Time the plan's largest size, once."""
+        entries = [Entry(each.name) for each in self.variants]
+        plan = replace(plan, tokens=[max(each, self.planner.least_tokens) for each in plan.tokens])
+        trainer = self._trainer(Record(plan, self.metric, entries), dict(zip(entries, self.variants, strict=True)))
+        trainer.time(entries, len(plan.sizes) - 1, rounds=1)
+        if failure := entries[0].failure:
+            raise RunError(f"The baseline has no result: {failure}")
+        self.clock.learn(entries, plan.sizes)
+
+    def _reopened(self, record: Record, request: Request) -> Record:
+        """The plan stands. Another budget may add stages to it."""
+        plan, planner = record.plan, self.planner
+        if (record.metric, plan.seeds) != (self.metric, planner.seeds):
+            raise UserError(
+                f"The ladder in {self.folder} has run.metric={record.metric} and seeds {plan.seeds}. {AFRESH}"
+            )
+        if (planner.budget, request.sizes or plan.most_sizes) != (plan.budget, plan.most_sizes):
+            plan.budget, plan.most_sizes, plan.is_open = planner.budget, request.sizes or plan.most_sizes, True
+        return record
+
+    def _check(self) -> None:
+        """Each variant at each size. The other jobs differ from these only in rate, length and seed."""
+        from lmexp.run.notes import notes_on
+
+        check_unchanged(self.trainer, self.sweeper)
+        plan = self.record.plan
+        for entry, variant in self.trainer.variants.items():
+            if not variant.is_long_enough(plan.tokens[0]):
+                raise UserError(f"At this ladder's lengths, {entry.name} has too few steps to warm up and decay.")
+            for size in range(len(plan.sizes) if entry.stages < len(plan.stages) else 0):
+                run = self.sweeper.run_of(job := self.trainer.job(entry, Cell(size, 0, plan.seeds[0], LONGEST)))
+                with self.sweeper.refusal_of(job):
+                    check_against(run, RunFolder(self.folder / "grid" / "new"))
+                for note in (*run.dataset.warnings, *notes_on(run)):
+                    warn_once(note)
+
+    def _prices(self, *arguments: Any) -> Any:
+        self.clock.learn(list(self.trainer.variants), self.record.plan.sizes)
+        return self.planner.prices(*arguments)
+
+    def _lock(self, stack: ExitStack) -> None:
+        busy = UserError(f"Another ladder is writing to {self.folder}: repeat the command when it has ended.")
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(FileLock(self.folder / ".ladder.lock", blocking=False))
+            except Timeout:
+                raise busy from None
+        if repr(read_record(self.folder)) != self.found:
+            raise busy

@@ -1,0 +1,199 @@
+"""Hand a ladder's runs to Hydra's launcher, with their output in a log, and enter what they score."""
+
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from lmexp.compare.measurement import PER_BYTE
+from lmexp.config.composition import suggestion
+from lmexp.config.hydra_compat import HydraConfig
+from lmexp.config.overrides import quote
+from lmexp.console import redirected
+from lmexp.errors import UserError
+from lmexp.launch.rank import needs_group
+from lmexp.launch.sweep import Sweep
+from lmexp.launch.sweeper import Sweeper
+from lmexp.run import Run
+from lmexp.scaling.plan import LONGEST, LOOKS, TIMING_ROUNDS
+from lmexp.scaling.record import Cell, Entry, Outcome, Record, Timing
+from lmexp.scaling.variant import STRETCHES, Variant, merged
+from lmexp.store import RunFolder
+from lmexp.store.files import writing
+
+LOG = "ladder.log"
+TIMING_DOUBLINGS = -4  # a rate that will not diverge
+
+
+@dataclass
+class Jobs(Sweep):
+    """Each has a folder that is known in advance, and returns the seconds that it took."""
+
+    folders: list[Path] = field(default_factory=list)
+
+    def __call__(self, job: DictConfig) -> float:
+        start = time.perf_counter()
+        try:
+            super().__call__(job)
+        except Exception as error:  # one idea's crash must not end the others' runs
+            if isinstance(error, UserError) or RunFolder(self.folders[HydraConfig.get().job.num]).status != "failed":
+                raise
+        return time.perf_counter() - start
+
+    def folder_of(self, run: Run, overrides: Sequence[str]) -> Path:
+        return self.folders[HydraConfig.get().job.num]
+
+
+@dataclass
+class Trainer:
+    """Every launcher makes the same calls. `typed` are the command's overrides, which choose Hydra's launcher."""
+
+    record: Record
+    variants: dict[Entry, Variant]  # the baseline first
+    sweeper: Sweeper
+    typed: list[str]
+    folder: Path
+    after_run: Callable[[], None] = lambda: None
+
+    def job(self, entry: Entry, cell: Cell) -> list[str]:
+        plan = self.record.plan
+        size, tokens = plan.sizes[cell.size], plan.tokens[cell.size]
+        return self.variants[entry].job(size, plan.sizes[0], tokens, cell.length, cell.doublings, cell.seed)
+
+    def train(self, jobs: list[tuple[Entry, Cell]]) -> None:
+        for batch in self._batches(jobs):
+            folders = {(entry, cell): self._folder_of(entry, cell) for entry, cell in batch if not entry.failure}
+            overrides = {job: each for job in folders if (each := self._with_fork(*job))}
+            self._launch(list(overrides.values()), [folders[job] for job in overrides], self.folder)
+            for (entry, cell), folder in folders.items():
+                outcome = self.sweeper.launchers.on_leader(partial(self._outcome, entry, cell, folder))
+                if isinstance(outcome, str):
+                    entry.failure = f"{outcome}\nThat run is {folder}"
+                else:
+                    entry.runs.append(outcome)
+            self.after_run()
+
+    def time(self, entries: list[Entry], size: int, rounds: int = TIMING_ROUNDS) -> None:
+        """A few steps of each, in turns with the baseline, so that a host whose speed drifts favours neither."""
+        baseline, tokens = next(iter(self.variants)), self.record.plan.tokens[size]
+        order = list(dict.fromkeys([baseline, *entries]))
+        seconds: dict[Entry, list[tuple[float, float]]] = {each: [] for each in order}
+        turns = [(entry, turn) for turn in range(rounds) for entry in order[:: -1 if turn % 2 else 1]]
+        with self._scratch() as scratch:
+            for batch in self._batches(turns):
+                batch, jobs = [(entry, turn) for entry, turn in batch if not entry.failure], []
+                for entry, turn in batch:
+                    stretch, job = (
+                        self.variants[entry].stretch(tokens),
+                        self.job(entry, Cell(size, TIMING_DOUBLINGS, 0, 0)),
+                    )
+                    # Only the first round goes on to the end, and so to its evals.
+                    steps = [f"train.steps={STRETCHES * stretch + bool(turn)}", f"train.stop_at={STRETCHES * stretch}"]
+                    jobs.append(merged(job, [*steps, f"train.log_every={stretch}", "logger=none"]))
+                folders = [scratch / f"{order.index(entry)}_{turn}" for entry, turn in batch]
+                for (entry, _), folder, whole in zip(batch, folders, self._launch(jobs, folders, scratch), strict=True):
+                    found = self.sweeper.launchers.on_leader(partial(self._speed, folder, whole))
+                    if isinstance(found, str):
+                        entry.failure = found
+                    else:
+                        seconds[entry].append(found)
+                self.after_run()
+        for entry in (each for each in entries if not (each.failure or baseline.failure)):
+            ours, theirs = ([per_token for per_token, _ in seconds[each]] for each in (entry, baseline))
+            entry.timings.append(Timing(size, ours, theirs, seconds[entry][0][1]))
+
+    def _batches(self, jobs: list) -> list[list]:
+        """One by one, unless the launcher can run several at once."""
+        return [[each] for each in jobs] if self._runs_here else [jobs]
+
+    @property
+    def _runs_here(self) -> bool:
+        return self.sweeper.launcher._target_.endswith("BasicLauncher")
+
+    def _launch(self, overrides: list[list[str]], folders: list[Path], home: Path) -> list[float]:
+        """The seconds that each job took."""
+        if not overrides:
+            return []
+        sweeper, start = self.sweeper, time.perf_counter()
+        # Starting a process for an accelerator takes longer than most of these runs do.
+        is_alone = self._runs_here and not any(needs_group(each.run) for each in self.variants.values())
+        assert isinstance(sweeper.jobs, Jobs)
+        sweeper.jobs = jobs = replace(sweeper.jobs, folder=home, folders=folders, fresh_workers=not is_alone)
+        with sweeper.launching(), ExitStack() as stack:
+            with writing(jobs.folder / LOG):
+                log = stack.enter_context((jobs.folder / LOG).open("a"))
+            for descriptor in (1, 2):
+                stack.enter_context(redirected(descriptor, log.fileno()))
+            seconds = sweeper.composer.launch(jobs, [*self.typed, f"hydra.sweep.dir={quote(jobs.folder)}"], overrides)
+        return [time.perf_counter() - start] if self._runs_here else seconds
+
+    def _folder_of(self, entry: Entry, cell: Cell) -> Path:
+        plan, variant = self.record.plan, self.variants[entry]
+        name = re.sub(r"[^\w.=-]+", "_", entry.name, flags=re.ASCII)[-40:]
+        name = f"{self.record.variants.index(entry)}_{name},width={variant.model(plan.sizes[cell.size]).width}"
+        name += f",lr={variant.rates(cell.doublings)['optimizer.lr']},seed={cell.seed}"
+        name += f",steps={variant.lengths(plan.tokens[cell.size])[cell.length].steps}"
+        return self.folder / ("tuning" if cell.seed == plan.all_seeds[-1] else "grid") / name
+
+    def _with_fork(self, entry: Entry, cell: Cell) -> list[str] | None:
+        """A length goes on from the next shorter one. None if that has diverged."""
+        job, plan = self.job(entry, cell), self.record.plan
+        if cell.seed not in plan.all_seeds[: LOOKS[0]]:
+            return job
+        lengths = self.variants[entry].lengths(plan.tokens[cell.size])
+        if cell.length < LONGEST and (step := lengths[cell.length + 1].forks_at):
+            job = merged(job, [f"checkpoint.keep_every={step}"])
+        if not (step := lengths[cell.length].forks_at):
+            return job
+        (parent,) = (run for run in entry.runs if run.cell == cell._replace(length=cell.length - 1))
+        checkpoint = RunFolder(self.folder / parent.folder).checkpoints_path / f"step_{step}"
+        return [*job, f"fork_from={quote(checkpoint)}"] if parent.scores else None
+
+    def _outcome(self, entry: Entry, cell: Cell, path: Path) -> Outcome | str:
+        """Or how it failed."""
+        variant, folder = self.variants[entry], RunFolder(path)
+        result = folder.result or {"status": "failed" if folder.started else "diverged", "metrics": {}}
+        if result["status"] not in ("finished", "diverged"):
+            return result.get("error") or "a run did not finish"
+        metrics = result["metrics"] if result["status"] == "finished" else {}
+        scores = {name: metrics[name] for name in (self.record.metric, PER_BYTE) if metrics.get(name) is not None}
+        return Outcome(
+            cell,
+            str(path.relative_to(self.folder)),
+            variant.rates(cell.doublings)["optimizer.lr"],
+            variant.model(self.record.plan.sizes[cell.size]).parameters,
+            metrics.get("tokens", 0),
+            (metrics and result["flops"]) or 0,
+            metrics.get("epoch") or 0,
+            scores,
+        )
+
+    def _speed(self, path: Path, whole: float) -> tuple[float, float] | str:
+        """The seconds of a token in the run's fastest stretch, and those of all but training; or how it failed."""
+        folder = RunFolder(path)
+        result = folder.result or {"status": "failed"}
+        if result["status"] in ("failed", "diverged"):
+            return result.get("error") or f"it {result['status']} even at a sixteenth of its optimizer.lr"
+        if result["status"] == "finished" and (metric := self.record.metric) not in result["metrics"]:
+            raise UserError(f"A run has no run.metric={metric}.{suggestion(metric, list(result['metrics']))}")
+        speeds = [each["perf/tokens_per_second"] for each in folder.metrics()]
+        training = result["metrics"]["tokens"] / statistics.median(speeds)
+        return 1 / max(speeds), max(whole - training, whole / 10)
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        """Beside the ladder's folder, which every node sees and which may not exist yet."""
+        with ExitStack() as stack:
+
+            def make() -> str:
+                with writing(home := next(each for each in (self.folder, *self.folder.parents) if each.is_dir())):
+                    return stack.enter_context(tempfile.TemporaryDirectory(prefix=".timing-", dir=home))
+
+            yield Path(self.sweeper.launchers.on_leader(make))
