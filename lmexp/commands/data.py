@@ -2,10 +2,11 @@
 
 import itertools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from lmexp.commands.common import add_json, add_overrides, parser, print_json, stdout_reserved
-from lmexp.config import compose
+from lmexp.config import Config, compose
 from lmexp.config.keys import flatten
 from lmexp.console import say, warn
 from lmexp.contracts import IGNORED, Dataset, Row, Tokenizer
@@ -15,7 +16,8 @@ from lmexp.data.overlap import check_fit_to_train
 from lmexp.data.rows import padded, text_ids
 from lmexp.data.schedules import BatchSizes
 from lmexp.errors import UserError
-from lmexp.run.inputs import resolve_data
+from lmexp.objectives import Grpo
+from lmexp.run.inputs import build_part, resolve_data
 from lmexp.run.setup import resolve_setup
 
 
@@ -31,20 +33,33 @@ def main(argv: list[str]) -> None:
         config, dataset = resolve_data(resolve_setup(compose(args.overrides, args.config_dirs)).config)
         warnings = [*dataset.warnings, *check_fit_to_train(dataset)]
         rows = rows_of_step(dataset.train, args.step, BatchSizes.of(config["train"]), config["seed"])
+        answers = checked_answers(config, dataset, rows)
     for warning in warnings:
         warn(warning)
     if args.json:
         report = {"statistics": statistics(dataset), "warnings": warnings, "step": args.step}
-        print_json(report | {"rows": [as_lists(padded(row, dataset.seq_len)) for row in rows]})
+        lists = [as_lists(padded(row, dataset.seq_len)) for row in rows]
+        print_json(report | {"rows": lists} | ({"answers": answers} if any(answers) else {}))
         return
     for name, value in flatten(statistics(dataset)).items():
         if value is not None:
             say(f"{name:<28} {value:,}" if type(value) is int else f"{name:<28} {value}")
     say(f"\nStep {args.step}, with the targets «marked»:")
     usual = dataset.usual_len or dataset.seq_len
-    for number, row in enumerate(rows, 1):
+    for number, (row, aliases) in enumerate(zip(rows, answers, strict=True), 1):
         padding = (usual if row.tokens <= usual else dataset.seq_len) - row.tokens
         say(f"\n{number:>3}  {marked(row, dataset.tokenizer)}" + (f"  (+{padding} padding)" if padding else ""))
+        if aliases:
+            say(f"     answer: {escaped(' | '.join(aliases))}")
+
+
+def checked_answers(config: Config, dataset: Dataset, rows: Sequence[Any]) -> list[list[str]]:
+    """Of each row, as the reward reads them. What training would refuse is refused."""
+    objective = dataset.kind == "prompts" and build_part(config, "objective", tokenizer=dataset.tokenizer)
+    if not isinstance(objective, Grpo):
+        return [[] for _ in rows]
+    objective.check(dataset)
+    return [objective.answers_of(row) for row in rows]
 
 
 def statistics(dataset: Dataset) -> dict[str, Any]:
@@ -77,4 +92,8 @@ def marked(row: Row, tokenizer: Tokenizer) -> str:
             decoded = tokenizer.decode(list(stretch))
             part += decoded if are_special else spelled.sub(r"⟦text: \g<0>⟧", decoded)
         text += f"«{part}»" if is_target else part
+    return escaped(text)
+
+
+def escaped(text: str) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

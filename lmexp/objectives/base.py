@@ -48,6 +48,7 @@ class Objective:
     dropout = True  # False trains without it
     has_reference = False  # whether it calls `Policy.starting_scorer`, so that forks must keep those weights
     samples = 0  # the replies that `steps` samples for each row of the data
+    grading_version: int | None = None  # of a reward. A run resumes only under the one that it began with
     teacher: str | None = None  # a model to lay out like this one, and to offer as `Strategy.teacher`
     policy: Policy  # from the first step on
 

@@ -62,6 +62,7 @@ class Grpo(Objective):
         show_every: PositiveInt = 10,
     ) -> None:
         self.reward = reward() if isinstance(reward, partial) and isinstance(reward.func, type) else reward
+        self.grading_version = getattr(self.reward, "grading_version", None)
         self.samples, self.max_new_tokens = group_size, max_new_tokens
         self.scale_rewards, self.show_every = scale_rewards, show_every
         self.logged: dict[str, Any] = {}
@@ -71,9 +72,11 @@ class Grpo(Objective):
             inspect.signature(self.reward).bind({}, "")
         except TypeError:
             raise UserError("objective.reward must take two arguments: a record, and the reply's text.") from None
-        if isinstance(self.reward, ExactAnswer):
-            for row in chain[Any](dataset.train, dataset.validation):  # type: ignore[arg-type]
-                self.reward.answer_of(row.record)
+        for row in chain[Any](dataset.train, dataset.validation):  # type: ignore[arg-type]
+            self.answers_of(row)
+
+    def answers_of(self, row: PromptRow) -> list[str]:
+        return self.reward.answers_of(row.record) if isinstance(self.reward, ExactAnswer) else []
 
     def steps(self, steps: Steps, done: int) -> Steps:
         for step, (batch, cursor) in enumerate(steps, done + 1):
@@ -130,10 +133,16 @@ class Grpo(Objective):
         rollout.advantage = advantage
         return rollout
 
+    def _opens_reasoning(self, row: PromptRow) -> bool:
+        """As the templates of many reasoning models do, whose replies then have only the closing tag."""
+        return self.policy.dataset.tokenizer.decode(row.prompt[-32:]).rstrip().endswith("<think>")
+
     def _rewards(self, rows: Sequence[PromptRow], texts: Sequence[str]) -> list[float]:
         rewards = []
         for row, text in zip(rows, texts, strict=True):
             about = f"{row.record.where}: for the reply {text!r:.200}, the reward"
+            if isinstance(self.reward, ExactAnswer) and self._opens_reasoning(row):
+                text = f"<think>{text}"
             try:
                 reward = self.reward(copy.deepcopy(row.record.fields), text)
             except (Exception, SystemExit) as error:

@@ -145,6 +145,7 @@ def open_attempt(run: Run, path: Path, origin: Origin) -> Iterator[Attempt]:
 def changes_from(folder: RunFolder, run: Run) -> list[str]:
     """What makes `run` another experiment than the folder's."""
     changes = stored.experiment_changes(stored.checked_config(folder, to_continue=True), run.config)
+    has_other_keys = bool(changes)
     if not changes and base_path_of(folder.config) != base_path_of(run.config):
         stored_bases = [
             each.manifest.get("frozen_weights", {}).get("base") for each in list_checkpoints(folder.checkpoints_path)
@@ -152,20 +153,18 @@ def changes_from(folder: RunFolder, run: Run) -> list[str]:
         changes += ["the adapter's base has other weights"] * any(
             each not in (None, run.fingerprint_of("base")) for each in stored_bases
         )
-    if _read_otherwise(folder) and run.row_objective.samples and not changes:
+    if "rows_version" not in folder.provenance and run.row_objective.samples and not changes:
         own = load_tokenizer(folder.tokenizer_path).stop_ids
         if further := [run.tokenizer.decode([each]) for each in run.tokenizer.stop_ids if each not in own]:
             changes.append(
                 f"its replies now end at {', '.join(further)} too, as the model's generation_config.json says. The "
                 "earlier release that made this run let them run on"
             )
+    if folder.provenance.get("grading_version") != run.row_objective.grading_version and not has_other_keys:
+        changes.append("its reward now grades replies otherwise than the release that made this run did")
     before = folder.provenance["fingerprints"]
     names = {"train": "training data", "validation": "validation data", "tokenizer": "tokenizer"}
     return changes + [f"the {names[key]} has changed" for key in names if before.get(key) != run.fingerprints.get(key)]
-
-
-def _read_otherwise(folder: RunFolder) -> bool:
-    return folder.provenance.get("rows_version") != ROWS_VERSION
 
 
 def _check_forks_validation(run: Run) -> None:
@@ -213,7 +212,8 @@ def _choices(edits: Edits, folder: RunFolder, command: list[str], is_job: bool) 
 
 def _check_same_experiment(run: Run, folder: RunFolder) -> None:
     if changes := changes_from(folder, run):
-        if _read_otherwise(folder) and any("data has changed" in change for change in changes):
+        read_otherwise = folder.provenance.get("rows_version") != ROWS_VERSION
+        if read_otherwise and any("data has changed" in change for change in changes):
             release = "an earlier release" if folder.config_backup else "the first release"
             faults = (FAULTS[each] for each in FAULTS.keys() & targets_in(folder.config["data"]))
             changes += [READ_ANEW.format(release=release, rows=rows, faults=text) for rows, text in faults]
@@ -259,7 +259,7 @@ def _record_attempt(run: Run, folder: RunFolder, origin: Origin, start: Start) -
     else:
         identity = {"id": uuid.uuid4().hex[:16], "experiment": experiment_hash(run)}
         data = {"fingerprints": run.fingerprints | checksums_of_inputs(run.config), "chat": run.dataset.chat}
-        data["rows_version"] = ROWS_VERSION
+        data |= {"rows_version": ROWS_VERSION, "grading_version": run.row_objective.grading_version}
         folder.write_provenance(identity | data | vars(origin) | _sizes(run, start) | attempt | {"resumes": []})
         with writing(folder.tokenizer_path):
             folder.tokenizer_path.mkdir(exist_ok=True)

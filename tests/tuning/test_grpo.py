@@ -1,11 +1,12 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from lmexp.config import compose
-from lmexp.data import load_tokenizer
+from lmexp.data import Bytes, Record, load_tokenizer
 from lmexp.errors import UserError
-from lmexp.objectives import Pattern
+from lmexp.objectives import ExactAnswer, Grpo, Pattern
 from lmexp.run import Run
 from tests.experiments import read_result
 from tests.harness import read_metrics
@@ -102,6 +103,27 @@ def test_a_bad_reward_saves_the_run_and_names_the_record(lmexp, hub, fault, layo
     step = len(read_metrics(lmexp.folder / "run"))
     assert f"Saved step {step} first" in error and (lmexp.folder / "run" / "checkpoints" / f"step_{step}").is_dir()
     assert read_result(lmexp.folder / "run")["status"] == "failed"
+
+
+def test_reasoning_that_the_prompt_opens_must_be_closed():
+    objective, rows = Grpo(ExactAnswer()), []
+    objective.policy = SimpleNamespace(dataset=SimpleNamespace(tokenizer=Bytes(), seq_len=64))
+    for prompt in ("Sum?<think>\n", "Use <think> tags."):
+        rows.append(SimpleNamespace(prompt=list(prompt.encode()), record=Record("", {"answer": 7})))
+
+    def rewards(text):
+        return [objective.validate([row], None, lambda *_, **__: [text])["val/reward"] for row in rows]
+
+    assert (rewards("Try 7"), rewards("Try 6</think>7")) == ([0, 1], [1, 1])
+
+
+def test_lmexp_data_shows_and_checks_the_answers(lmexp, hub):
+    def data(answer, status):
+        records = [{"prompt": "2+2?", "answer": answer}]
+        return lmexp("data", *grpo(hub, lmexp.folder, "train.batch_size=1", records=records), status=status).output
+
+    assert "answer: 4 | four" in data(["Add. #### 4", "four"], status=0)
+    assert "prompts.jsonl:1: answer must be text or a number" in data(float("nan"), status=2)
 
 
 def test_a_pattern():
