@@ -134,9 +134,46 @@ def test_a_string_has_one_start_token(load, tmp_path):
 @pytest.mark.parametrize("chat", [False, True])
 def test_what_a_pair_does_not_use_is_counted(load, chat):
     record = {"prompt": "Hi", "chosen": "Yes", "rejected": "No", "rejected_model": "m"}
-    dataset = load(Preference, record | {"context": "Two words"}, record | {"train": False}, chat=chat)
+    others = {"note": "Two words", "gloss": "今天天气很好", "topic": "天气"}
+    dataset = load(Preference, record | others, record | {"train": False}, chat=chat)
     assert len(dataset.train) == dataset.statistics["dropped_by_label"] == 1
-    assert "Fields that nothing uses: 'context' (1)." in dataset.warnings[-1]
+    assert "Fields that nothing uses: 'note' (1), 'gloss' (1)." in dataset.warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("source", "columns"),
+    [
+        (Chat, {"completion": "chat", "input": "chat"}),
+        (Preference, {"chosen": "Yes", "rejected": "No", "context": "chat"}),
+        (Preference, {"chosen": "Yes", "rejected": "No", "system": "Be", "context": "chat"}),
+        (Prompts, {"choices": ["Hi", "chat"]}),
+    ],
+)
+def test_a_part_of_the_task_reaches_the_prompt_or_is_refused(load, source, columns):
+    name = list(columns)[-1]
+    with pytest.raises(UserError, match=f"rows.jsonl:1: the column '{name}' looks like part of the task"):
+        load(source, {"prompt": "Hi"} | columns)
+    assert len(load(source, {"prompt": "Hi"} | columns, ignore_fields=[name]).train) == 1
+    assert len(load(source, {"prompt": "Hi, chat"} | columns).train) == 1
+
+
+def test_strings_that_repeat_the_prompt_or_spell_turns_give_the_same_pair(load):
+    def pair(before, chat, **columns):
+        record = {"chosen": f"{before} Yes", "rejected": f"{before} No"} | columns
+        return documents(load(Preference, record, chat=chat).train[0])
+
+    assert pair("Q:", False, prompt="Q:") == pair("", False, prompt="Q:")
+    assert bytes(pair("Hi!", False, prompt="Hi")[0][0][:9]) == b"HiHi! Yes"
+    turns, record = "\n\nHuman: Hi\n\nAssistant:", {"prompt": "Hi", "chosen": "Yes", "rejected": "No"}
+    expected = documents(load(Preference, record, chat=True).train[0])
+    assert pair(turns, True) == pair("", True, prompt=turns) == pair("Hi", True, prompt="Hi") == expected
+    with pytest.raises(UserError, match=r"Give the row a prompt, or set data.chat=false"):
+        pair("Q:", True)
+
+
+def test_pandas_columns_are_named_as_the_cause(load):
+    with pytest.raises(UserError, match=r'rows.json:1: this JSON holds whole columns.*orient="records"'):
+        load(Preference, {name: {"0": name, "1": "b"} for name in ("prompt", "chosen", "rejected")}, suffix="json")
 
 
 def test_a_masked_reply_of_a_side_is_not_scored(load):
@@ -171,7 +208,7 @@ def test_no_cache_of_another_version_serves(load, monkeypatch):
 
 def as_of_an_earlier_release(run, **changes):
     provenance = json.loads((run / "provenance.json").read_text())
-    del provenance["rows_version"]
+    del provenance["rows_version"], provenance["grading_version"]
     (run / "provenance.json").write_text(
         json.dumps(provenance | {"fingerprints": provenance["fingerprints"] | changes})
     )
@@ -212,6 +249,7 @@ def test_replies_end_at_the_generation_configs_stop_tokens(lmexp, hub, theirs):
     assert greedy("run")["text"] == theirs.decode(written[:-1])
     as_of_an_earlier_release(lmexp.folder / "run")
     refusal = lmexp("resume", "run", status=2).output
+    assert "its reward now grades replies otherwise" in refusal
     assert "generation_config.json" in refusal and "lmexp fork" in refusal
     lmexp("fork", "run", "run.dir=fork")
     assert read_metrics(lmexp.folder / "fork", "replies/length")[1] < 5

@@ -22,6 +22,8 @@ FORMATS = "messages; conversations; instruction and output; or prompt and comple
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 TEXT_PARTS = ("text", "input_text", "output_text")
 SETTINGS = ("system", "tools", "chat_template_kwargs")  # columns that only a template can show
+TASK_COLUMNS = ("input", "context", "passage", "body", "choices", "options")  # a question makes no sense without them
+PROSE = re.compile(r"\S\s+\S|[\u0e00-\u109f\u1780-\u17ff\u3000-\u9fff]{4}")  # Thai, Chinese and others have no spaces
 OF_A_SIDE = re.compile("chosen|rejected|preferred_output")
 MESSAGES_CELL = re.compile(r"""\[?\s*\{(?=.*["'](role|from)["']:)\s*["'](role|from|content|value)["']:""", re.DOTALL)
 
@@ -121,6 +123,7 @@ def row_of(record: Record, columns: dict[str, Any], reply: list[Any] | None, ign
     ]
     conversation = Conversation(messages, tools or None)
     record.check_text(json.dumps([conversation, options], ensure_ascii=False, default=str))
+    check_task_is_whole(record, columns, messages[:-1])
     return ChatRow(conversation, options, *the_rest(record, columns, [message["content"] for message in messages]))
 
 
@@ -129,6 +132,22 @@ def the_rest(record: Record, columns: dict[str, Any], texts: list[str]) -> tuple
     sides = {name for name in columns if re.search(r"^(chosen|rejected)[-_ ]|[-_ ](chosen|rejected)$", name)}
     flags = flags_of(record, {name: value for name, value in columns.items() if name not in sides}, MASK_COLUMN)
     return all(flags.values()), [name for name, value in filled(columns).items() if _says_more(name, value, texts)]
+
+
+def check_task_is_whole(record: Record, columns: dict[str, Any], prompt: str | list[Message]) -> None:
+    for name in TASK_COLUMNS:
+        if name in columns and not _holds(prompt, columns[name]):
+            raise record.error(
+                f"the column {name!r} looks like part of the task, and the prompt does not hold it. Write it into the "
+                "prompt, or list it in data.ignore_fields if the model is not to see it."
+            )
+
+
+def _holds(prompt: str | list[Message], value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(_holds(prompt, each) for each in (value.values() if isinstance(value, dict) else value))
+    text = prompt if isinstance(prompt, str) else "\n".join(message["content"] for message in prompt)
+    return value is None or value != value or str(value).strip() in text  # pandas' blank cell is NaN
 
 
 def is_blank(prompt: str | list[Message]) -> bool:
@@ -148,7 +167,7 @@ def split_reasoning(content: str) -> tuple[str, str]:
 def _says_more(name: str, value: Any, texts: list[str]) -> bool:
     if re.search("reason|think|score|reward|rating|correct", name) or isinstance(value, list):
         return True
-    is_prose = isinstance(value, str) and (" " in value.strip() or name in ("prompt", "instruction", "system"))
+    is_prose = isinstance(value, str) and (bool(PROSE.search(value)) or name in ("prompt", "instruction", "system"))
     return is_prose and not any(value.strip() in text for text in texts)
 
 

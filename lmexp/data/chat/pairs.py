@@ -1,5 +1,6 @@
 """Recognise the formats of a preference pair, and mark where its two sides part."""
 
+import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from lmexp.data.chat.conversations import (
     ChatRow,
     as_context,
     as_turns,
+    check_task_is_whole,
     columns_of,
     is_blank,
     row_of,
@@ -19,6 +21,7 @@ from lmexp.data.io.record import Record
 
 SIDES = {"chosen": "preferred_output", "rejected": "non_preferred_output"}  # and OpenAI's names for them
 ASKING = ("instruction", "question", "input")  # columns whose text is a user's message
+SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")  # as in Anthropic's HH
 NO_PROMPT = "the prompt is empty. Fill it in, or remove the row."
 
 
@@ -61,14 +64,29 @@ def read_text_pair(record: Record, columns: dict[str, Any]) -> TextPair:
         replies = [each.removeprefix(prompt) for each in replies]
     elif is_blank(prompt):
         raise record.error(NO_PROMPT)
+    else:
+        replies = _after(prompt, replies)
+    check_task_is_whole(record, columns, prompt)
     record.check_text(prompt + "".join(replies))
     return TextPair(prompt, replies, *the_rest(record, columns, [prompt + each for each in replies]))
 
 
 def read_chat_pair(record: Record, columns: dict[str, Any], ignored: Collection[str]) -> list[ChatRow]:
     """In each, the replies to learn are those after the messages that the two have in common."""
-    replies = [as_turns("assistant", columns.pop(name)) for name in SIDES]
-    sides = [row_of(record, dict(columns), reply, ignored) for reply in replies]
+    replies, prompt = [columns.pop(name) for name in SIDES], columns.get("prompt", "")
+    has_turns = columns.keys() & {"messages", "conversations", "instruction"}
+    if not has_turns and all(isinstance(each, str) for each in (prompt, *replies)):
+        rests = _after(prompt, replies)
+        if all(transcripts := [_turns_of(prompt + each) for each in rests]):
+            replies, columns = transcripts, {name: value for name, value in columns.items() if name != "prompt"}
+        elif "prompt" not in columns:
+            raise record.error(
+                "the chat template needs a prompt apart from chosen and rejected. Give the row a prompt, or set "
+                f"data.chat=false to use the texts as they are. It has: {record.columns}."
+            )
+        elif rests != replies:
+            replies = [each.lstrip() for each in rests]
+    sides = [row_of(record, dict(columns), as_turns("assistant", reply), ignored) for reply in replies]
     chosen, rejected = (as_context(side.conversation.messages) for side in sides)
     if chosen == rejected:
         return sides[:1] * 2
@@ -80,3 +98,16 @@ def read_chat_pair(record: Record, columns: dict[str, Any], ignored: Collection[
     for side in sides:
         side.conversation.messages[:shared] = chosen[:shared]
     return sides
+
+
+def _after(prompt: str, replies: list[str]) -> list[str]:
+    """Without the prompt, if both go on from it. "Hello! How are you?" only answers "Hello"."""
+    rests = [each.removeprefix(prompt) for each in replies if each.startswith(prompt)]
+    return rests if len(rests) == 2 and all(re.match(r"[^.,!?]", each) for each in rests) else replies
+
+
+def _turns_of(transcript: str) -> list[dict[str, str]]:
+    """Empty for any other text."""
+    before, *parts = SPEAKER.split(transcript)
+    turns = [{"role": role, "content": text.strip()} for role, text in zip(parts[::2], parts[1::2], strict=True)]
+    return turns if not before and parts[:1] == ["Human"] and "Assistant" in parts[::2] else []

@@ -26,7 +26,7 @@ from lmexp.data.tokenizers.vocabulary import Vocabulary
 from lmexp.errors import UserError
 
 SHIPPED_TEMPLATES = {path.stem: path for path in Path(__file__).with_name("templates").glob("*.jinja")}
-ROWS_VERSION = 3  # raised when the same files come to give other rows, so that no older cache serves them
+ROWS_VERSION = 4  # raised when the same files come to give other rows, so that no older cache serves them
 WARNINGS = {
     "dropped_without_reply": "{rows} dropped for having no reply to learn: {share}.",
     "dropped_by_label": "{rows} dropped for a label or weight that is false: {share}.",

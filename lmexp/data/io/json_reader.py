@@ -120,4 +120,9 @@ def _record(where: str, value: Any, text: str) -> Record:
     check_depth(where, value, text)
     if not isinstance(value, dict):
         raise UserError(f"{where}: a record must be a JSON object with named fields, not {value!r:.40}.")
+    if value and all(isinstance(each, dict) and each and all(map(str.isdigit, each)) for each in value.values()):
+        raise UserError(
+            f"{where}: this JSON holds whole columns, as pandas writes by default, and lmexp reads rows. "
+            'Save it with to_json(path, orient="records", lines=True).'
+        )
     return Record(where, value)

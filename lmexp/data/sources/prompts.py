@@ -12,7 +12,8 @@ import numpy as np
 
 from lmexp.contracts import IGNORED, Dataset, Row, Tokenizer
 from lmexp.data.cache import digest
-from lmexp.data.chat.conversations import is_blank, read_prompt, settings_of
+from lmexp.data.chat.conversations import check_task_is_whole, is_blank, read_prompt, settings_of
+from lmexp.data.chat.fields import named
 from lmexp.data.chat.templated import TemplatedSource, notes_on, records_of
 from lmexp.data.io.record import Record
 from lmexp.data.lengths import SizedRows
@@ -83,8 +84,9 @@ class Prompts(SizedRows, TemplatedSource):
 
         def ids_of(record: Record) -> list[int]:
             prompt = read(record)
-            if is_blank(prompt if isinstance(prompt, str) else prompt.conversation.messages):
+            if is_blank(asking := prompt if isinstance(prompt, str) else prompt.conversation.messages):
                 raise record.error(f"{self.column} is empty. Fill it in, or remove the row.")
+            check_task_is_whole(record, named(record.fields, [*self.ignored, self.column.lower()]), asking)
             with record.named_in_errors():
                 if not isinstance(prompt, str):
                     encoder.refuse_templated(record.get(self.column))
