@@ -175,6 +175,11 @@ def _take_base(config: Config, choices: Config, given: Given, base: str, revisio
     with suppress(UserError):
         if checkpoint := find_checkpoint(base):
             return _take_model(config, choices, given, RunFolder(checkpoint.run_path))
+    if Path(base).is_absolute() and not Path(base).exists():
+        raise UserError(
+            f"The base of {config['init_from']} is gone from {base}. Give its new place as model.name=..., or if it is "
+            "a run, as base_model_name_or_path in adapter_config.json."
+        )
     hub = _option("model/hf")
     if given.within("model") <= hub.keys():
         own = {key: config["model"][key] for key in given.within("model")}

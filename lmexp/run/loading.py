@@ -16,7 +16,6 @@ from lmexp.guest import keep_torch_settings
 from lmexp.run.evaluation import Evaluation
 from lmexp.run.exports import own_model_of
 from lmexp.run.own_code import runnable_config
-from lmexp.run.sources import NAME_THE_BASE
 from lmexp.run.start import find_start
 from lmexp.store import RunFolder, find_checkpoint
 from lmexp.store.folder import Step
@@ -68,8 +67,6 @@ def model_config(
             config |= {"model": own["model"], "quantize": own["quantize"], "init_from": model}
             return apply_overrides(config, [f"data.seq_len={own['seq_len']}", *overrides], config_dirs)
         if base := _base_of_adapter(model):
-            if Path(base).is_absolute() and not Path(base).exists() and "model.name" not in overridden:
-                raise UserError(f"The base of {model} is gone from {base}. {NAME_THE_BASE}")
             run = "model.name" not in overridden and find_checkpoint(base)  # whose model `init_from` brings
             hub = ["model=hf"] * (not run or "name" in RunFolder(run.run_path).config["model"])
             return compose([*hub, f"init_from={quote(model)}", *options, *overrides], config_dirs)

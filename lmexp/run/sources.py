@@ -35,7 +35,6 @@ HARMLESS = (
     *("dropout", "vocab_size", "default_tokenizer", "freeze_embeddings", "name", "pretrained", "init"),
     *("balance", "mlp.balance"),
 )
-NAME_THE_BASE = "Name the place of its base as base_model_name_or_path in its adapter_config.json."
 
 
 class Source(NamedTuple):
@@ -67,7 +66,10 @@ def open_source(run: Run, name: str | None, version: str = "model") -> Source:
             raise UserError(f"{name} does not name its base: choose it with model=hf model.name=...")
         trained_on = path and find_checkpoint(path) and training_facts(name).get("base_checkpoint")
         if trained_on and compares_checksums() and trained_on != fingerprint(base):
-            raise UserError(f"{path} has other weights than those that {name} was trained on. {NAME_THE_BASE}")
+            raise UserError(
+                f"{path} has other weights than those that {name} was trained on. Name the place of its base as "
+                "base_model_name_or_path in its adapter_config.json."
+            )
         return Source(base, adapter)
     return Source(
         open_weights(name, model, meant=[key.partition(".")[0] for key in run.config["run"]["model_overrides"]])

@@ -238,8 +238,10 @@ def test_an_exported_adapter_opens_on_the_run_that_is_its_base(tmp_path, hub, sm
     assert_same_logits(with_peft(tmp_path / "exported", adapter)(IDS).logits, ours(IDS))
     assert_same_logits(logits_of(adapter, f"model.name={tmp_path / 'exported'}"), ours(IDS))
     shutil.rmtree(base)
-    with pytest.raises(UserError, match="is gone from"):
+    with pytest.raises(UserError, match=r"is gone from.*model.name=\.\.\."):
         api.load(adapter)
+    with pytest.raises(UserError, match=r"is gone from.*model.name=\.\.\."):
+        compose([f"init_from={adapter}"])
     train("base", "seed=1", "optimizer.lr=0.1", model=model)
     with pytest.raises(UserError, match="has other weights than those"):
         api.load(adapter)
