@@ -39,7 +39,8 @@ from lmexp.models import LanguageModel
 class Bigram(LanguageModel):
     def __init__(self, vocab_size: int, width: int):
         super().__init__()
-        self.vocab_size, self.tokens, self.out = vocab_size, nn.Embedding(vocab_size, width), nn.Linear(width, vocab_size)
+        self.vocab_size = vocab_size
+        self.tokens, self.out = nn.Embedding(vocab_size, width), nn.Linear(width, vocab_size)
 
     def block_modules(self):
         return [self.out]
