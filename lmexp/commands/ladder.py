@@ -31,7 +31,7 @@ NAMING_KEYS = ["model.width", "train.steps", "optimizer.lr", "seed"]
 def main(argv: list[str]) -> None:
     args = _parse(argv)
     composer, typed = Composer(args.config_dirs, quiet=not is_leader()), with_quotes(args.overrides)
-    composed, plan, failed = composer.with_hydra(typed, sweep=True), None, []
+    composed, plan, failed = composer.with_hydra(typed, sweep=True), None, dict[str, str]()
     with isolated(composed), explained(), stdout_reserved(args.json):
         request = _request(args, composed)
         jobs = Jobs(request.folder, NAMING_KEYS, composer.config_dirs, runs_side_by_side(composed), searches=False)
@@ -46,13 +46,13 @@ def main(argv: list[str]) -> None:
             plan = setup.as_json()
             if leads:
                 say(describe(plan) + f", in {folder}\n")
-            failed = [] if args.dry_run else setup.climb()
+            failed = {} if args.dry_run else setup.climb()
     if leads and not args.dry_run:
         report_on(folder, args.json, args.html or folder / PAGE, {"folder": str(folder), "plan": plan})
     elif leads and args.json:
         print_json({"plan": plan})
     if failed:
-        raise RunError(f"No verdict on {', '.join(failed)}. The runs' output is in {folder / LOG}.")
+        raise RunError("\n".join(f"{name} has no verdict: {why}" for name, why in failed.items()))
 
 
 def _parse(argv: list[str]) -> Namespace:

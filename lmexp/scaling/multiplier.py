@@ -36,6 +36,8 @@ class Curve:
         table = np.array([self.by_seed[seed] for seed in seeds])
         known = ~np.isnan(table[..., 0]).all(axis=0)
         table, self.tokens = table[:, known], self.tokens[known]
+        if len(self.tokens) > 2 and np.nanmean(table[:, 0, 0] - table[:, 1, 0]) <= 0:  # still on the plateau
+            table, self.tokens = table[:, 1:], self.tokens[1:]
         self.losses, self.costs = table[..., 0], table[..., 1]
         # Some seeds have only the longest length, so the others give the curve's shape and all give its place.
         self.loss, self.cost = (table[:, LONGEST].mean(axis=0) + np.nanmean(table - table[:, [LONGEST]], axis=0)).T

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lmexp.console import abbreviate
 from lmexp.scaling.multiplier import LONGEST, MOST_LENGTHS, SHORTEST, Curve, Reading, pair_up, read_off
+from lmexp.scaling.plan import TIMING_ROUNDS
 from lmexp.scaling.results import Point, Results, value_of
 from lmexp.scaling.verdict import EQUAL, NONE_FOUND, NOT_MEASURED, AtSize, Multiplier, Verdict, trend_of, words_for
 
@@ -55,16 +57,15 @@ class Rung(NamedTuple):
 def judge_pairs(results: Results, baseline: str, variant: str, risk: float, cost: str = "flops") -> Verdict | str:
     """Or why there is none. `risk` is the chance that an interval misses."""
     rungs = _rungs(results, baseline, variant, cost)
-    if not rungs:
-        return "at no size that it shares with the baseline are there two lengths between which the score improves"
+    if isinstance(rungs, str):
+        return rungs
     sizes = np.log([rung.baseline.parameters for rung in rungs])
     late_doubt, early_doubt = _tuning_doubts(results, baseline, variant, rungs)
     late = _estimates([rung.late for rung in rungs], late_doubt, sizes)
     if not late:
         return "its runs do not show their noise: that takes a second seed, or three sizes"
-    if cost == "seconds" and (timing := [results.timing_noise.get((variant, rung.size), 0) for rung in rungs]):
-        degrees = min(late.degrees, 2 * len(rungs)) if any(timing) else late.degrees
-        late = late._replace(noise=late.noise + timing, degrees=degrees)
+    if cost == "seconds" and any(timing := [results.timing_noise.get((variant, rung.size), 0) for rung in rungs]):
+        late = late._replace(noise=late.noise + timing, degrees=min(late.degrees, (TIMING_ROUNDS - 1) * len(rungs)))
 
     def multiplier(estimates: Estimates, weights: np.ndarray, reading: Reading) -> Multiplier:
         value, low, high = np.exp(np.clip(estimates.interval(weights, risk), -20, 20)).tolist()
@@ -99,13 +100,14 @@ def judge_pairs(results: Results, baseline: str, variant: str, risk: float, cost
     return Verdict(words, overall, at_largest, by_size, size_trend, length_trend, by_size[-1].multiplier, at_start)
 
 
-def _rungs(results: Results, baseline: str, variant: str, cost: str) -> list[Rung]:
+def _rungs(results: Results, baseline: str, variant: str, cost: str) -> list[Rung] | str:
+    """A small size may be too noisy to read. Leaving out the largest could hide a loss."""
     by_size: dict[Hashable, tuple[list[Point], list[Point]]] = defaultdict(lambda: ([], []))
     for index, name in enumerate((baseline, variant)):
         for point in results.by_variant.get(name, ()):
             if getattr(point, cost):
                 by_size[point.size][index].append(point)
-    rungs = []
+    rungs, unread = [], []
     for size, sides in by_size.items():
         if all(sides):
             ours, theirs = (Curve(points, results.metric, cost) for points in sides)
@@ -113,7 +115,14 @@ def _rungs(results: Results, baseline: str, variant: str, cost: str) -> list[Run
             if late := read_off(ours, theirs, LONGEST):
                 has_three = len(ours.loss) == len(theirs.loss) == MOST_LENGTHS
                 rungs.append(Rung(size, ours, theirs, late, read_off(ours, theirs, SHORTEST) if has_three else None))
-    return sorted(rungs, key=lambda rung: rung.baseline.parameters)
+            elif min(len(ours.loss), len(theirs.loss)) > 1:
+                unread.append(ours.parameters)
+    if unread and all(rung.baseline.parameters < max(unread) for rung in rungs):
+        return f"at {abbreviate(max(unread))} parameters, the better score does not improve with longer training"
+    return (
+        sorted(rungs, key=lambda rung: rung.baseline.parameters)
+        or "no size that it shares with the baseline has two lengths"
+    )
 
 
 def _tuning_doubts(results: Results, baseline: str, variant: str, rungs: list[Rung]) -> np.ndarray:

@@ -126,9 +126,10 @@ class Planner:
     def extensions(self, plan: Plan, is_clear: bool) -> list[Plan]:
         """The ways to spend what is left, the best first: on seeds until the answer is clear, and then on size."""
         larger = plan.with_larger_size(self.parameters)
-        fits = len(larger.sizes) <= (plan.most_sizes or math.inf) and larger.tokens[-1] <= self.most_tokens
-        seeds = [] if is_clear else plan.with_more_seeds()
-        return [larger] * fits + seeds if len(plan.sizes) == 1 else seeds + [larger] * fits
+        seeds, is_allowed = [] if is_clear else plan.with_more_seeds(), len(plan.sizes) < (plan.most_sizes or math.inf)
+        if len(plan.sizes) == 1:  # a trend is worth more than seeds, even on data that is read many times
+            return [larger] * is_allowed + seeds
+        return seeds + [larger] * (is_allowed and larger.tokens[-1] <= self.most_tokens)
 
     def _affords(self, plan: Plan) -> bool:
         return plan.cost(self.prices) <= self.budget.amount

@@ -70,7 +70,7 @@ class Record:
     plan: Plan
     metric: str
     variants: list[Entry]  # the baseline first
-    second_size: str = ""  # the flag that would buy one
+    second_size: str = ""  # the flags that would add one
     format_version: int = FORMAT_VERSION
 
     def write(self, folder: Path) -> None:
@@ -93,7 +93,8 @@ class Record:
                 if count := self.plan.seeds_at(size, entry.stages if stages is None else stages):
                     self._add(results, entry, size, self.plan.all_seeds[:count])
             if entry.failure or not entry.stages:
-                results.withheld[entry.name] = entry.failure or "its runs have yet to train: repeat its command"
+                why = entry.failure or "its runs have yet to train: repeat its command"
+                results.withheld[entry.name] = why.splitlines()[-1] if why.startswith("Traceback") else why
             elif entry.stages < len(self.plan.stages):
                 results.warnings.append(
                     f"The ladder lacks some runs of {entry.name}: repeat its command to train them."

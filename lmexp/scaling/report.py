@@ -26,7 +26,7 @@ from lmexp.scaling.verdict import (
 
 LAW = "L = E + A / N^alpha + B / D^beta, for N parameters and D tokens"
 WIDEST_RANGE = 100  # of an interval of sizes that is worth printing
-PICTURE = 25  # characters
+PICTURE, WIDE = 21, 110  # characters: of the intervals' picture, and of a console with room for the scores too
 SAYS = {
     BETTER: "is better than",
     WORSE: "is worse than",
@@ -58,7 +58,7 @@ def _sentence(study: Study, name: str, verdict: Verdict) -> str:
     return text
 
 
-def tables(study: Study, picture: bool) -> dict[str, Cells]:
+def tables(study: Study, picture: bool, scores: bool = True) -> dict[str, Cells]:
     laws = [each for each in study.reports if each["name"] in study.fits]
 
     def law(fit: dict[str, Any]) -> list[str]:
@@ -75,8 +75,7 @@ def tables(study: Study, picture: bool) -> dict[str, Cells]:
         return [show(fit["name"]), *counts, _ranged(best["loss"], ranges["loss"]) + " *" * best["extrapolated"]]
 
     rows = zip([*Law._fields, "runs", "error on the largest, left out"], *map(law, laws), strict=True)
-    found = {
-        f"Compute multipliers against {show(study.baseline)}, by size": _by_size(study, picture),
+    found = {show(name): _by_size(study, name, picture, scores) for name, _ in _ranked(study)} | {
         LAW: Cells(["", *(show(each["name"]) for each in laws)], [list(row) for row in rows] if laws else []),
         f"The best run of {study.flops:.3g} FLOPs": Cells(
             ["variant", "parameters", "tokens", "loss"], [*map(optimum, laws)]
@@ -85,23 +84,24 @@ def tables(study: Study, picture: bool) -> dict[str, Cells]:
     return {title: cells for title, cells in found.items() if cells.rows}
 
 
-def _by_size(study: Study, picture: bool) -> Cells:
-    ends = [end for _, verdict in _ranked(study) for each in verdict.by_size for end in each.multiplier.interval]
-    reach = min(max((abs(math.log(end)) for end in ends if 0 < end < math.inf), default=0) + 0.01, math.log(4))
+def _by_size(study: Study, name: str, picture: bool, scores: bool) -> Cells:
+    sizes, timed = study.verdicts[name].by_size, study.by_the_clock.get(name)
+    ends = [abs(math.log(end)) for each in sizes for end in each.multiplier.interval if 0 < end < math.inf]
+    reach = min(max(ends, default=0) + 0.01, math.log(4))
     scale = f"{math.exp(-reach):.2f}".ljust(PICTURE // 2) + "1" + f"{math.exp(reach):.2f}".rjust(PICTURE // 2)
-    rows = []
-    for name, verdict in _ranked(study):
-        timed = study.by_the_clock.get(name)
-        clock = {each.parameters: _multiplier(each.multiplier) for each in timed.by_size} if timed else {}
-        for index, each in enumerate(verdict.by_size):
-            row = [show(name) * (index == 0), _count(each.parameters), _count(each.tokens), str(each.seeds or "")]
-            row += [f"{each.baseline_loss:.4g}", f"{each.loss:.4g}", _multiplier(each.multiplier)]
-            row += [_drawn(each.multiplier, reach)] * picture + [clock.get(each.parameters, "")] * bool(
-                study.by_the_clock
-            )
-            rows.append(row)
-    header = ["variant", "parameters", "tokens", "seeds", "baseline", show(study.results.metric), "by FLOPs"]
-    return Cells(header + [scale] * picture + ["by the clock"] * bool(study.by_the_clock), rows)
+    clock = {each.parameters: _multiplier(each.multiplier) for each in timed.by_size} if timed else {}
+    columns = {
+        "parameters": [_count(each.parameters) for each in sizes],
+        "tokens": [_count(each.tokens) for each in sizes if scores],
+        "seeds": [str(each.seeds) for each in sizes if each.seeds],
+        "baseline": [f"{each.baseline_loss:.4g}" for each in sizes if scores],
+        show(study.results.metric): [f"{each.loss:.4g}" for each in sizes if scores],
+        "by FLOPs": [_multiplier(each.multiplier) for each in sizes],
+        scale: [_drawn(each.multiplier, reach) for each in sizes if picture],
+        "by the clock": [clock.get(each.parameters, "") for each in sizes if clock],
+    }
+    shown = {header: cells for header, cells in columns.items() if cells}
+    return Cells(list(shown), [list(row) for row in zip(*shown.values(), strict=True)])
 
 
 def _drawn(multiplier: Multiplier, reach: float) -> str:
@@ -122,7 +122,9 @@ def notes(study: Study) -> list[str]:
         allowed += ["the tuning"] * bool(results.tunings) + ["adding seeds"] * results.is_sequential
         found.append("A multiplier is the baseline's cost of reaching a score, over the variant's: above 1 is a gain.")
         found.append(
-            f"Ranges are {CONFIDENCE:.0%} intervals" + f", allowing for {', '.join(allowed)}" * bool(allowed) + "."
+            f"Ranges are {CONFIDENCE:.0%} intervals"
+            + f", allowing for {' and for '.join(allowed)}" * bool(allowed)
+            + "."
         )
         found += ["They take each run's rate to be the best one, as a ladder ensures."] * (not results.tunings)
     elif results.is_ladder and not study.unjudged:
@@ -158,7 +160,7 @@ def print_study(study: Study) -> None:
     console = plain_console()
     for sentence in sentences(study):
         console.print(sentence + "\n", style="bold")
-    for title, cells in tables(study, picture=console.width >= 130).items():
+    for title, cells in tables(study, picture=True, scores=console.width >= WIDE).items():
         console.print(title, style="bold")
         print_table(console, cells)
     for note in notes(study):

@@ -1,6 +1,7 @@
 """From a command to a ladder that is ready to climb: its variants checked, and its plan made or read back."""
 
 import math
+import shlex
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lmexp.compare.measurement import PER_BYTE, check_alike
-from lmexp.console import warn_once
+from lmexp.console import say, warn_once
 from lmexp.errors import RunError, UserError
 from lmexp.launch.sweeper import Sweeper
 from lmexp.run.opening import check_against
@@ -72,8 +73,8 @@ class Setup:
         self.clock.learn(list(self.trainer.variants), self.record.plan.sizes)
         sweeper.launchers.on_leader(self._check)
 
-    def climb(self) -> list[str]:
-        """The variants that failed."""
+    def climb(self) -> dict[str, str]:
+        """Why each variant failed that did."""
         launchers, entries = self.sweeper.launchers, list(self.trainer.variants)
         save = partial(launchers.on_leader, lambda: self.record.write(self.folder))
         with ExitStack() as stack:
@@ -82,8 +83,13 @@ class Setup:
             if launchers.leads:
                 self.trainer.after_run = (progress := Progress(self.trainer, self.clock)).update
                 stack.enter_context(closing(progress.bar))
-            Ladder(self.record, entries, self.trainer, replace(self.planner, prices=self._prices), save).climb()
-        return [each.name for each in entries if each.failure]
+            try:
+                Ladder(self.record, entries, self.trainer, replace(self.planner, prices=self._prices), save).climb()
+            except SystemExit:
+                if launchers.leads:
+                    say(f"\nStopped. To go on, repeat the command with run.dir={shlex.quote(str(self.folder))}")
+                raise
+        return {each.name: each.failure for each in entries if each.failure}
 
     def as_json(self) -> dict[str, Any]:
         plan, count = self.record.plan, len(self.variants)
@@ -104,7 +110,8 @@ class Setup:
             "flops": plan.cost(partial(in_flops, self.variants)),
             "minutes": plan.cost(self.clock.in_minutes) if self.clock.timed[self.variants[0].name] else None,
             "runs": round(plan.cost(lambda *_: [Price(1, LONGEST, 0)] * count)),
-            "is_short_of_data": plan.with_larger_size(self.planner.parameters).tokens[-1] > self.planner.most_tokens,
+            "is_short_of_data": len(plan.sizes) > 1
+            and plan.with_larger_size(self.planner.parameters).tokens[-1] > self.planner.most_tokens,
             "second_size": self.record.second_size,
             "variants": [
                 {"name": entry.name, "models": [describe(variant, index) for index in range(len(plan.sizes))]}
@@ -140,9 +147,10 @@ class Setup:
             self._probe(plan)
             plan = planner.choose(narrowest)
         plan = planner.choose(narrowest)
-        # A tenth more, for rates that take more tries than planned.
-        two_sizes = Budget(1.1 * planner.least(narrowest[-1], 2).cost(planner.prices), planner.budget.unit)
-        record = Record(plan, self.metric, [], str(two_sizes))
+        # Enough in this folder and in a new one, with some to spare for rates that take more tries than planned.
+        two_sizes = (plan.with_larger_size(planner.parameters), planner.least(narrowest[-1], 2))
+        flags = str(Budget(1.15 * max(each.cost(planner.prices) for each in two_sizes), planner.budget.unit))
+        record = Record(plan, self.metric, [], flags + " --sizes 2" * (plan.most_sizes == 1))
         if not all(each.is_long_enough(plan.tokens[0]) for each in self.variants):
             least = replace(plan, tokens=[planner.least_tokens]).cost(planner.prices)
             raise UserError(

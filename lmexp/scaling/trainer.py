@@ -73,9 +73,11 @@ class Trainer:
             overrides = {job: each for job in folders if (each := self._with_fork(*job))}
             self._launch(list(overrides.values()), [folders[job] for job in overrides], self.folder)
             for (entry, cell), folder in folders.items():
-                outcome = self.sweeper.launchers.on_leader(partial(self._outcome, entry, cell, folder))
+                outcome = self.sweeper.launchers.on_leader(
+                    partial(self._outcome, entry, cell, folder, (entry, cell) in overrides)
+                )
                 if isinstance(outcome, str):
-                    entry.failure = f"{outcome}\nThat run is {folder}"
+                    entry.failure = outcome
                 else:
                     entry.runs.append(outcome)
             self.after_run()
@@ -90,10 +92,8 @@ class Trainer:
             for batch in self._batches(turns):
                 batch, jobs = [(entry, turn) for entry, turn in batch if not entry.failure], []
                 for entry, turn in batch:
-                    stretch, job = (
-                        self.variants[entry].stretch(tokens),
-                        self.job(entry, Cell(size, TIMING_DOUBLINGS, 0, 0)),
-                    )
+                    stretch = self.variants[entry].stretch(tokens)
+                    job = self.job(entry, Cell(size, TIMING_DOUBLINGS, 0, 0))
                     # Only the first round goes on to the end, and so to its evals.
                     steps = [f"train.steps={STRETCHES * stretch + bool(turn)}", f"train.stop_at={STRETCHES * stretch}"]
                     jobs.append(merged(job, [*steps, f"train.log_every={stretch}", "logger=none"]))
@@ -156,12 +156,12 @@ class Trainer:
         checkpoint = RunFolder(self.folder / parent.folder).checkpoints_path / f"step_{step}"
         return [*job, f"fork_from={quote(checkpoint)}"] if parent.scores else None
 
-    def _outcome(self, entry: Entry, cell: Cell, path: Path) -> Outcome | str:
+    def _outcome(self, entry: Entry, cell: Cell, path: Path, was_launched: bool) -> Outcome | str:
         """Or how it failed."""
         variant, folder = self.variants[entry], RunFolder(path)
-        result = folder.result or {"status": "failed" if folder.started else "diverged", "metrics": {}}
+        result = folder.result or {"status": "failed" if was_launched else "diverged", "metrics": {}}
         if result["status"] not in ("finished", "diverged"):
-            return result.get("error") or "a run did not finish"
+            return result.get("error") or f"the run in {path} did not finish"
         metrics = result["metrics"] if result["status"] == "finished" else {}
         scores = {name: metrics[name] for name in (self.record.metric, PER_BYTE) if metrics.get(name) is not None}
         return Outcome(

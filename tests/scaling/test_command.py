@@ -18,7 +18,7 @@ NUMBERS = {"delimiter": ",", "quotechar": '"', "usecols": (1, 2, 3)}
 PROBE = """<script>addEventListener("load", () => document.body.textContent = JSON.stringify({
     widths: [...document.images].map(image => image.naturalWidth),
     verdict: document.querySelector("p").innerText,
-    cells: [...document.querySelectorAll("table")[0].rows[1].cells].map(cell => cell.innerText),
+    heading: document.querySelector("h2").innerText,
     fetched: performance.getEntriesByType("resource").length,
     overflows: document.documentElement.scrollWidth > innerWidth,
 }).replaceAll("<", "\\\\u003c").replaceAll(">", "\\\\u003e"))</script>"""
@@ -57,7 +57,7 @@ def test_the_page_in_a_browser(lmexp, table, tmp_path):
     dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
     seen = json.loads(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1])
     assert len(seen["widths"]) == 4 and min(seen["widths"]) > 400
-    assert (seen["cells"][0], seen["fetched"], seen["overflows"]) == (HOSTILE, 0, False)
+    assert (seen["heading"], seen["fetched"], seen["overflows"]) == (HOSTILE, 0, False)
     assert seen["verdict"].startswith(f"{HOSTILE} is better than the baseline")
 
 

@@ -83,6 +83,13 @@ def test_a_score_that_is_only_noise_rarely_gives_a_verdict(draw):
     assert sum(each in ("within noise", "no verdict") for each in verdicts) >= 95
 
 
+def test_a_largest_size_that_cannot_be_read_is_not_just_left_out(draw):
+    """There the baseline overfits, and still wins."""
+    baseline = [each._replace(loss=1 + each.tokens / 1e8) if each.size == 2e5 else each for each in pairs("a", draw)]
+    _, found = study_of(Results(baseline + pairs("b", draw, lambda *_: 1.3), is_ladder=True)).reports
+    assert found["verdict"] == "no verdict" and "at 200k parameters" in found["reason"]
+
+
 def test_a_variant_that_has_diverged_is_never_better(draw):
     assert report(draw, pairs("idea", draw, lambda *_: 1.3), unstable={"idea"})["verdict"] == "unstable"
 
