@@ -124,15 +124,23 @@ def _check_is_done(record: FirstFormat, request: Request) -> None:
         )
 
 
+def _heads(model: dict[str, Any]) -> str:
+    return f", {counted(model['heads'], 'head')}" if model["heads"] else ""
+
+
 def describe(plan: dict[str, Any]) -> str:
     baseline, *others = plan["variants"]
     lines = [f"{baseline['name']}, against {counted(len(others), 'variant')}, by {plan['metric']}"]
     lines += [
-        f"  width {model['width']}: {abbreviate(model['parameters'])} parameters, {abbreviate(model['tokens'][-1])} "
-        f"tokens in {model['steps'][-1]:,} steps, up to {len(model['seeds'])} seeds"
+        f"  width {model['width']}{_heads(model)}: {abbreviate(model['parameters'])} parameters, "
+        f"{abbreviate(model['tokens'][-1])} tokens in {model['steps'][-1]:,} steps, {len(model['seeds'])} seeds"
         for model in baseline["models"]
     ]
-    lines += [f"One size shows no trend with size: {plan['second_size']} would."] * (len(baseline["models"]) == 1)
-    lines += ["The data is too small for a larger size, whatever the budget."] * plan["is_short_of_data"]
+    if len(baseline["models"]) == 1:
+        lines.append(f"One size shows no trend with size. That takes {plan['second_size']}.")
+    elif plan["is_short_of_data"]:
+        lines.append("A larger size would need more data.")
+    if plan["spare_budget"]:
+        lines.append(f"What this leaves of {plan['spare_budget']} may buy more seeds or a larger size.")
     minutes = f", or {plan['minutes']:.3g} minutes" if plan["minutes"] else ""
     return "\n".join([*lines, f"About {plan['runs']} runs and {plan['flops']:.2g} FLOPs{minutes}"])

@@ -81,7 +81,9 @@ def draw_curves(axes: Axes, fit: Fit, colour: str) -> None:
             6 * size * fit.overhead(size) * tokens, fit.law.loss(size, tokens), color=colour, linewidth=0.6, alpha=0.6
         )
     losses = np.linspace(fit.fitted.min(), fit.fitted.max(), POINTS_PER_CURVE)
-    axes.plot([fit.flops_to_reach(loss, fit.law) for loss in losses], losses, color=colour, linewidth=2)
+    axes.plot(
+        [fit.flops_to_reach(loss, fit.law, (sizes[0], sizes[-1])) for loss in losses], losses, color=colour, linewidth=2
+    )
 
 
 def _draw_residuals(axes: Axes, fit: Fit, colour: str) -> None:

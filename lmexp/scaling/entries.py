@@ -47,16 +47,16 @@ def check_unchanged(trainer: Trainer, sweeper: Sweeper) -> None:
         if edited := [name for name in entry.code if name not in files or _is_edited(files[name], entry.code[name])]:
             advice = [
                 first.started and f"To go on with the old code, add --config-dir {_copy_of(first)}",
-                index and "To try the edit as one more idea, give its class a new name, and name that in --variant.",
+                index
+                and "To try the edit as one more idea, undo it, and make it in a copy of the class under a new name.",
             ]
             raise UserError("\n".join([f"{what}, in {', '.join(edited)}.", *filter(None, advice), AFRESH]))  # type: ignore[list-item]
-        if entry.experiment != experiment_hash(variant.run):  # as it also does when lmexp gains a key
-            job = sweeper.run_of(trainer.job(entry, entry.runs[0].cell))
-            changes = changes_from(first, job) if first.started else ["its config or its data"]
-            if job.config["optimizer"]["lr"] != entry.runs[0].rate and not changes:
-                changes = ["optimizer.lr"]
-            if changes:
-                raise UserError(f"{what}:\n" + "".join(f"  {change}\n" for change in changes) + AFRESH)
+        if first.started:  # the hash changes when lmexp gains a key, and misses what the ladder itself sets
+            changes = changes_from(first, sweeper.run_of(trainer.job(entry, entry.runs[0].cell)))
+        else:
+            changes = ["its config or its data"] * (entry.experiment != experiment_hash(variant.run))
+        if changes:
+            raise UserError(f"{what}:\n" + "".join(f"  {change}\n" for change in changes) + AFRESH)
 
 
 def _copy_of(run: RunFolder) -> str:

@@ -58,10 +58,11 @@ class SeedNoise(NamedTuple):
 
 def why_no_fit(points: Sequence[Point], least_runs: int = LEAST_RUNS) -> str | None:
     parameters, tokens = np.array([(point.parameters, point.tokens) for point in points]).reshape(-1, 2).T
-    counts = len(set(zip(parameters, tokens, strict=True))), len(set(parameters)), len(set(tokens))
+    lengths = np.round(np.log(tokens), 1)  # padding makes one length's tokens differ a little
+    counts = len(set(zip(parameters, lengths, strict=True))), len(set(parameters)), len(set(lengths))
     if counts[0] < least_runs or min(counts[1:]) < LEAST_VALUES:
         return (
-            "it has {} different runs, of {} sizes and {} lengths, and a law needs at least {} runs, of {} of each"
+            "seeds aside, it has {} different runs, of {} sizes and {} lengths, and a law needs {}, of {} of each"
         ).format(*counts, least_runs, LEAST_VALUES)
     size, length = np.log([parameters, tokens])
     if np.std(length - np.polyval(np.polyfit(size - size.mean(), length, 1), size - size.mean())) < LEAST_SPREAD:
@@ -115,12 +116,9 @@ class Fit:
         """A token's real FLOPs over 6 for each parameter, which attention raises, and embeddings and experts lower."""
         return np.interp(np.log(parameters), np.log(self.parameters), self.flops / (6 * self.parameters * self.tokens))
 
-    def cheapest(self, loss: float, law: Law) -> tuple[np.ndarray, np.ndarray]:
-        """Within the range of sizes that was trained."""
-        return law.cheapest(loss, self.parameters.min(), self.parameters.max())
-
-    def flops_to_reach(self, loss: float, law: Law) -> np.ndarray:
-        parameters, tokens = self.cheapest(loss, law)
+    def flops_to_reach(self, loss: float, law: Law, sizes: tuple[float, float]) -> np.ndarray:
+        """With the best size in that range."""
+        parameters, tokens = law.cheapest(loss, *sizes)
         with np.errstate(over="ignore"):
             return 6 * parameters * tokens * self.overhead(parameters)
 

@@ -107,13 +107,15 @@ class Planner:
         """The largest models that the budget trains long enough; or else fewer sizes; or else one, trained briefly."""
         narrowest = list(narrowest)
         for count, first in itertools.product(range(self.most_sizes or SIZES, 0, -1), narrowest):
-            if self._affords(self.least(first, count)) and (first == narrowest[-1] or self._has_data(first, count)):
-                while self._affords(self.least(first.larger, count)) and self._has_data(first.larger, count):
+            if self._affords(self.least(first, count)):
+                while self._affords(self.least(first.larger, count)):
                     first = first.larger
                 return self._longest(self.least(first, count))
         plan = self.least(narrowest[-1], 1)
         plans = [self._longest(each, least=0) for each in (plan, replace(plan, stages=plan.stages[:1]))]
-        return next((each for each in plans if each.tokens[0] >= self.least_tokens), plans[-1])
+        return next(
+            (each for each in plans if each.tokens[0] >= 0.99 * min(self.least_tokens, self.most_tokens)), plans[-1]
+        )
 
     def least(self, first: Size, count: int) -> Plan:
         tokens = max(LEAST_TOKENS_PER_PARAMETER * self.parameters(first), self.least_tokens)
@@ -126,21 +128,25 @@ class Planner:
     def extensions(self, plan: Plan, is_clear: bool) -> list[Plan]:
         """The ways to spend what is left, the best first: on seeds until the answer is clear, and then on size."""
         larger = plan.with_larger_size(self.parameters)
-        seeds, is_allowed = [] if is_clear else plan.with_more_seeds(), len(plan.sizes) < (plan.most_sizes or math.inf)
-        if len(plan.sizes) == 1:  # a trend is worth more than seeds, even on data that is read many times
-            return [larger] * is_allowed + seeds
-        return seeds + [larger] * (is_allowed and larger.tokens[-1] <= self.most_tokens)
+        fits = len(plan.sizes) < (plan.most_sizes or math.inf) and larger.tokens[-1] <= self.most_tokens
+        seeds = [] if is_clear else plan.with_more_seeds()
+        return [larger] * fits + seeds if len(plan.sizes) == 1 else seeds + [larger] * fits
+
+    def for_a_second_size(self, plan: Plan, narrowest: Size) -> str:
+        """What the command needs, with some to spare for rates that take more tries than planned."""
+        afresh, added = self.least(narrowest, 2), plan.with_larger_size(self.parameters)
+        if afresh.tokens[-1] > self.most_tokens:
+            return "more data and a new run.dir"
+        can_add = added.tokens[-1] <= self.most_tokens
+        budget = replace(self.budget, amount=1.15 * max(afresh.cost(self.prices), can_add * added.cost(self.prices)))
+        return str(budget) + " --sizes 2" * (plan.most_sizes == 1) + " and a new run.dir" * (not can_add)
 
     def _affords(self, plan: Plan) -> bool:
-        return plan.cost(self.prices) <= self.budget.amount
-
-    def _has_data(self, first: Size, count: int) -> bool:
-        return self.least(first, count).tokens[-1] <= self.most_tokens
+        return plan.tokens[-1] <= self.most_tokens and plan.cost(self.prices) <= self.budget.amount
 
     def _longest(self, plan: Plan, least: float = 1) -> Plan:
-        """With as many times its tokens as the budget affords."""
-        most = min(MOST_TOKENS_PER_PARAMETER / LEAST_TOKENS_PER_PARAMETER, self.most_tokens / plan.tokens[-1])
-        low, high = least, max(most, 1)
+        """With as many times its tokens as the budget and the data afford."""
+        low, high = least, MOST_TOKENS_PER_PARAMETER / LEAST_TOKENS_PER_PARAMETER
         for _ in range(30):
             middle = (low + high) / 2
             low, high = (middle, high) if self._affords(_scaled(plan, middle)) else (low, middle)

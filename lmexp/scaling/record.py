@@ -3,7 +3,7 @@
 import json
 import statistics
 from dataclasses import dataclass, field
-from math import log
+from math import inf, log
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from lmexp.store.secrets import redact
 
 MANIFEST = "ladder.json"
 FORMAT_VERSION = 2
+FEW_TOKENS = 3  # a parameter
 
 
 class Cell(NamedTuple):
@@ -70,7 +71,7 @@ class Record:
     plan: Plan
     metric: str
     variants: list[Entry]  # the baseline first
-    second_size: str = ""  # the flags that would add one
+    second_size: str = ""  # what the command would need to get one
     format_version: int = FORMAT_VERSION
 
     def write(self, folder: Path) -> None:
@@ -99,12 +100,16 @@ class Record:
                 results.warnings.append(
                     f"The ladder lacks some runs of {entry.name}: repeat its command to train them."
                 )
+        if (ratio := max((each.tokens / each.parameters for each in results.points), default=inf)) < FEW_TOKENS:
+            results.warnings.append(
+                f"With {ratio:.2g} tokens a parameter, the verdict is one on the start of training."
+            )
         if len(self.plan.sizes) == 1:
             results.notes.append(f"To measure a trend with size, repeat the command with {self.second_size}.")
         results.warnings += passes_warning(max((run.passes for each in entries for run in each.runs), default=0))
         if entries[0].name in results.unstable:
             results.warnings.append("The baseline diverged under some seeds, whose pairs are left out.")
-        return results
+        return results.without_blow_ups()
 
     def _add(self, results: Results, entry: Entry, size: int, seeds: list[int]) -> None:
         if tuning := tuned(self.tries(entry, size)):

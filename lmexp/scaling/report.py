@@ -14,9 +14,11 @@ from lmexp.scaling.law import Law
 from lmexp.scaling.study import Study
 from lmexp.scaling.verdict import (
     BETTER,
+    GROWS,
     NONE_FOUND,
     NOT_MEASURED,
     SHRINKING_GAIN,
+    SHRINKS,
     UNSTABLE,
     WITHIN_NOISE,
     WORSE,
@@ -55,6 +57,10 @@ def _sentence(study: Study, name: str, verdict: Verdict) -> str:
     trends = {NONE_FOUND: "No trend with {} was found.", NOT_MEASURED: "A trend with {} is not measured."}
     for what, trend in (("size", verdict.size_trend), ("length", verdict.length_trend)):
         text += " " + trends.get(trend, f"The multiplier {trend} with {{}}.").format(what)
+    if verdict.length_trend in (GROWS, SHRINKS) and verdict.at_start:
+        text += f" In shorter runs, at {verdict.at_start.loss:.3g}, it is {_multiplier(verdict.at_start)}."
+    if verdict.is_at_largest and verdict.size_trend == NONE_FOUND and sizes[-1].seeds:
+        text += " The multiplier does differ between the sizes, which their longer training may explain."
     return text
 
 
@@ -133,7 +139,8 @@ def notes(study: Study) -> list[str]:
         found.append(f"A law's ranges are {CONFIDENCE:.0%} intervals. For runs, N counts the embeddings too.")
         found.append("* marks an extrapolation: it rests on a size or a length over 5% beyond those that were trained.")
     if not results.is_ladder:
-        found += [f"The runs of {show(name)} give no scaling law: {why}." for name, why in study.unfitted.items()]
+        unfitted = [f"The runs of {show(name)} give no scaling law: {why}." for name, why in study.unfitted.items()]
+        found += unfitted if study.fits else unfitted[:1]
     return found + results.notes
 
 

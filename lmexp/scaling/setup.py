@@ -52,7 +52,7 @@ class Setup:
         self.variants, sources = self._build(request)
         baseline = self.variants[0]
         self.clock, self.metric = Clock(self.variants), baseline.run.config["run"]["metric"]
-        self._check_alike()
+        self.judged_by = self._check_alike()
         seeds = [sweeper.composer.with_hydra([*baseline.overrides, *each]).seed for each in request.seeds]
         seeds = list(dict.fromkeys(seeds))
         if not all(type(each) is int and 0 <= each < 2**31 for each in seeds):
@@ -93,12 +93,13 @@ class Setup:
 
     def as_json(self) -> dict[str, Any]:
         plan, count = self.record.plan, len(self.variants)
+        spare = plan.is_open and plan.cost(self.planner.prices) < 0.9 * plan.budget.amount
 
         def describe(variant: Variant, index: int) -> dict[str, Any]:
             size, lengths = plan.sizes[index], variant.lengths(plan.tokens[index])
             shape = variant.run.config["model"] | size.of(variant.run.config["model"])
             return variant.model(size)._asdict() | {
-                **{key: shape.get(key) for key in ("layers", "heads")},
+                **{key: shape.get(key) for key in ("layers", "heads", "kv_heads")},
                 "seeds": plan.all_seeds[: plan.seeds_at(index)],
                 "steps": [each.steps for each in lengths],
                 "tokens": [round(each.steps * variant.tokens_per_step) for each in lengths],
@@ -106,12 +107,12 @@ class Setup:
             }
 
         return {
-            "metric": self.metric,
+            "metric": self.judged_by,
+            "spare_budget": str(plan.budget) if spare else None,
             "flops": plan.cost(partial(in_flops, self.variants)),
             "minutes": plan.cost(self.clock.in_minutes) if self.clock.timed[self.variants[0].name] else None,
             "runs": round(plan.cost(lambda *_: [Price(1, LONGEST, 0)] * count)),
-            "is_short_of_data": len(plan.sizes) > 1
-            and plan.with_larger_size(self.planner.parameters).tokens[-1] > self.planner.most_tokens,
+            "is_short_of_data": plan.with_larger_size(self.planner.parameters).tokens[-1] > self.planner.most_tokens,
             "second_size": self.record.second_size,
             "variants": [
                 {"name": entry.name, "models": [describe(variant, index) for index in range(len(plan.sizes))]}
@@ -129,12 +130,18 @@ class Setup:
             seen |= imported
         return variants, sources
 
-    def _check_alike(self) -> None:
+    def _check_alike(self) -> str:
+        """The metric that compares them."""
+        if len({each.leaves_base_width for each in self.variants if "base_width" in each.run.config["model"]}) > 1:
+            raise UserError(
+                "model.base_width changes the loss by itself: set it for the baseline too, in a new ladder."
+            )
         if other := {each.run.config["run"]["metric"] for each in self.variants} - {self.metric}:
             raise UserError(f"The variants would be judged by {self.metric} and by {min(other)}: set one run.metric.")
         measured = {each.name: (each.run.config, each.run.fingerprints) for each in self.variants}
         by_byte = self.metric == LOSS and len({each["tokenizer"] for _, each in measured.values()}) > 1
-        check_alike(measured, PER_BYTE if by_byte else self.metric, "Give the variants the same data and eval keys.")
+        check_alike(measured, metric := PER_BYTE if by_byte else self.metric, "Give all the same data and eval keys.")
+        return metric
 
     def _planned(self) -> Record:
         planner, runs = self.planner, [each.run for each in self.variants]
@@ -147,17 +154,18 @@ class Setup:
             self._probe(plan)
             plan = planner.choose(narrowest)
         plan = planner.choose(narrowest)
-        # Enough in this folder and in a new one, with some to spare for rates that take more tries than planned.
-        two_sizes = (plan.with_larger_size(planner.parameters), planner.least(narrowest[-1], 2))
-        flags = str(Budget(1.15 * max(each.cost(planner.prices) for each in two_sizes), planner.budget.unit))
-        record = Record(plan, self.metric, [], flags + " --sizes 2" * (plan.most_sizes == 1))
+        if not all(each.is_long_enough(min(planner.most_tokens, 1e15)) for each in self.variants):
+            raise UserError(
+                f"{MOST_PASSES} passes over this data are too few steps for a ladder: use more data, or lower "
+                "train.batch_size or data.seq_len."
+            )
         if not all(each.is_long_enough(plan.tokens[0]) for each in self.variants):
             least = replace(plan, tokens=[planner.least_tokens]).cost(planner.prices)
             raise UserError(
                 f"With {plan.budget} the runs would have too few steps to warm up and decay. Raise the budget to "
-                f"{Budget(least, plan.budget.unit)}, or lower train.batch_size or schedule.warmup_steps."
+                f"{Budget(1.01 * least, plan.budget.unit)}, or lower train.batch_size or schedule.warmup_steps."
             )
-        return record
+        return Record(plan, self.metric, [], planner.for_a_second_size(plan, narrowest[-1]))
 
     def _probe(self, plan: Plan) -> None:
         """Time the plan's largest size, once."""

@@ -14,13 +14,13 @@ HEAD_KEYS = ("heads", "kv_heads")
 
 @dataclass(frozen=True)
 class Size:
-    units: int  # 2, 3, 4, 6, 8, 12...: each has about twice the parameters of the one before
+    units: int  # 1, 2, 3, 4, 6, 8, 12...: from 2 on, each has about twice the parameters of the one before
     unit: float  # the least share of the model's width that its heads allow
     split: int  # into how many heads each of the model's own is cut
 
     @property
     def larger(self) -> "Size":
-        return replace(self, units=self.units * 4 // 3 if self.units % 3 == 0 else self.units * 3 // 2)
+        return replace(self, units=self.units * 4 // 3 if self.units % 3 == 0 else (self.units * 3 + 1) // 2)
 
     def of(self, model: Config) -> dict[str, int]:
         """The keys that change in a resolved `model` node."""
@@ -47,5 +47,6 @@ def narrowest_sizes(models: Sequence[Config], head_ranks: int) -> Iterator[Size]
     head_size = math.gcd(*(model.get("head_width") or model["width"] // model["heads"] for model in with_heads))
     split = 1
     while split == 1 or (head_size % (2 * split) == 0 and head_size // split >= LEAST_HEAD_SIZE):
-        yield Size(2, head_ranks / (heads * split), split)
+        # A model of one head is unlike the larger ones.
+        yield Size(1 if all(model["heads"] > heads for model in with_heads) else 2, head_ranks / (heads * split), split)
         split *= 2

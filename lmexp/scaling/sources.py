@@ -65,7 +65,9 @@ def _first_format_results(folder: Path, record: FirstFormat) -> Results:
     for each in record.variants:
         if tuning := tuned({math.log2(one["optimizer.lr"] or 1): badness(one[LOSS], LOSS) for one in each.tuning}):
             tunings |= {(each.name, size): tuning._replace(miss=1) for size in range(len(ranks.get(each.name, ())))}
-    unstable = {name for name, own in variants.items() if any(trial.status == "diverged" for trial in own)}
+    unstable = results.unstable | {
+        name for name, own in variants.items() if any(trial.status == "diverged" for trial in own)
+    }
     return Results(points, results.metric, results.warnings, list(listed), tunings, unstable=unstable, is_ladder=True)
 
 
@@ -121,7 +123,7 @@ def _run_results(variants: dict[str, list[Trial]], warnings: list[str]) -> Resul
         points += [_point(name, trial, tokens[trial], metric) for trial in best]
         if len(best) < len(tokens):
             warnings.append(f"Where {name} has several tunings at one size and length, the best is used.")
-    return Results(points, metric, warnings)
+    return Results(points, metric, warnings).without_blow_ups()
 
 
 def _check_one_shape_a_size(trials: list[Trial]) -> None:

@@ -16,6 +16,7 @@ MOST_ROWS = 5000
 NUMBERS = ("parameters", "tokens", "loss", "flops", "seconds")
 NAMES_VARIANTS = ("model", "method", "name", "experiment", "architecture", "optimizer", "recipe", "config")
 SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum|mean|average", re.IGNORECASE)
+DIVERGED = re.compile(r"\s*(nan|inf|infinity|diverged)\s*", re.IGNORECASE)
 SAME_SIZE = 0.01  # an idea may add a few parameters
 
 
@@ -28,13 +29,31 @@ def table_results(file: Path) -> Results:
     if not (records := _without_summaries(records)):
         raise UserError(f"{file} has no rows.")
     column, spellings, points = _variant_column(records), dict[str, str](), []
-    for record in records:
-        parameters, tokens, loss = (_number(record, name) for name in NUMBERS[:3])
-        flops, seconds = (None if record.get(name) is None else _number(record, name) for name in NUMBERS[3:])
-        name = _text(record, column) or "baseline"
-        name, seed = spellings.setdefault(name.casefold(), name), _text(record, "seed")
+    names = [spellings.setdefault((name := _text(each, column) or "baseline").casefold(), name) for each in records]
+    for record, name in zip(records, names, strict=True):
+        parameters, tokens = (_number(record, each) for each in NUMBERS[:2])
+        has_diverged = len(spellings) > 1 and DIVERGED.fullmatch(record.get("loss") or "")
+        loss = math.inf if has_diverged else _number(record, "loss")
+        flops, seconds = (None if record.get(each) is None else _number(record, each) for each in NUMBERS[3:])
+        seed = _text(record, "seed")
         points.append(Point(name, parameters, tokens, loss, flops or 6 * parameters * tokens, seed, None, seconds))
-    return _with_sizes(Results(points), knows_flops=records[0].get("flops") is not None)
+    _check_repeats(records, points)
+    return _with_sizes(Results(points), knows_flops=records[0].get("flops") is not None).without_blow_ups()
+
+
+def _check_repeats(records: list[Record], points: list[Point]) -> None:
+    """The mean of a sweep over the rate would make that variant look worse than it is."""
+    first: dict[tuple, Record] = {}
+    for record, point in zip(records, points, strict=True):
+        other = first.setdefault((point.variant, point.seed, point.parameters, f"{point.tokens:.3g}"), record)
+        differ = [key for key, value in record.fields.items() if value != other.fields[key]]
+        settings = [key for key in differ if key.strip().lower() not in NUMBERS]
+        if settings or (differ and point.seed is not None):
+            raise record.error(
+                f"this run has the variant, size and length of {other.where}, and another "
+                f"{' and '.join(settings or differ)}. Keep only the best tuning of each, or tell the two apart in "
+                "the column seed or variant."
+            )
 
 
 def _without_summaries(records: list[Record]) -> list[Record]:

@@ -84,6 +84,12 @@ class Variant:
         )
 
     @property
+    def leaves_base_width(self) -> bool:
+        """To the ladder, which makes it the smallest size's."""
+        is_unset = self.run.config["model"].get("base_width", True) is None
+        return is_unset and "model.base_width" not in map(key_of, self.overrides)
+
+    @property
     def least_tokens(self) -> float:
         warmup = self.run.config["schedule"].get("warmup_steps") or 0
         return max(ENOUGH_STEPS, 2 * warmup) / LENGTHS[0] * self.tokens_per_step
@@ -107,7 +113,7 @@ class Variant:
     def job(self, size: Size, base: Size, tokens: float, length: int, doublings: float, seed: int) -> list[str]:
         config, model = self.run.config, self.run.config["model"]
         keys: dict[str, Any] = {f"model.{key}": value for key, value in size.of(model).items() if accepts(model, key)}
-        if "base_width" in model and not model["base_width"] and "model.base_width" not in map(key_of, self.overrides):
+        if self.leaves_base_width:
             keys["model.base_width"] = base.of(model)["width"]
         keys |= {"train.steps": self._steps(tokens)[length], "seed": seed, **self.rates(doublings)}
         if self._is_wsd:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from lmexp.errors import UserError
-from lmexp.scaling import read_results
+from lmexp.scaling import read_results, study_of
 from tests.experiments import read_result
 from tests.scaling.simulated import pairs, runs, write_table
 
@@ -106,6 +106,27 @@ def test_a_table_with_seeds_is_compared_pair_by_pair_by_flops_and_by_seconds(lme
     assert (idea["verdict"], idea["time_verdict"], idea["size_trend"]) == ("better", "worse", "none found")
     assert [each["parameters"] for each in idea["by_size"]] == [5e4, 1e5, 2e5]
     assert "there the verdict is another: worse" in lmexp("scaling", table).stdout.splitlines()[0]
+
+
+def test_a_sweep_over_the_rate_is_not_averaged(table):
+    table.write_text("variant,lr,parameters,tokens,loss\na,0.1,1e6,1e7,3\nb,0.1,1e6,1e7,3\na,0.4,1e6,1e7,3.2\n")
+    with pytest.raises(UserError, match=r"runs.csv:4: .*runs.csv:2, and another lr"):
+        read_results(table)
+
+
+@pytest.mark.parametrize("loss", [7.9, np.nan])
+@pytest.mark.parametrize(("name", "verdict"), [("baseline", "better"), ("idea", "unstable")])
+def test_a_run_that_diverged_is_no_data_and_is_not_forgotten(table, loss, name, verdict):
+    draw = np.random.default_rng(0)
+    points = pairs("baseline", draw) + pairs("idea", draw, lambda *_: 1.3)
+    last = max(index for index, each in enumerate(points) if each.variant == name)
+    points[last] = points[last]._replace(loss=loss)
+    study = study_of(read_results(write_table(table, points, COLUMNS)))
+    assert (study.verdicts["idea"].words, study.verdicts["idea"].multiplier.value) == (
+        verdict,
+        pytest.approx(1.3, 0.02),
+    )
+    assert f"runs of {name} that diverged" in study.warnings[0]
 
 
 def test_fewer_parameters_earn_nothing_unless_they_cost_less(lmexp, table):

@@ -82,6 +82,12 @@ def test_verdicts(draw, multiplier, words):
         assert low < multiplier(1) < high
 
 
+def test_a_variant_does_not_pay_for_sizes_that_it_did_not_train(draw):
+    _, fit = fit_laws(runs("baseline", draw) + [each for each in runs("a", draw) if each.parameters > SIZES[0]]).reports
+    assert fit["verdict"] == "within noise" and fit["size_trend"] in ("none found", "not measured")
+    assert [each["compute_multiplier"] for each in fit["by_size"]] == pytest.approx([1, 1], rel=0.05)
+
+
 def test_a_variant_pays_for_its_real_flops(draw):
     baseline = runs("baseline", draw)
     sparse = [point._replace(variant="sparse", flops=point.flops / 3) for point in baseline]

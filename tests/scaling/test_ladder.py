@@ -145,6 +145,8 @@ def test_nothing_is_mixed_with_runs_of_other_code_or_settings(copied):
         (["--variant", TWICE], "has changed since it trained in .* ideas.py.*a new name"),
         (["model.activation=relu"], "The baseline has changed.*model.activation"),
         (["optimizer.lr=0.001"], "The baseline has changed.*optimizer.lr"),
+        (["model.base_width=null"], "The baseline has changed.*model.base_width"),
+        (["--variant", "model.base_width=null"], "for the baseline too"),
         (["seed=4"], r"seeds \[0\]"),
         (["--variant", "eval.loss.limit=4"], "do not compare"),
         (["--variant", "model.kv_heads=1"], "would become 0.5"),
@@ -216,6 +218,14 @@ def test_variants_come_from_a_sweep_and_from_flags(lmexp):
     assert experts[-1]["parameters"] > 2 * baseline[-1]["parameters"]
     assert all(baseline[0]["forks_at"][1:]) and not any(cosine[0]["forks_at"])
     assert not list(lmexp.folder.glob("runs/*"))
+
+
+@pytest.mark.slow
+def test_a_ladder_reads_its_data_at_most_four_times(lmexp):
+    (lmexp.folder / "text.txt").write_text(text := Path(json.decoder.__file__).read_text())
+    plan = lmexp("ladder", *SMALL, "data=text", "data.path=text.txt", "--budget", "1e14", "--dry-run", "--json").json
+    (model,) = plan["plan"]["variants"][0]["models"]
+    assert 3 * len(text) < model["tokens"][-1] < 4 * len(text) and "more data" in plan["plan"]["second_size"]
 
 
 @pytest.mark.slow

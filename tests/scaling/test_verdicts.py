@@ -36,7 +36,8 @@ def report(draw, idea, **known):
 def test_size_is_told_from_length(draw, multiplier, verdict, value, size_trend, length_trend):
     found = report(draw, pairs("idea", draw, multiplier))
     assert (found["verdict"], found["size_trend"], found["length_trend"]) == (verdict, size_trend, length_trend)
-    assert found["interval"][0] < value < found["interval"][1] < 1.1 * value
+    assert found["interval"][0] < value < found["interval"][1]
+    assert found["compute_multiplier"] == pytest.approx(value, rel=0.03)
 
 
 def test_on_straight_curves_the_interval_is_students_on_the_pairs(draw):
@@ -48,8 +49,9 @@ def test_on_straight_curves_the_interval_is_students_on_the_pairs(draw):
         for tokens in (1, 2, 4)
     ]
     _, found = study_of(Results(points)).reports
-    expected = stats.ttest_1samp(gaps / slope - np.log(1.02), 0).confidence_interval()
-    assert found["interval"] == pytest.approx(np.exp(expected), rel=1e-5)
+    low, high = stats.ttest_1samp(gaps / slope - np.log(1.02), 0).confidence_interval()
+    half = np.hypot((high - low) / 2, stats.norm.ppf(0.975) * 0.15 * gaps.mean() / slope)  # the slope's 15%
+    assert found["interval"] == pytest.approx(np.exp((low + high) / 2 + np.array([-half, half])), rel=1e-5)
     assert found["size_trend"] == "not measured" and found["alpha"] is None
 
 
