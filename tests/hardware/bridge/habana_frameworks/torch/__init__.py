@@ -26,11 +26,12 @@ def acquiring(value):
     return lambda: acquire() or value
 
 
-def watch(owner, name, event, details=lambda *arguments, **options: ()):
+def watch(owner, name, event, details=lambda *arguments, **options: (), on_card=lambda *arguments: True):
     original = getattr(owner, name)
 
     def watched(*arguments, **options):
-        record(event, *details(*arguments, **options))
+        if on_card(*arguments):
+            record(event, *details(*arguments, **options))
         return original(*arguments, **options)
 
     setattr(owner, name, watched)
@@ -45,6 +46,11 @@ def hpu_backend(graph, inputs):
 def profile_on_cpu(activities, original=torch.profiler.profile, **options):
     record("profile", *(each.name for each in activities))
     return original(activities=[torch.profiler.ProfilerActivity.CPU], **options)
+
+
+def has_weights(layer, ids):
+    """The pass that counts FLOPs has none, and stays on the host."""
+    return any(layer.weight.stride())
 
 
 acquired = []
@@ -62,6 +68,6 @@ Gaudi.device = torch.device("cpu")
 
 watch(torch, "manual_seed", "seed")
 watch(torch.distributed, "init_process_group", "join", lambda backend, **_: [backend])
-watch(torch.nn.Embedding, "forward", "forward", lambda layer, ids: [layer.training, *ids.shape])
+watch(torch.nn.Embedding, "forward", "forward", lambda layer, ids: [layer.training, *ids.shape], has_weights)
 watch(torch.autograd, "backward", "backward")
 watch(torch.optim.SGD, "step", "update")
