@@ -61,3 +61,10 @@ def test_a_ladder_is_read_whole_and_knows_its_runs(lmexp):
     (fit,) = lmexp(*LADDER, "--json").json["fits"]
     assert fit["runs"] == 20
     assert [each.read_text() for each in sorted(lmexp.folder.glob("ladder/*/*/result.json"))] == results
+    assert "choose another run.dir" in lmexp(*LADDER, "--variant", "model.activation=relu", status=2).output
+
+    # Its runs still get a verdict, here against themselves.
+    record = json.loads((file := lmexp.folder / "ladder" / "ladder.json").read_text())
+    file.write_text(json.dumps(record | {"variants": [*record["variants"], record["variants"][0] | {"name": "copy"}]}))
+    _, copy = lmexp("scaling", "ladder", "--json").json["fits"]
+    assert (copy["verdict"], copy["compute_multiplier"]) == ("within noise", pytest.approx(1))
