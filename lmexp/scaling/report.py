@@ -41,7 +41,10 @@ SAYS = {
 def sentences(study: Study) -> list[str]:
     """The best variant's first."""
     found = [_sentence(study, name, verdict) for name, verdict in _ranked(study)]
-    return found + [f"{show(name)} has no verdict: {why.rstrip('.')}." for name, why in study.unjudged.items()]
+    return found + [
+        f"{show(name)} has no verdict: {show(' '.join(why.split())).rstrip('.')}."
+        for name, why in study.unjudged.items()
+    ]
 
 
 def _sentence(study: Study, name: str, verdict: Verdict) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import defaultdict
 from itertools import islice, pairwise
 from pathlib import Path
@@ -35,7 +36,7 @@ def table_results(file: Path) -> Results:
         has_diverged = len(spellings) > 1 and DIVERGED.fullmatch(record.get("loss") or "")
         loss = math.inf if has_diverged else _number(record, "loss")
         flops, seconds = (None if record.get(each) is None else _number(record, each) for each in NUMBERS[3:])
-        seed = _text(record, "seed")
+        seed = (text := _text(record, "seed")) and text.removesuffix(".0")
         points.append(Point(name, parameters, tokens, loss, flops or 6 * parameters * tokens, seed, None, seconds))
     _check_repeats(records, points)
     return _with_sizes(Results(points), knows_flops=records[0].get("flops") is not None).without_blow_ups()
@@ -119,7 +120,7 @@ def _with_sizes(results: Results, knows_flops: bool) -> Results:
 def _text(record: Record, column: str) -> str | None:
     if (text := record.get(column)) is not None and not text.strip():
         raise record.error(f"the {column} is empty: fill it in, or take the column out.")
-    return text and text.strip()
+    return text and unicodedata.normalize("NFKC", text).strip()
 
 
 def _float(text: str | None) -> float:

@@ -75,6 +75,7 @@ def test_a_table_as_a_spreadsheet_saves_it(table):
     [
         ("runs.tsv", lambda text: text.replace(",", "\t")),
         ("runs.csv", lambda text: text.replace("variant,", "Model,")),
+        ("runs.csv", lambda text: text.replace("Baseline", "Ｂaseline", 1)),
         ("runs.csv", lambda text: text + "Total,9e6,9e7,100\n"),
         ("runs.csv", lambda text: text + ",TOTAL,9e7,\n"),
         ("runs.csv", lambda text: text + "Average,4e5,3e6,2.1\n"),
