@@ -65,7 +65,8 @@ def judge_pairs(results: Results, baseline: str, variant: str, risk: float, cost
     if not late:
         return "its runs do not show their noise: that takes a second seed, or three sizes"
     if cost == "seconds" and any(timing := [results.timing_noise.get((variant, rung.size), 0) for rung in rungs]):
-        late = late._replace(noise=late.noise + timing, degrees=min(late.degrees, (TIMING_ROUNDS - 1) * len(rungs)))
+        noise = late.noise + np.maximum(timing, np.mean(timing))  # a few rounds may agree by luck
+        late = late._replace(noise=noise, degrees=min(late.degrees, (TIMING_ROUNDS - 1) * len(rungs)))
 
     def multiplier(estimates: Estimates, weights: np.ndarray, reading: Reading) -> Multiplier:
         value, low, high = np.exp(np.clip(estimates.interval(weights, risk), -20, 20)).tolist()

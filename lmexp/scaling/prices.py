@@ -1,6 +1,7 @@
 """What a variant's runs cost, in FLOPs or in minutes on the hardware at hand."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ GROWTH = 0.75  # beyond what was timed, a token's time is taken to grow as this 
 
 
 def in_flops(variants: Sequence[Variant], size: Size, tokens: float) -> list[Price]:
-    return [_price(each, tokens, 0, each.model(size).flops_per_token) for each in variants]
+    return _prices(variants, tokens, [(0, each.model(size).flops_per_token) for each in variants])
 
 
 class Clock:
@@ -30,7 +31,7 @@ class Clock:
                 self.timed[variant.name][sizes[timing.size]] = timing.overhead, float(np.median(timing.seconds))
 
     def in_minutes(self, size: Size, tokens: float) -> list[Price]:
-        return [_price(each, tokens, *(self.seconds(each, size) / 60)) for each in self.variants]
+        return _prices(self.variants, tokens, [self.seconds(each, size) / 60 for each in self.variants])
 
     def seconds(self, variant: Variant, size: Size) -> np.ndarray:
         """Of a run's overhead, and of a token."""
@@ -39,6 +40,12 @@ class Clock:
         (flops, overhead, per_token), wanted = np.log(timed).T, np.log(variant.model(size).flops_per_token)
         beyond = GROWTH * max(wanted - flops[-1], 0)
         return np.exp([np.interp(wanted, flops, overhead), np.interp(wanted, flops, per_token) + beyond])
+
+
+def _prices(variants: Sequence[Variant], tokens: float, rates: Sequence[Any]) -> list[Price]:
+    """The baseline is timed beside each of the others."""
+    baseline, *others = (_price(variant, tokens, *rate) for variant, rate in zip(variants, rates, strict=True))
+    return [baseline._replace(timing=baseline.timing * max(len(others), 1)), *others]
 
 
 def _price(variant: Variant, tokens: float, per_run: float, per_token: float) -> Price:

@@ -3,7 +3,7 @@
 import json
 import statistics
 from dataclasses import dataclass, field
-from math import inf, log
+from math import exp, inf, log
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -116,12 +116,8 @@ class Record:
             results.tunings[entry.name, size] = tuning
         ratio = None  # of a token's seconds to the baseline's
         for timing in (each for each in entry.timings if each.size == size):
-            # A busy host only ever slows a round down, so the fastest is the truest. The others show how busy it was.
-            ratio, rounds = (
-                min(timing.seconds) / min(timing.baseline),
-                zip(timing.seconds, timing.baseline, strict=True),
-            )
-            logs = [log(ours / theirs) for ours, theirs in rounds]
+            logs = [log(ours / theirs) for ours, theirs in zip(timing.seconds, timing.baseline, strict=True)]
+            ratio = exp(statistics.fmean(logs))
             results.timing_noise[entry.name, size] = statistics.variance(logs) / len(logs)
         for run in entry.runs:
             if run.cell.size == size and run.cell.seed in seeds:

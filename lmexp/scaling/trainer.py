@@ -1,15 +1,16 @@
 """Hand a ladder's runs to Hydra's launcher, with their output in a log, and enter what they score."""
 
 import re
-import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from omegaconf import DictConfig
 
 from lmexp.compare.measurement import PER_BYTE
@@ -83,31 +84,39 @@ class Trainer:
             self.after_run()
 
     def time(self, entries: list[Entry], size: int, rounds: int = TIMING_ROUNDS) -> None:
-        """A few steps of each, in turns with the baseline, so that a host whose speed drifts favours neither."""
-        baseline, tokens = next(iter(self.variants)), self.record.plan.tokens[size]
-        order = list(dict.fromkeys([baseline, *entries]))
-        seconds: dict[Entry, list[tuple[float, float]]] = {each: [] for each in order}
-        turns = [(entry, turn) for turn in range(rounds) for entry in order[:: -1 if turn % 2 else 1]]
+        """A few steps of each, next to as many of the baseline, so that a host whose speed drifts favours neither."""
+        baseline = next(iter(self.variants))
+        partners = [each for each in entries if each is not baseline] or [baseline]
+        turns = [
+            (entry, partner, turn)
+            for turn in range(rounds)
+            for partner in partners
+            for entry in dict.fromkeys([baseline, partner][:: -1 if turn % 2 else 1])
+        ]
+        found: dict[tuple[Entry, Entry], list[tuple[float, float]]] = defaultdict(list)
         with self._scratch() as scratch:
-            for batch in self._batches(turns):
-                batch, jobs = [(entry, turn) for entry, turn in batch if not entry.failure], []
-                for entry, turn in batch:
-                    stretch = self.variants[entry].stretch(tokens)
-                    job = self.job(entry, Cell(size, TIMING_DOUBLINGS, 0, 0))
-                    # Only the first round goes on to the end, and so to its evals.
-                    steps = [f"train.steps={STRETCHES * stretch + bool(turn)}", f"train.stop_at={STRETCHES * stretch}"]
-                    jobs.append(merged(job, [*steps, f"train.log_every={stretch}", "logger=none"]))
-                folders = [scratch / f"{order.index(entry)}_{turn}" for entry, turn in batch]
-                for (entry, _), folder, whole in zip(batch, folders, self._launch(jobs, folders, scratch), strict=True):
-                    found = self.sweeper.launchers.on_leader(partial(self._speed, folder, whole))
-                    if isinstance(found, str):
-                        entry.failure = found
+            for batch in self._batches(list(enumerate(turns))):
+                live = {scratch / str(number): turn for number, turn in batch if not turn[0].failure}
+                jobs = [self._timing_job(entry, size, is_whole=not turn) for entry, _, turn in live.values()]
+                for (folder, (entry, partner, _)), seconds in zip(
+                    live.items(), self._launch(jobs, [*live], scratch), strict=True
+                ):
+                    speed = self.sweeper.launchers.on_leader(partial(self._speed, folder, seconds))
+                    if isinstance(speed, str):
+                        entry.failure = speed
                     else:
-                        seconds[entry].append(found)
+                        found[entry, partner].append(speed)
                 self.after_run()
         for entry in (each for each in entries if not (each.failure or baseline.failure)):
-            ours, theirs = ([per_token for per_token, _ in seconds[each]] for each in (entry, baseline))
-            entry.timings.append(Timing(size, ours, theirs, seconds[entry][0][1]))
+            partner = partners[0] if entry is baseline else entry
+            ours, theirs = ([per_token for per_token, _ in found[each, partner]] for each in (entry, baseline))
+            entry.timings.append(Timing(size, ours, theirs, overhead=found[entry, partner][0][1]))
+
+    def _timing_job(self, entry: Entry, size: int, is_whole: bool) -> list[str]:
+        """Only a whole one goes on to its end, and so to its evals."""
+        steps = STRETCHES * self.variants[entry].stretch(self.record.plan.tokens[size])
+        length = [f"train.steps={steps + (not is_whole)}", f"train.stop_at={steps}", "train.log_every=1"]
+        return merged(self.job(entry, Cell(size, TIMING_DOUBLINGS, 0, 0)), length, ["logger=none"])
 
     def _batches(self, jobs: list) -> list[list]:
         """One by one, unless the launcher can run several at once."""
@@ -176,16 +185,17 @@ class Trainer:
         )
 
     def _speed(self, path: Path, whole: float) -> tuple[float, float] | str:
-        """The seconds of a token in the run's fastest stretch, and those of all but training; or how it failed."""
+        """The seconds of a token, and those of all but training; or how it failed."""
         folder = RunFolder(path)
         result = folder.result or {"status": "failed"}
         if result["status"] in ("failed", "diverged"):
             return result.get("error") or f"it {result['status']} even at a sixteenth of its optimizer.lr"
         if result["status"] == "finished" and (metric := self.record.metric) not in result["metrics"]:
             raise UserError(f"A run has no run.metric={metric}.{suggestion(metric, list(result['metrics']))}")
-        speeds = [each["perf/tokens_per_second"] for each in folder.metrics()]
-        training = result["metrics"]["tokens"] / statistics.median(speeds)
-        return 1 / max(speeds), max(whole - training, whole / 10)
+        steps = np.reshape([1 / each["perf/tokens_per_second"] for each in folder.metrics()], (STRETCHES, -1))
+        training = result["metrics"]["tokens"] * float(np.median(steps))
+        # Each step of a stretch at its fastest: a busy host slows any of them, and periodic work always the same one.
+        return float(steps.min(axis=0).mean()), max(whole - training, whole / 10)
 
     @contextmanager
     def _scratch(self) -> Iterator[Path]:
