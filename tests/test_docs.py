@@ -9,11 +9,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.experiments import WORDS, read_result, write_documents
 from tests.harness import read_metrics
 from tests.loggers.conftest import wandb_server  # noqa: F401
+from tests.scaling.simulated import pairs, write_table
 from tests.tuning.conftest import write_lines
 
 ROOT = Path(__file__).parents[1]
@@ -135,10 +137,13 @@ def a_readers_machine(request, tmp_path, monkeypatch):
     for name in ("book.txt", "tinyshakespeare.txt"):
         (tmp_path / name).write_text(f"{' '.join(WORDS)}\n" * 50)
     write_documents(tmp_path / "corpus.jsonl", count=400)
-    chats = ([{"role": "user", "content": a}, {"role": "assistant", "content": b}] for a in WORDS for b in WORDS)
+    replies = [f"You mean {word}." for word in WORDS]  # from a random word alone, a model learns only to stop at once
+    chats = ([{"role": "user", "content": a}, {"role": "assistant", "content": b}] for a in WORDS for b in replies)
     (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
     write_lines(tmp_path / "pairs.jsonl", ({"instruction": word, "chosen": "yes", "rejected": "no"} for word in WORDS))
     write_lines(tmp_path / "problems.jsonl", [{"question": "What is 2 + 2?", "answer": "#### 4"}])
+    draw, columns = np.random.default_rng(0), ["variant", "parameters", "tokens", "loss", "seed"]
+    write_table(tmp_path / "results.csv", pairs("baseline", draw) + pairs("idea", draw), columns)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     if not request.node.get_closest_marker("full"):
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -56,7 +56,7 @@ def _sentence(study: Study, name: str, verdict: Verdict) -> str:
     text += f"its compute multiplier is {_multiplier(verdict.multiplier)} {where}."
     if timed := study.by_the_clock.get(name):
         text += f" By the clock it is {_multiplier(timed.multiplier)}"
-        text += "." if timed.words == verdict.words else f", and there the verdict is another: {timed.words}."
+        text += "." if timed.words == verdict.words else f", where the verdict differs: {timed.words}."
     trends = {NONE_FOUND: "No trend with {} was found.", NOT_MEASURED: "A trend with {} is not measured."}
     for what, trend in (("size", verdict.size_trend), ("length", verdict.length_trend)):
         text += " " + trends.get(trend, f"The multiplier {trend} with {{}}.").format(what)

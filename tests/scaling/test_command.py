@@ -106,7 +106,7 @@ def test_a_table_with_seeds_is_compared_pair_by_pair_by_flops_and_by_seconds(lme
     assert (idea["compute_multiplier"], idea["time_multiplier"]) == pytest.approx((1.2, 0.8), rel=0.02)
     assert (idea["verdict"], idea["time_verdict"], idea["size_trend"]) == ("better", "worse", "none found")
     assert [each["parameters"] for each in idea["by_size"]] == [5e4, 1e5, 2e5]
-    assert "there the verdict is another: worse" in lmexp("scaling", table).stdout.splitlines()[0]
+    assert "the verdict differs: worse" in lmexp("scaling", table).stdout.splitlines()[0]
 
 
 def test_a_sweep_over_the_rate_is_not_averaged(table):

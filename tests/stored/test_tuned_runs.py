@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from lmexp.scaling import read_results, study_of
 from tests.harness import Command, read_metrics
 from tests.stored.recipes import digest_of_export, environment
 from tests.stored.tuning_recipes import END, LADDER, MADE_IN, PAUSE, RECIPES, command
 
 STORED = Path(__file__).parent / "v1-0.2.0"
+README = (Path(__file__).parents[2] / "README.md").read_text()
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 each_run = pytest.mark.parametrize("name", RECIPES)
 
@@ -68,3 +70,11 @@ def test_a_ladder_is_read_whole_and_knows_its_runs(lmexp):
     file.write_text(json.dumps(record | {"variants": [*record["variants"], record["variants"][0] | {"name": "copy"}]}))
     _, copy = lmexp("scaling", "ladder", "--json").json["fits"]
     assert (copy["verdict"], copy["compute_multiplier"]) == ("within noise", pytest.approx(1))
+
+
+def test_a_ladders_record_gives_the_verdict_that_the_readme_shows():
+    study = study_of(read_results(STORED.with_name("ladder-v2")))
+    (flops,), (clock,) = study.verdicts.values(), study.by_the_clock.values()
+    for cost, verdict in (("FLOPs", flops), ("training time", clock)):
+        row = "| {} | {:.2f} ({:.2f} to {:.2f}) | {} |"
+        assert row.format(cost, verdict.multiplier.value, *verdict.multiplier.interval, verdict.words) in README
