@@ -58,7 +58,7 @@ class SeedNoise(NamedTuple):
 
 def why_no_fit(points: Sequence[Point], least_runs: int = LEAST_RUNS) -> str | None:
     parameters, tokens = np.array([(point.parameters, point.tokens) for point in points]).reshape(-1, 2).T
-    lengths = np.round(np.log(tokens), 1)  # padding makes one length's tokens differ a little
+    lengths = np.log(tokens).round(1)  # padding makes one length's tokens differ a little
     counts = len(set(zip(parameters, lengths, strict=True))), len(set(parameters)), len(set(lengths))
     if counts[0] < least_runs or min(counts[1:]) < LEAST_VALUES:
         return (

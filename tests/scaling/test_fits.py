@@ -7,7 +7,7 @@ from scipy.special import logsumexp
 
 from lmexp.errors import UserError
 from lmexp.scaling import read_results
-from lmexp.scaling.fits import interval
+from lmexp.scaling.fits import Fit, SeedNoise, interval
 from lmexp.scaling.law import Fitter
 from tests.scaling.simulated import LENGTHS, SIZES, TRUTH, fit_laws, runs, true_loss
 
@@ -104,7 +104,9 @@ def test_intervals_cover_the_truth_and_equal_variants_are_rarely_told_apart(draw
     for _ in range(trials):
         study = fit_laws(runs("a", draw, **noise) + runs("b", draw, **noise), refits=200)
         counts["told apart"] += study.verdicts["b"].words != "within noise"
-        for fit in study.fits.values():
+        seed_noise = SeedNoise.among(study.results.points)
+        for index, (variant, points) in enumerate(study.results.by_variant.items()):
+            fit = study.fits.get(variant) or Fit(points, seed_noise, index, 200)  # also a law too loose to be shown
             ranges = {name: interval(getattr(fit.refits, name)) for name in TRUTH}
             counts.update(name for name, (low, high) in ranges.items() if low <= TRUTH[name] <= high)
     assert counts["told apart"] <= 0.08 * trials
