@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
-from lmexp.compare.measurement import PER_BYTE
 from lmexp.errors import UserError
 from lmexp.scaling.plan import Plan
-from lmexp.scaling.results import LOSS, Point, Results, badness, passes_warning
+from lmexp.scaling.results import Point, Results, badness, comparable, passes_warning
 from lmexp.scaling.tuning import tuned
 from lmexp.store.files import check_format, reading, to_json, write_atomically
 from lmexp.store.secrets import redact
@@ -86,8 +85,8 @@ class Record:
     def results(self, entries: list[Entry] | None = None, stages: int | None = None) -> Results:
         """Of the stages that each has been through, or only of the first few."""
         entries = entries or self.variants
-        by_byte = self.metric == LOSS and len({each.tokenizer for each in entries}) > 1
-        results = Results([], PER_BYTE if by_byte else self.metric, is_ladder=True, is_sequential=True)
+        metric = comparable(self.metric, (each.tokenizer for each in entries))
+        results = Results([], metric, is_ladder=True, is_sequential=True)
         for entry in entries:
             results.names.append(entry.name)
             for size in range(len(self.plan.sizes)):

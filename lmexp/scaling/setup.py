@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lmexp.compare.measurement import PER_BYTE, check_alike
+from lmexp.compare.measurement import check_alike
 from lmexp.console import say, warn_once
 from lmexp.errors import RunError, UserError
 from lmexp.launch.sweeper import Sweeper
@@ -21,7 +21,7 @@ from lmexp.scaling.plan import LONGEST, Budget, Plan, Planner, Price
 from lmexp.scaling.prices import Clock, in_flops
 from lmexp.scaling.progress import Progress
 from lmexp.scaling.record import Cell, Entry, Record, read_record
-from lmexp.scaling.results import LOSS
+from lmexp.scaling.results import comparable
 from lmexp.scaling.sizes import narrowest_sizes
 from lmexp.scaling.trainer import Trainer
 from lmexp.scaling.variant import Variant
@@ -139,8 +139,8 @@ class Setup:
         if other := {each.run.config["run"]["metric"] for each in self.variants} - {self.metric}:
             raise UserError(f"The variants would be judged by {self.metric} and by {min(other)}: set one run.metric.")
         measured = {each.name: (each.run.config, each.run.fingerprints) for each in self.variants}
-        by_byte = self.metric == LOSS and len({each["tokenizer"] for _, each in measured.values()}) > 1
-        check_alike(measured, metric := PER_BYTE if by_byte else self.metric, "Give all the same data and eval keys.")
+        metric = comparable(self.metric, (each["tokenizer"] for _, each in measured.values()))
+        check_alike(measured, metric, "Give all the same data and eval keys.")
         return metric
 
     def _planned(self) -> Record:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
-from lmexp.compare.measurement import PER_BYTE, check_alike
+from lmexp.compare.measurement import check_alike
 from lmexp.compare.settings import identity, label
 from lmexp.compare.trials import Trial, find_trials
 from lmexp.compare.versions import DATA, differing
@@ -15,7 +15,7 @@ from lmexp.config.keys import experiment_of, flatten, key_of
 from lmexp.console import counted
 from lmexp.errors import UserError
 from lmexp.scaling.record import FirstFormat, Record, read_record
-from lmexp.scaling.results import LOSS, Point, Results, badness, passes_warning
+from lmexp.scaling.results import LOSS, Point, Results, badness, comparable, passes_warning
 from lmexp.scaling.table import table_results
 from lmexp.scaling.tuning import Tuning, tuned
 from lmexp.store import RunFolder
@@ -102,8 +102,7 @@ def _kinds(settings: list[dict[str, Any]], keys: Sequence[str]) -> int:
 def _run_results(variants: dict[str, list[Trial]], warnings: list[str]) -> Results:
     trials = [trial for own in variants.values() for trial in own]
     metric, *others = {trial.config["run"]["metric"] or LOSS for trial in trials} or [LOSS]
-    if others or metric == LOSS:
-        metric = PER_BYTE if len({trial.data.get("tokenizer") for trial in trials}) > 1 else LOSS
+    metric = comparable(LOSS if others else metric, (trial.data.get("tokenizer") for trial in trials))
     usable = {trial for trial in trials if trial.counts(metric) and trial.provenance.get("parameters")}
     if left_out := [trial for trial in trials if trial not in usable]:
         warnings.append(
