@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -65,10 +66,7 @@ def _first_format_results(folder: Path, record: FirstFormat) -> Results:
     for each in record.variants:
         if tuning := tuned({math.log2(one["optimizer.lr"] or 1): badness(one[LOSS], LOSS) for one in each.tuning}):
             tunings |= {(each.name, size): tuning._replace(miss=1) for size in range(len(ranks.get(each.name, ())))}
-    unstable = results.unstable | {
-        name for name, own in variants.items() if any(trial.status == "diverged" for trial in own)
-    }
-    return Results(points, results.metric, results.warnings, list(listed), tunings, unstable=unstable, is_ladder=True)
+    return replace(results, points=points, names=list(listed), tunings=tunings, is_ladder=True)
 
 
 def _variants_of(trials: list[Trial]) -> dict[str, list[Trial]]:
@@ -114,15 +112,16 @@ def _run_results(variants: dict[str, list[Trial]], warnings: list[str]) -> Resul
     measured = {str(each.folder): (each.config, each.data) for each in trials if each in usable}
     check_alike(measured, metric, "Give a folder with the runs of one line.")
     warnings += passes_warning(max(trial.value("epoch") or 0 for trial in usable))
-    points = []
+    points, unstable = [], set[str]()
     for name, own in variants.items():
         _check_one_shape_a_size(own)
         tokens = _tokens_of([trial for trial in own if trial in usable])
         best = _best_tuned(tokens, metric)
         points += [_point(name, trial, tokens[trial], metric) for trial in best]
+        unstable |= {name for trial in own if trial.status == "diverged" and not _is_outdone(trial, best)}
         if len(best) < len(tokens):
             warnings.append(f"Where {name} has several tunings at one size and length, the best is used.")
-    return Results(points, metric, warnings).without_blow_ups()
+    return Results(points, metric, warnings, unstable=unstable).without_blow_ups()
 
 
 def _check_one_shape_a_size(trials: list[Trial]) -> None:
@@ -149,13 +148,22 @@ def _tokens_of(trials: list[Trial]) -> dict[Trial, float]:
 def _best_tuned(tokens: dict[Trial, float], metric: str) -> list[Trial]:
     cells: dict[tuple, dict[str, dict[int, Trial]]] = defaultdict(lambda: defaultdict(dict))
     for trial in tokens:
-        tuning = identity([experiment_of(trial.config).get(key) for key in TUNED_KEYS])
-        cells[trial.provenance["parameters"]["total"], tokens[trial]][tuning][trial.seed] = trial
+        cells[trial.provenance["parameters"]["total"], tokens[trial]][_tuning(trial)][trial.seed] = trial
 
     def mean(seeds: dict[int, Trial]) -> float:
         return statistics.fmean(badness(each.last[metric], metric) for each in seeds.values())
 
     return [trial for cell in cells.values() for trial in min(cell.values(), key=mean).values()]
+
+
+def _tuning(trial: Trial) -> str:
+    return identity([experiment_of(trial.config).get(key) for key in TUNED_KEYS])
+
+
+def _is_outdone(trial: Trial, best: list[Trial]) -> bool:
+    """Whether its size is judged at another tuning, as after a sweep whose highest rate diverged."""
+    tunings = {_tuning(each) for each in best if each.provenance["parameters"] == trial.provenance.get("parameters")}
+    return bool(tunings) and _tuning(trial) not in tunings
 
 
 def _point(variant: str, trial: Trial, tokens: float, metric: str) -> Point:

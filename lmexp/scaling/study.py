@@ -107,6 +107,9 @@ def study_of(results: Results, baseline: str | None = None, flops: float | None 
         if not (verdict := next((each for each in found if isinstance(each, Verdict)), None)):
             unjudged[name] = ", and ".join(map(str, found))
             continue
+        if verdict.words == WORSE and baseline in results.unstable and name not in results.unstable:
+            unjudged[name] = "it trails only those of the baseline's runs that did not diverge"
+            continue
         for kept, each in ((verdicts, verdict), (by_the_clock, judge_pairs(results, baseline, name, risk, "seconds"))):
             if isinstance(each, Verdict):  # the seeds that are left flatter a variant that has diverged
                 kept[name] = each._replace(words=UNSTABLE) if name in results.unstable and each.words != WORSE else each

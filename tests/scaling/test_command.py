@@ -176,6 +176,11 @@ def test_a_folder_of_runs_is_sorted_into_variants(lmexp, small):
         ("model.activation=relu", other),
     ]
     assert "paused (stopped)" in warnings[0] and "the best is used" in warnings[1]
+    for name, unstable in (("slow", set()), ("relu", {"model.activation=relu"})):  # only the second rate is judged
+        result = lmexp.folder / "runs" / name / "result.json"
+        result.write_text((finished := result.read_text()).replace('"finished"', '"diverged"'))
+        assert read_results(lmexp.folder / "runs").unstable == unstable
+        result.write_text(finished)
     train("mqa", "model.kv_heads=1")
     assert "differ in model.kv_heads" in lmexp("scaling", "runs", status=2).output
     train("mqa_scored_less", "eval.loss.limit=1")

@@ -96,6 +96,11 @@ def test_a_variant_that_has_diverged_is_never_better(draw):
     assert report(draw, pairs("idea", draw, lambda *_: 1.3), unstable={"idea"})["verdict"] == "unstable"
 
 
+def test_a_variant_is_never_worse_than_what_is_left_of_a_baseline_that_has_diverged(draw):
+    found = report(draw, pairs("idea", draw, lambda *_: 0.8), unstable={"baseline"}, is_ladder=True)
+    assert found["verdict"] == "no verdict" and "did not diverge" in found["reason"]
+
+
 def test_rough_tuning_widens_the_interval(draw):
     idea = pairs("idea", draw, lambda *_: 1.1)
     rough = {(name, size): Tuning(0, 0.03, 1, miss=1) for name in ("baseline", "idea") for size in (5e4, 1e5, 2e5)}
