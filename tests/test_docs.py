@@ -19,8 +19,8 @@ from tests.scaling.simulated import pairs, write_table
 from tests.tuning.conftest import write_lines
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WORKED_EXAMPLE = ROOT / "docs" / "extending.md"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+WORKED_EXAMPLE = ROOT / "docs" / "guides" / "writing-other-components.md"
 BLOCK = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
 
 # A command in a block is run, unless it needs a launcher, a device or hub data: then it is planned, like those in text.
@@ -53,7 +53,7 @@ def commands_among(lines):
 
 
 def commands_in_blocks(page):
-    blocks = [text for language, text in BLOCK.findall(page.read_text()) if language not in ("python", "yaml")]
+    blocks = [text for language, text in BLOCK.findall(page.read_text()) if language in ("bash", "sh")]
     return commands_among("".join(blocks).replace("\\\n", " ").splitlines())
 
 
@@ -136,8 +136,6 @@ def write_files_of(page, folder):
 @pytest.fixture(autouse=True)
 def a_readers_machine(request, tmp_path, monkeypatch):
     """The files that the pages name, no GPU, and the hub only for the `full` tests."""
-    for page in (PAGES[0], ROOT / "docs" / "data.md"):
-        write_files_of(page, tmp_path)
     (tmp_path / "multirun_examples").symlink_to(ROOT / "multirun_examples")
     for name in ("book.txt", "tinyshakespeare.txt"):
         (tmp_path / name).write_text(f"{' '.join(WORDS)}\n" * 50)
@@ -162,21 +160,23 @@ def readings():
         commands = commands_in_blocks(page)
         offline = list(itertools.takewhile(lambda words: not HUB_MODEL.search(" ".join(words)), commands))
         if offline:
-            yield pytest.param(offline, id=page.stem, marks=[pytest.mark.full] * any(map(trains_a_ladder, offline)))
+            marks = [pytest.mark.full] * any(map(trains_a_ladder, offline))
+            yield pytest.param(page, offline, id=page.stem, marks=marks)
         if offline != commands:
-            yield pytest.param(commands, id=f"{page.stem}_with_the_hub", marks=pytest.mark.full)
+            yield pytest.param(page, commands, id=f"{page.stem}_with_the_hub", marks=pytest.mark.full)
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("wandb_server")
-@pytest.mark.parametrize("commands", list(readings()))
-def test_a_pages_commands_run_in_order(lmexp, commands):
+@pytest.mark.parametrize(("page", "commands"), list(readings()))
+def test_a_pages_commands_run_in_order(lmexp, page, commands):
+    write_files_of(page, lmexp.folder)
     follow(lmexp, commands)
 
 
 @pytest.mark.slow
 def test_the_python_page_runs_as_a_script(tmp_path):
-    blocks = BLOCK.findall((ROOT / "docs" / "python.md").read_text())
+    blocks = BLOCK.findall((ROOT / "docs" / "guides" / "python.md").read_text())
     (tmp_path / "page.py").write_text("\n".join(text for language, text in blocks if language == "python"))
     subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
     assert [read_result(folder)["status"] for folder in (tmp_path / "runs").iterdir()] == ["finished"] * 3
@@ -214,7 +214,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     manual = PAGES[0].read_text().partition("## Manual")[2]
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in manual] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in manual] == []
 
 
 def test_the_map_names_each_part_of_the_package_and_no_missing_file():
