@@ -8,7 +8,9 @@ import pytest
 from lmexp.hardware.cpu import reset_allocator
 from tests.experiments import small_experiment
 from tests.harness import ROOT, Command
+from tests.loggers.wandb_server import Server
 
+pytest.register_assert_rewrite("tests.tuning.support")
 # Test processes share the cores, and threads that wait for each other then only spin.
 os.environ["OMP_NUM_THREADS"] = "1"
 # Under nohup every command would inherit an ignored SIGHUP. A handler, unlike that, is not passed on.
@@ -57,3 +59,41 @@ def lmexp(tmp_path):
 def small(tmp_path_factory):
     """Overrides for a run of a second or two."""
     return small_experiment(tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture(scope="session")
+def one_process(tmp_path_factory, small):
+    """The folder of the one-process run with these overrides, trained once."""
+    lmexp, runs = Command(tmp_path_factory.mktemp("reference")), {}
+
+    def reference(*overrides):
+        if overrides not in runs:
+            runs[overrides] = lmexp.folder / str(len(runs))
+            lmexp(*small, *overrides, "parallel=single", f"run.dir={runs[overrides]}")
+        return runs[overrides]
+
+    return reference
+
+
+@pytest.fixture
+def wandb_server(tmp_path, monkeypatch):
+    """A stand-in server, and an environment in which wandb knows no other address and no real login."""
+    server = Server()
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    environment = {
+        "WANDB_BASE_URL": server.url,
+        "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": server.url,
+        "WANDB_X_DISABLE_STATS": "true",
+        "WANDB_X_DISABLE_MACHINE_INFO": "true",
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB_API_KEY": "5ec2e7" * 6 + "0000",
+        "NO_PROXY": "127.0.0.1",
+    }
+    for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        environment[name] = str(tmp_path / name.lower())
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    yield server
+    server.shutdown()
+    server.server_close()

@@ -14,9 +14,8 @@ import pytest
 
 from tests.experiments import WORDS, read_result, write_documents
 from tests.harness import read_metrics
-from tests.loggers.conftest import wandb_server  # noqa: F401
 from tests.scaling.simulated import pairs, write_table
-from tests.tuning.conftest import write_lines
+from tests.tuning.support import write_lines
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -7,7 +7,7 @@ import lmexp as api
 from lmexp.compare import compare_runs, write_page
 from lmexp.compare.difference import diff_runs
 from lmexp.store import RunFolder
-from tests.commands.test_eval import TEXT, TINY
+from tests.commands.support import TEXT, TINY
 from tests.harness import read_metrics
 
 

@@ -4,17 +4,13 @@ import math
 import pytest
 import torch
 
+from tests.commands.support import TEXT, TINY
 from tests.experiments import write_documents
 from tests.harness import Command, read_metrics
 
-TEXT = "".join(f"{number} times two is {2 * number}.\n" for number in range(60))
 PIQA = [
     {"goal": "Two times two?", "sol1": "four", "sol2": "twenty-two, as everybody knows", "label": 0},
     {"goal": "Half of six?", "sol1": "6", "sol2": "3", "label": 1},
-]
-TINY = [
-    *("model.width=32", "model.layers=2", "model.heads=2", "data=text", "data.seq_len=16", "data.val_fraction=0.1"),
-    *("train.steps=4", "train.batch_size=4", "checkpoint.every=2", "precision=fp32", "run.sample_tokens=0"),
 ]
 
 

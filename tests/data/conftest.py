@@ -1,13 +1,11 @@
 import json
-import sysconfig
-from pathlib import Path
 
 import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from lmexp.data import Bytes, Chat
-from tests.data.support import write_lines
+from tests.data.support import sample_text, write_lines
 
 
 @pytest.fixture
@@ -19,10 +17,6 @@ def load(tmp_path):
         return Chat(path=write_lines(tmp_path / "chat.jsonl", rows), **options).load(tokenizer or Bytes())
 
     return load
-
-
-def sample_text():
-    return Path(sysconfig.get_path("stdlib"), "textwrap.py").read_text() + "assistant user: naïve 日本語\n"
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 import itertools
 import json
+import sysconfig
+from pathlib import Path
 
 from hypothesis import settings
 
@@ -44,3 +46,7 @@ def read_on_ranks(train, steps, *, batch_size, ranks=1, cursor=None, seed=0):
         assert all(one.shards.items() <= shards.items() for one in cursors), "ranks disagree about a shard"
         cursor = Cursor(cursors[0].rows, json.loads(json.dumps(shards)))
     return plain(rows), cursor
+
+
+def sample_text():
+    return Path(sysconfig.get_path("stdlib"), "textwrap.py").read_text() + "assistant user: naïve 日本語\n"

@@ -14,8 +14,7 @@ from lmexp.data.rows import TextRows
 from lmexp.data.sources.text import _split
 from lmexp.data.tokenizers import encoding
 from lmexp.errors import UserError
-from tests.data.conftest import sample_text
-from tests.data.support import joined, plain, seeded, write_documents
+from tests.data.support import joined, plain, sample_text, seeded, write_documents
 
 
 def test_tiny_shakespeare(real_data, tmp_path):

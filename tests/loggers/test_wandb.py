@@ -8,7 +8,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lmexp.loggers import Wandb
-from tests.commands.test_eval import TEXT, TINY
+from tests.commands.support import TEXT, TINY
 from tests.harness import read_metrics
 from tests.launch import faults
 

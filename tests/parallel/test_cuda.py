@@ -17,10 +17,10 @@ from lmexp.sync.sparta import Partition
 from tests.experiments import SGD, assert_close, assert_identical
 from tests.harness import read_metrics
 from tests.models.helpers import decoder
+from tests.parallel.cases import MODELS
 from tests.parallel.deepspeed.training import assert_same_state, lr_factor, train_plainly
 from tests.parallel.meta_device import apart
-from tests.parallel.test_own_parts import STEPS, OwnGroups, Routing
-from tests.parallel.test_scale import MODELS
+from tests.parallel.own_parts import STEPS, OwnGroups, Routing
 
 ONE_GPU = ["hw=cuda", "hw.devices=1", "train.compile=false"]
 

@@ -3,25 +3,9 @@
 import pytest
 
 from tests.experiments import SGD, assert_close, assert_identical
-from tests.harness import Command, read_metrics
+from tests.harness import read_metrics
+from tests.parallel.cases import LAYOUTS
 
-LAYOUTS = {
-    "ddp": "parallel=ddp",
-    "fsdp": "parallel=fsdp",
-    "fsdp_grad_and_optimizer": "parallel=fsdp parallel.zero_stage=2 parallel.offload=true",
-    "hsdp": "parallel=hsdp hw.devices=4",
-    "tp": "parallel=tp",
-    "tp_fsdp": "parallel=fsdp parallel.tp=2",
-    "gpipe": "parallel=pipeline parallel.schedule=gpipe parallel.stages=[1,2]",
-    "1f1b": "parallel=pipeline parallel.stages=3",
-    "pipeline_ddp": "parallel=pipeline hw.devices=4",
-    "pipeline_fsdp": "parallel=fsdp parallel.stages=2",
-    "pipeline_tp": "parallel=pipeline parallel.tp=2",
-    "tp_ddp": "parallel=tp hw.devices=4",
-    **{f"zero{stage}": f"parallel=deepspeed parallel.zero_stage={stage}" for stage in range(4)},
-    "deepspeed_pipeline": "parallel=deepspeed_pipeline",
-    "deepspeed_pipeline_ddp": "parallel=deepspeed_pipeline hw.devices=4",
-}
 MODELS = {
     "tied": ["model.tie_embeddings=true", "model.qk_norm=true"],
     "untied": ["model.norm=layer", "model.bias=true", "model.positions=learned", "model.activation=gelu"],
@@ -29,20 +13,6 @@ MODELS = {
 TEN_STEPS = [*SGD, "train.steps=10", "eval.loss.every=5"]
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def one_process(tmp_path_factory, small):
-    """The folder of the one-process run with these overrides, trained once."""
-    lmexp, runs = Command(tmp_path_factory.mktemp("reference")), {}
-
-    def reference(*overrides):
-        if overrides not in runs:
-            runs[overrides] = lmexp.folder / str(len(runs))
-            lmexp(*small, *overrides, "parallel=single", f"run.dir={runs[overrides]}")
-        return runs[overrides]
-
-    return reference
 
 
 def cases():

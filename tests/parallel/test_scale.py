@@ -5,22 +5,10 @@ import torch
 
 from tests.experiments import SGD, assert_close, assert_identical
 from tests.harness import read_checkpoint, read_metrics
-from tests.parallel.test_layouts import one_process  # noqa: F401
+from tests.parallel.cases import MODELS
 
 pytestmark = pytest.mark.slow
 
-MOE = "model/mlp=moe model.mlp.experts=4 model.mlp.balance_weight=0.5"
-MODELS = {
-    "row": MOE,
-    "previous_step": f"{MOE} model.mlp.balance=previous_step model.qk_norm=all_heads model.tie_embeddings=true",
-    "bias": f"{MOE} model.mlp.balance=bias model.mlp.renormalize=false model.activation=gelu",
-    "gemma": "model.activation=geglu model.branch_norms=both model.qk_norm=true model.zero_centered_gains=true "
-    "model.scale_embeddings=true model.tie_embeddings=true model.sliding_window=5 model.full_attention_layers=2 "
-    "model.sliding_rotary_base=50 model.attention_scale=0.5 data.isolate_documents=false",
-    "olmo": "model.branch_norms=after model.qk_norm=all_heads objective.z_loss=0.01",
-    "gpt2": "model.norm=layer model.bias=true model.positions=learned model.activation=relu "
-    "data.isolate_documents=false",
-}
 SP = "parallel.tp=2 parallel.sequence_parallel=true"
 RECOMPUTE = "train.activation_checkpointing=true"
 QUICK = [
@@ -58,7 +46,7 @@ def assert_same_values(run, reference, prefixes):
 
 
 @pytest.mark.parametrize(("model", "layout"), QUICK + [pytest.param(*each, marks=pytest.mark.full) for each in FULL])
-def test_it_equals_one_process(lmexp, small, one_process, model, layout):  # noqa: F811
+def test_it_equals_one_process(lmexp, small, one_process, model, layout):
     experiment = [*STEPS, *MODELS[model].split()]
     lmexp(*small, *experiment, *layout.split(), "train.micro_batch_size=2", "run.dir=run")
     assert_close(lmexp.folder / "run", one_process(*experiment), 1e-5)
@@ -66,7 +54,7 @@ def test_it_equals_one_process(lmexp, small, one_process, model, layout):  # noq
 
 
 @pytest.mark.parametrize("model", ["previous_step", pytest.param("bias", marks=pytest.mark.full)])
-def test_a_mixture_passes_through_the_layouts_with_muon(lmexp, small, one_process, model):  # noqa: F811
+def test_a_mixture_passes_through_the_layouts_with_muon(lmexp, small, one_process, model):
     tour = ["parallel=ep", "parallel=fsdp parallel.ep=2 hw.devices=4", "parallel=cp parallel.tp=2", "parallel=single"]
     experiment = [*MODELS[model].split(), "train.steps=6", "train.ema_decay=0.5", "train.skip_steps=[3]"]
     lmexp(*small, *experiment, "parallel=pipeline", "train.stop_at=2", "run.dir=run")
@@ -148,14 +136,14 @@ def parts(tmp_path_factory):
 
 
 @pytest.mark.parametrize("layout", ["parallel=ep", "parallel=fsdp parallel.ep=2"])
-def test_a_rank_may_receive_no_token(lmexp, small, one_process, parts, layout):  # noqa: F811
+def test_a_rank_may_receive_no_token(lmexp, small, one_process, parts, layout):
     experiment = [*STEPS, parts, "model.mlp._target_=scale_parts.Lopsided"]
     lmexp(*small, *experiment, *layout.split(), "run.dir=run")
     assert set(read_metrics(lmexp.folder / "run", "expert_load_max/blocks.1")) == {2}
     assert_close(lmexp.folder / "run", one_process(*experiment), 1e-5)
 
 
-def test_own_parts_train_on_slices(lmexp, small, one_process, parts):  # noqa: F811
+def test_own_parts_train_on_slices(lmexp, small, one_process, parts):
     experiment = [
         *STEPS,
         parts,

@@ -6,7 +6,7 @@ import torch
 from lmexp.errors import UserError
 from lmexp.quantize import BitNet, Int8Mixed, Int8Weights
 from tests.models.helpers import meta_hf, token_ids, transformers_model
-from tests.quantize.test_modes import Products, filled
+from tests.quantize.support import Products, filled
 
 pytestmark = pytest.mark.slow
 

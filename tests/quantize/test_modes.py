@@ -5,17 +5,15 @@ from itertools import product
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lmexp.errors import UserError
-from lmexp.models import Decoder, materialise, meta_parameters, starting_weights
+from lmexp.models import Decoder, materialise, meta_parameters
 from lmexp.optim import AdamW8bit, Muon
 from lmexp.parallel.dims import ParallelDims
-from lmexp.parallel.materialise import materialise_shards
 from lmexp.quantize import BitNet, Int8Mixed, Int8Weights
 from lmexp.quantize.int8 import quantize_rows
+from tests.quantize.support import Products, filled
 
-CPU = torch.device("cpu")
 IDS = torch.arange(16).view(2, 8)
 LINEARS = 2 * 7  # in the blocks
 
@@ -27,13 +25,6 @@ def meta_decoder(**options):
 
 def decoder(mode=None, **options):
     return filled(meta_decoder(**options), mode)
-
-
-def filled(model, mode=None):
-    if mode:
-        mode.apply(model)
-    materialise_shards(model, dict(model.named_parameters()), CPU, starting_weights(model, seed=0), None)
-    return model
 
 
 def by_rows(matrix):
@@ -86,18 +77,6 @@ def test_bitnet():
     x, a, g, results = both_passes(BitNet())
     scaled = (a.abs().mean() * (a / a.abs().mean()).round().clamp(-1, 1)).double()
     assert_equal_to(results, [by_rows(x) @ scaled.T, g.double() @ scaled, g.double().T @ by_rows(x)])
-
-
-class Products(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.int8, self.float_shapes = 0, []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.int8 += func is torch.ops.aten._int_mm.default
-        if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
-            self.float_shapes.append({*args[-2].shape, *args[-1].shape})
-        return func(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("autocast", [False, True])

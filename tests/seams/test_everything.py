@@ -12,7 +12,7 @@ from lmexp.run import Run
 from lmexp.run.start import find_start
 from tests.experiments import assert_identical
 from tests.harness import Command, read_checkpoint, read_metrics
-from tests.parallel.test_layouts import LAYOUTS
+from tests.parallel.cases import LAYOUTS
 from tests.seams import reference
 
 pytestmark = pytest.mark.slow

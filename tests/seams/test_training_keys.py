@@ -18,7 +18,7 @@ from lmexp.run import Run
 from lmexp.run.start import find_start
 from tests.experiments import SGD, assert_close, assert_identical
 from tests.harness import Command, read_checkpoint, read_metrics
-from tests.parallel.test_layouts import LAYOUTS
+from tests.parallel.cases import LAYOUTS
 
 
 @pytest.mark.parametrize(

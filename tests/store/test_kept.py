@@ -10,7 +10,7 @@ from lmexp.store import RunFolder
 from lmexp.store.kept import keep, with_kept
 from tests.experiments import assert_identical
 from tests.harness import Command, read_metrics
-from tests.tuning.conftest import saved_model
+from tests.tuning.support import saved_model
 
 STEPS = ["train.steps=6", "checkpoint.keep=1", "optimizer=sgd"]
 CHILDREN = {

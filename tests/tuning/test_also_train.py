@@ -18,8 +18,8 @@ from lmexp.run import Run
 from lmexp.run.start import find_start
 from tests.experiments import WORDS, assert_close, assert_identical
 from tests.harness import read_checkpoint, read_metrics
-from tests.tuning.conftest import assert_same_logits, made_by_peft, pairs, saved_model, stock, with_peft, write_lines
-from tests.tuning.test_peft import IDS, LORA, edit_config, export, logits_of, saved_family
+from tests.tuning.adapters import IDS, LORA, edit_config, export, logits_of, saved_family
+from tests.tuning.support import assert_same_logits, made_by_peft, pairs, saved_model, stock, with_peft, write_lines
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

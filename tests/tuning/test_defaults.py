@@ -13,7 +13,7 @@ from lmexp.launch.inheriting import inherited_config
 from lmexp.run import Run
 from lmexp.store import RunFolder
 from tests.harness import Command, read_metrics
-from tests.tuning.conftest import pairs, saved_model, write_lines
+from tests.tuning.support import pairs, saved_model, write_lines
 
 WIDTH = 128
 

@@ -8,7 +8,7 @@ from lmexp.config import compose
 from lmexp.errors import UserError
 from lmexp.run import Run
 from tests.harness import read_metrics
-from tests.tuning.conftest import assert_same_update, saved_model, stock, write_lines
+from tests.tuning.support import assert_same_update, saved_model, stock, write_lines
 
 RECORDING = """
 import torch

@@ -15,16 +15,20 @@ from lmexp.errors import UserError
 from lmexp.objectives import Dpo
 from lmexp.run import Run
 from tests.harness import read_metrics
-from tests.tuning.conftest import assert_same_update, one_step_options, pairs, stock, write_lines
+from tests.tuning.support import (
+    as_messages,
+    assert_same_update,
+    one_step_options,
+    pairs,
+    reply_log_probability,
+    reworded,
+    stock,
+    write_lines,
+)
 
 ASKED = [{"role": "user", "content": "Hi"}]
 GOOD, BAD = ([{"role": "assistant", "content": text}] for text in ("Hello", "Go"))
 CHAT = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
-
-
-def as_messages(pair):
-    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
-    return {key: [{"role": role, "content": pair[key].strip()}] for key, role in roles.items()}
 
 
 def implicit(pair):
@@ -85,15 +89,6 @@ def test_a_step_is_trls(lmexp, hub, base, variant, loss_type, form):
     assert read_metrics(lmexp.folder / "run", "train/loss")[0] == pytest.approx(
         {"ipo": 25, "hinge": 1}.get(loss_type, math.log(2)), rel=1e-5
     )
-
-
-def reworded(records):
-    return [each | {"prompt": "So " + each["prompt"]} for each in records]
-
-
-def reply_log_probability(model, tokenizer, prompt, reply):
-    ids = torch.tensor([*tokenizer.encode([prompt + reply])[0], tokenizer.separator_id])
-    return -functional.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:], reduction="none")[len(prompt) - 1 :]
 
 
 @pytest.mark.slow

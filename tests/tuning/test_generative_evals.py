@@ -10,7 +10,7 @@ from lmexp.evals import Gsm8k
 from lmexp.run import Run
 from tests.harness import ROOT, on_ranks, read_metrics
 from tests.models.helpers import meta_decoder
-from tests.tuning.conftest import pairs, saved_model, stock, write_lines
+from tests.tuning.support import pairs, saved_model, stock, write_lines
 
 PROBLEMS = [{"question": f"{a} and 1,000?", "answer": f"Add.\n#### 1,00{a}"} for a in range(5)]
 TASKS = {

@@ -20,7 +20,7 @@ from lmexp.objectives.grading import Graded, Rewards
 from lmexp.run import Run
 from tests.experiments import read_result
 from tests.harness import read_metrics
-from tests.tuning.conftest import assert_same_update, made_by_peft, one_step_options, stock, with_peft, write_lines
+from tests.tuning.support import assert_same_update, made_by_peft, one_step_options, stock, with_peft, write_lines
 
 PROMPTS = [{"prompt": text, "answer": index} for index, text in enumerate(["one", "and two", "3", "then four"])]
 

@@ -14,8 +14,15 @@ from lmexp.objectives.pairs import documents_in
 from lmexp.run import Run
 from tests.data.chats import talk
 from tests.harness import read_metrics
-from tests.tuning.conftest import assert_same_update, labelled, one_step_options, pairs, stock, write_lines
-from tests.tuning.test_dpo import reply_log_probability
+from tests.tuning.support import (
+    assert_same_update,
+    labelled,
+    one_step_options,
+    pairs,
+    reply_log_probability,
+    stock,
+    write_lines,
+)
 
 ROW = {"prompt": "Hi", "completion": " there", "label": True}
 

@@ -5,9 +5,9 @@ import torch
 
 from lmexp import load
 from tests.experiments import assert_identical
-from tests.harness import read_checkpoint, read_metrics
+from tests.harness import read_metrics
 from tests.models.helpers import token_ids
-from tests.tuning.conftest import labelled, pairs, saved_model, stock, write_lines
+from tests.tuning.support import assert_same_curve, labelled, pairs, saved_model, stock, write_lines
 
 pytestmark = pytest.mark.slow
 
@@ -69,20 +69,6 @@ def reference(lmexp, experiments, references, method):
     if not (references / method).exists():
         lmexp(*experiments[method], f"run.dir={references / method}")
     return references / method
-
-
-def assert_same_curve(run, reference):
-    for ours, theirs in zip(read_metrics(run), read_metrics(reference), strict=True):
-        assert ours.keys() == theirs.keys()
-        for key in theirs.keys() - {"sync/bytes"}:
-            if isinstance(theirs[key], str):
-                assert ours[key] == theirs[key]
-            elif not (key == "rewards/accuracies" and ours["step"] == 1):  # where every pair is a tie
-                assert ours[key] == pytest.approx(theirs[key], rel=2e-5, abs=1e-5), (ours["step"], key)
-    ours, theirs = read_checkpoint(run), read_checkpoint(reference)
-    assert ours.keys() == theirs.keys()
-    for name, weight in theirs.items():
-        assert ours[name].dist(weight) <= 1e-5 * max(weight.norm(), 0.1), name
 
 
 @pytest.mark.parametrize(("method", "layout"), CASES)

@@ -15,7 +15,7 @@ from lmexp.run.start import find_start
 from tests.experiments import assert_close
 from tests.harness import read_checkpoint, read_metrics
 from tests.models.helpers import token_ids
-from tests.tuning.conftest import assert_same_logits, made_by_peft, saved_model, stock, with_peft, write_lines
+from tests.tuning.support import assert_same_logits, made_by_peft, saved_model, stock, with_peft, write_lines
 
 LORA = ["adapter=lora", "adapter.rank=4", "adapter.alpha=6"]
 IDS = token_ids()

@@ -11,7 +11,7 @@ from lmexp.models import MoE
 from lmexp.objectives import Dpo, Grpo, Kto, Pattern, RewardModel
 from lmexp.verify.hooks import check_hook
 from tests.harness import read_metrics
-from tests.tuning.conftest import pairs, write_lines
+from tests.tuning.support import pairs, write_lines
 
 PATTERN = ["objective.reward._target_=lmexp.objectives.Pattern", "objective.reward.regex='[a-z]'"]
 

@@ -14,7 +14,7 @@ from lmexp.errors import UserError
 from lmexp.run import Run
 from tests.data.chats import calling, reply, talk
 from tests.harness import read_metrics
-from tests.tuning.conftest import saved_model, stock, write_lines
+from tests.tuning.support import saved_model, stock, write_lines
 
 # Like Qwen3's, it has a switch for reasoning. It wants a call's arguments as a string.
 TEMPLATE = (

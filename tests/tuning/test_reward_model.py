@@ -6,8 +6,7 @@ from lmexp.data import load_tokenizer
 from lmexp.objectives import Classifier
 from lmexp.run import Run
 from tests.harness import read_metrics
-from tests.tuning.conftest import assert_same_update, one_step_options, pairs, write_lines
-from tests.tuning.test_dpo import as_messages, reworded
+from tests.tuning.support import as_messages, assert_same_update, one_step_options, pairs, reworded, write_lines
 
 pytestmark = pytest.mark.slow
 

@@ -21,8 +21,14 @@ from lmexp.objectives.turns import Episode, Turns
 from lmexp.run import Run
 from tests.experiments import assert_identical
 from tests.harness import ROOT, read_metrics
-from tests.tuning.conftest import assert_same_update, one_step_options, saved_model, stock, write_lines
-from tests.tuning.test_layouts import assert_same_curve
+from tests.tuning.support import (
+    assert_same_curve,
+    assert_same_update,
+    one_step_options,
+    saved_model,
+    stock,
+    write_lines,
+)
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 CHATML = ["<|im_start|>", "<|im_end|>"]
