@@ -77,7 +77,7 @@ TEXT = "data=text data.path=text.jsonl data.seq_len=256 data.val_fraction=0.02" 
 PACKED = "data.isolate_documents=true"
 PAIRS = "data=preference data.path=pairs.jsonl data.seq_len=256"
 CHATS = "data=chat data.path=chats.jsonl data.seq_len=256"
-PROMPTS = "data=prompts data.path=prompts.jsonl objective.max_new_tokens=4"
+PROMPTS = "data=prompts data.path=prompts.jsonl objective.max_new_tokens=8"  # the later ones by a CUDA graph
 VOWEL = "objective.reward._target_=lmexp.objectives.Pattern objective.reward.regex='[aeiou]'"
 TEACHER = "cpu_uncompiled"  # the folder of that check's reference
 BF16 = "precision=bf16_mixed"

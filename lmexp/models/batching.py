@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from lmexp.models.base import LanguageModel
+from lmexp.models.cache import SPARE_TOKENS
 from lmexp.models.decoder import Decoder
 
 # Prompts and replies together, on a CPU. Without a cache, each of them has its logits.
@@ -23,6 +24,7 @@ class Budget(NamedTuple):
     cache_bytes: float  # for each token
     passing_bytes: float  # for each token of a pass
     holds_whole_weights: bool = True  # whether sharded ones are gathered only once
+    holds_matrices: bool = False  # whether an adapter's base is decoded, and merged with it, only once
 
 
 def budget_of(model: LanguageModel, spare_bytes: float, element_size: int, ranks: int, holds_whole: bool) -> Budget:
@@ -48,6 +50,7 @@ def rows_at_once(budget: Budget | None, device_type: str, caches: bool, in_one_p
     rows: float = TOKENS_PER_BATCH["cached" if caches else "whole"] * (1 if device_type == "cpu" else ON_ACCELERATORS)
     rows /= length
     if budget and caches:
-        row_bytes = length * budget.cache_bytes + in_one_pass * (budget.passing_bytes + MASK_BYTES * in_one_pass)
+        row_bytes = (length + SPARE_TOKENS) * budget.cache_bytes
+        row_bytes += in_one_pass * (budget.passing_bytes + MASK_BYTES * in_one_pass)
         rows = min(budget.spare_bytes / row_bytes, rows if device_type == "cpu" else MOST_ROWS)
     return min(max(int(rows), 1), MOST_ROWS)

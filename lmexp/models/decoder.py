@@ -82,7 +82,7 @@ class Decoder(StagedModel):
         if context.slices:  # the kernel will see whole rows
             rows, positions = hidden.new_empty(len(hidden), context.slices.length, 0), context.slices.positions
         if context.cache:
-            mask = Mask("sdpa", context.cache.visible(hidden.size(1), window))
+            mask = Mask("sdpa", context.cache.visible(window))
         elif not self.causal:
             mask = two_way_mask(rows, dtype, positions, window)
         else:

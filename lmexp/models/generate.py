@@ -18,9 +18,11 @@ from lmexp.models.batching import Budget, budget_now, rows_at_once
 from lmexp.models.cache import Cache, to_device
 from lmexp.models.context import Context
 from lmexp.models.decoder import Decoder
+from lmexp.models.kernels import graphs
 from lmexp.models.layers import hooks_of
 from lmexp.models.logits import Logits
 from lmexp.models.mixing import Mixing, while_generating
+from lmexp.models.reports import Reports
 from lmexp.models.sampling import NOT_FINITE, choose_tokens
 
 REFILL_SHARE = 0.25  # of a batch's rows end before others take their places, since each refill costs a pass
@@ -30,6 +32,7 @@ class Runner:
     """Runs a model in one process. A layout's subclass runs it over the ranks."""
 
     in_lockstep = False  # whether every rank must make as many passes as the others
+    is_alone = True  # whether a pass involves no other rank
 
     def __init__(self, model: LanguageModel, device: torch.device) -> None:
         self.model, self.device = model, device
@@ -136,8 +139,9 @@ def generate(
     for row in rows if runner.model.sampler and sampling.max_tokens else []:
         _sample_by_objective(runner, row, tokenizer, sampling)
     shares_prefix = runner.model.shares_prefixes and not mixing.looks_back
-    batch = _Batch(runner, tokenizer, sampling, window, caches, shares_prefix, runner.budget(), [])
     refills = not caches or (isinstance(runner.model, Decoder) and not mixing.has_state)  # others' caches do not join
+    replayer = graphs.Replayer() if refills and _may_replay(runner) else None
+    batch = _Batch(runner, tokenizer, sampling, window, caches, shares_prefix, runner.budget(), replayer, [])
     waiting = rows if sampling.max_tokens and not runner.model.sampler else []
     with _decoding():
         _continue(batch, waiting, refills, lambda row: watch(_text_of(row, tokenizer)) if watch else None)
@@ -146,6 +150,13 @@ def generate(
     if runner.on_any_rank(any(NOT_FINITE in row.ids[-1:] for row in rows)):
         raise RunError("The model's logits are not finite: its weights have diverged.")
     return [Reply(row.ids, _before(sampling.stop, _text_of(row, tokenizer)), row.stopped) for row in rows]
+
+
+def _may_replay(runner: Runner) -> bool:
+    """A replay calls no hook. Those that collect the parts' values have nothing to do here."""
+    hooks = (hook for layer in runner.model.modules() for hook in hooks_of(layer))
+    is_watched = any(not isinstance(getattr(hook, "__self__", None), Reports) for hook in hooks)
+    return graphs.captures(runner.device) and runner.is_alone and not is_watched
 
 
 @contextmanager
@@ -213,6 +224,7 @@ class _Batch:
     caches: bool
     shares_prefix: bool
     budget: Budget | None
+    replayer: graphs.Replayer | None
     rows: list[_Row]  # that have not ended
     cache: Cache | None = None
 
@@ -264,13 +276,19 @@ class _Batch:
             for row in self.rows:
                 row.columns += 1
             ids = self._tensor([row.seen[-1:] for row in self.rows])
-            return self._cached_pass(ids, self._tensor([[len(row.seen) - 1] for row in self.rows]))
+            return self._cached_pass(ids, self._tensor([[len(row.seen) - 1] for row in self.rows]), self.replayer)
         shared, longest = self._shared_prefix(), max(len(row.seen) for row in self.rows)
         for row in self.rows:
             row.columns = longest if shared else len(row.seen)
         if shared:
             self._cached_pass(self._tensor([shared]), self._tensor([list(range(len(shared)))]))
-        return self._cached_pass(*self._padded(left=True, start=len(shared)))
+        distinct: dict[tuple[int, ...], int] = {}  # a group's replies have one prompt
+        copies = [distinct.setdefault(tuple(row.seen), len(distinct)) for row in self.rows]
+        logits = self._cached_pass(*self._padded(list(distinct), left=True, start=len(shared)))
+        if self.cache is None or len(distinct) == len(copies):
+            return logits
+        self.cache.keep_rows(copies)
+        return None if logits is None else logits[self._tensor(copies)]
 
     def _shared_prefix(self) -> list[int]:
         """Such as a system prompt or worked examples, which then go through the model once."""
@@ -279,28 +297,33 @@ class _Batch:
         columns = zip(*(row.seen[:-1] for row in self.rows), strict=False)
         return [tokens[0] for tokens in takewhile(lambda tokens: len(set(tokens)) == 1, columns)]
 
-    def _cached_pass(self, ids: Tensor, places: Tensor) -> Tensor | None:
-        self.cache = self.cache or Cache(places[:, :0] >= 0)
-        self.cache.add(places >= 0)
-        return self.runner.logits(ids, places.clamp(min=0), self.cache, (slice(None), -1))
+    def _cached_pass(self, ids: Tensor, places: Tensor, replayer: graphs.Replayer | None = None) -> Tensor | None:
+        cache = self.cache = self.cache or Cache(self.runner.device, fixed_shapes=bool(self.replayer))
+        cache.make_room(*ids.shape)
+
+        def logits(ids: Tensor, places: Tensor) -> Tensor | None:
+            cache.add(places >= 0)
+            return self.runner.logits(ids, places.clamp(min=0), cache, (slice(None), -1))
+
+        return replayer(logits, cache.filled, ids, places) if replayer else logits(ids, places)
 
     def _from_whole_rows(self) -> Tensor | None:
-        ids, places = self._padded(left=False)
+        ids, places = self._padded([row.seen for row in self.rows], left=False)
         positions = places.clamp(min=0) if self.runner.model.needs_positions else None
         return self.runner.logits(ids, positions, None, (torch.arange(len(ids), device=ids.device), places.amax(dim=1)))
 
-    def _padded(self, left: bool, start: int = 0) -> tuple[Tensor, Tensor]:
+    def _padded(self, rows: Sequence[Sequence[int]], left: bool, start: int = 0) -> tuple[Tensor, Tensor]:
         """Ids and their places. Padding is at -1, and as position 0 each of its tokens is a document of its own."""
-        length = max(len(row.seen) for row in self.rows) - start
+        length = max(map(len, rows)) - start
 
         def padded(values: list[int], fill: int) -> list[int]:
             padding = [fill] * (length - len(values))
             return padding + values if left else values + padding
 
-        places = [padded(list(range(start, len(row.seen))), -1) for row in self.rows]
-        return self._tensor([padded(row.seen[start:], 0) for row in self.rows]), self._tensor(places)
+        places = [padded(list(range(start, len(row))), -1) for row in rows]
+        return self._tensor([padded(list(row[start:]), 0) for row in rows]), self._tensor(places)
 
-    def _tensor(self, rows: list[list[int]]) -> Tensor:
+    def _tensor(self, rows: list) -> Tensor:
         return to_device(rows, self.runner.device)
 
 

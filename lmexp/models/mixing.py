@@ -107,13 +107,14 @@ def _with_cache(model: Decoder, length: int, device: torch.device) -> str | None
     """Continues two rows, of which one is padded, and compares them with whole passes."""
     ids = torch.randint(model.vocab_size, (2, length), generator=torch.Generator().manual_seed(0)).to(device)
     places = torch.arange(length, device=device) - torch.tensor([[0], [PADDING]], device=device)
-    cache, found = Cache(places[:, :0] >= 0), []
+    cache, found = Cache(device), []
     with without_chance():
         rows = [ids[:1], ids[1:, PADDING:]]
         expected = torch.cat([model.features(row, Context(row))[0] for row in rows])
         try:
             sizes = [length - CACHED_STEPS, *[1] * CACHED_STEPS]
             for new, at in zip(ids.split(sizes, dim=1), places.split(sizes, dim=1), strict=True):
+                cache.make_room(*at.shape)
                 cache.add(at >= 0)
                 found.append(model.features(new, Context(new, at.clamp(min=0), cache=cache)))
         except Exception as error:  # it ran without the cache, so this is the answer, and no fault

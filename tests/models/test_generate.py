@@ -134,6 +134,16 @@ def test_a_prefix_that_all_prompts_share_is_computed_once(options):
     assert shapes[2:4] == ([(3, 7), (3, 1)] if any(model.config.windows) else [(1, 4), (3, 3)])
 
 
+@pytest.mark.parametrize("options", [{}, {"attention": ModernAttention}])
+def test_a_groups_prompt_is_computed_once(options):
+    model, prompts, shapes = decoder(**options), [[5, 6, 7], [8, 9]] * 3, []
+    options = {"max_tokens": 6, "temperature": 0}
+    alone = [generate_text(model, Numbers(), prompt, **options) for prompt in prompts]
+    model.embedding.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    assert generate_texts(model, Numbers(), prompts, **options) == alone
+    assert shapes[-6:] == [(2, 3), *[(6, 1)] * 5]
+
+
 REFILLED = {
     "plain": {"kv_heads": 2},
     "windows": {"sliding_window": 3},
