@@ -20,10 +20,14 @@ class Packed(nn.Module):
     format: Format
     weight: Tensor
     bias: Tensor | None
+    kept: list[Tensor] | None = None  # while generating, its matrix
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = _frozen_product(inputs.to(compute_dtype(inputs)), self.weight, self.format, None)
-        return _with_bias(outputs, self.bias)
+        inputs = inputs.to(compute_dtype(inputs))
+        if self.kept is None:
+            return _with_bias(_frozen_product(inputs, self.weight, self.format, None), self.bias)
+        self.kept = self.kept or [_decoded(self.weight, self.format, inputs.size(-1), inputs.dtype)]
+        return _with_bias(_product(inputs, self.kept[0], None), self.bias)
 
 
 class PackedGroups(GroupedLinear):
@@ -81,6 +85,7 @@ class LowRank(nn.Module):
     lora_b: nn.Linear
     lora_scale: float
     lora_dropout: float
+    kept: list[Tensor] | None = None
 
     def forward(self, inputs: Tensor) -> Tensor:
         takes_update = isinstance(self, Packed) or self.plain_class is nn.Linear  # another class may compute anything
@@ -97,7 +102,16 @@ class LowRank(nn.Module):
         tokens = inputs.flatten(0, -2).to(compute_dtype(inputs))
         weight = self.weight.to_local() if is_distributed(self.weight) else self.weight
         form = self.format if isinstance(self, Packed) else None
-        return _frozen_product(tokens, weight, form, self._update(tokens, down, up)).unflatten(0, inputs.shape[:-1])
+        if self.kept is None:
+            return _frozen_product(tokens, weight, form, self._update(tokens, down, up)).unflatten(0, inputs.shape[:-1])
+        # In 16 bits most of a young update would be rounded away, and the replies would be another policy's.
+        merges = tokens.dtype == torch.float32
+        if not self.kept:
+            matrix, down = _decoded(weight, form, tokens.size(-1), tokens.dtype), down * self.lora_scale
+            self.kept = [matrix.addmm(up, down)] if merges else [matrix, down.to(tokens.dtype), up.to(tokens.dtype)]
+        matrix, *factors = self.kept
+        update = None if merges else tokens @ factors[0].T @ factors[1].T
+        return _product(tokens, matrix, update).unflatten(0, inputs.shape[:-1])
 
 
 def _split(function: Callable[..., Tensor], inputs: Any, down: Tensor, up: Tensor) -> Tensor:
@@ -115,6 +129,19 @@ def _split(function: Callable[..., Tensor], inputs: Any, down: Tensor, up: Tenso
 
 def _with_bias(outputs: Tensor, bias: Tensor | None) -> Tensor:
     return outputs if bias is None else outputs + bias.to(outputs.dtype)
+
+
+@contextmanager
+def with_matrices_kept(model: nn.Module) -> Iterator[None]:
+    """For many passes without training. A layer prepares its matrix at first use, when FSDP has gathered it."""
+    layers = [layer for layer in model.modules() if isinstance(layer, Packed | LowRank)]
+    try:
+        for layer in layers:
+            layer.kept = []
+        yield
+    finally:
+        for layer in layers:
+            del layer.kept  # so that compiled blocks find the layer as it was
 
 
 @contextmanager

@@ -130,6 +130,9 @@ class Strategy(Protocol):
     def score(self, batch: Batch, objective: TokenObjective | None = None) -> Tensor:
         """Summed loss per row, of any length. Of the ranks that share the rows, all but one return zeros."""
 
+    def length_for(self, tokens: int) -> int:
+        """To which this layout can cut rows that have at most so many tokens."""
+
     def read_tokens(self, batch: Batch, read: Callable[[Any], Tensor], at_start: bool = False) -> Tensor:
         """`[rows, length]` values that `read` makes of the logits, between steps and in host memory.
 

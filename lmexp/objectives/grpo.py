@@ -115,7 +115,8 @@ class Grpo(Objective):
 
         names = self.held.keys() & {"advantages", "sampled", "reference"}
         rows = list[Any](batch.rows)
-        return {name: torch.tensor(np.array([row.known[name] for row in rows])).float() for name in names}
+        known = {name: torch.tensor(np.array([row.known[name] for row in rows])).float() for name in names}
+        return {name: each[:, : batch.targets.size(1)] if each.ndim > 1 else each for name, each in known.items()}
 
     def report(self) -> Mapping[str, Any]:
         held = self.held

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
@@ -60,7 +61,8 @@ def as_batch(policy: Policy, columns: Columns) -> Batch:
         known = {name: each[index] for name, each in columns.items()}
         rows.append(Rollout(known["input_ids"], known["targets"], known["positions"], tokens))
         rows[-1].known = known
-    return collate(rows, isolated=policy.dataset.isolated, length=policy.dataset.seq_len)
+    batch = collate(rows, isolated=policy.dataset.isolated, length=policy.dataset.seq_len)
+    return replace(batch, usual_len=policy.strategy.length_for(max(row.tokens for row in rows)))
 
 
 def means_of(columns: Columns, prefix: str) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import functional
 
-from lmexp.adapters.layers import without_updates
+from lmexp.adapters.layers import with_matrices_kept, without_updates
 from lmexp.contracts import Batch, Logits, Reply, Sampling, Tokenizer, TokenObjective
 from lmexp.models.batching import Budget
 from lmexp.models.cache import Cache
@@ -23,6 +24,8 @@ from lmexp.parallel.groups import ProcessGroups
 from lmexp.parallel.spec import TrainSpec
 from lmexp.parallel.stages import filled_up, forward_through_stages
 from lmexp.parallel.train_module import TrainModule
+
+COMPILED_LENGTHS = 4
 
 
 class Inference:
@@ -47,6 +50,13 @@ class Inference:
             scores[self.groups.cp_rank] = losses
         return scores.flatten()[:rows]
 
+    def length_for(self, tokens: int) -> int:
+        """Of rows with at most so many tokens. A pipeline needs one length, a compiler few, and slices equal ones."""
+        step, whole = 8 * self.dims.cp * self.dims.tp, self.spec.seq_len
+        if self.spec.compile or self.device.type == "hpu":
+            step *= math.ceil(whole / COMPILED_LENGTHS / step)
+        return min(tokens + -tokens % step, whole) if len(self.dims.stages) == 1 else whole
+
     def read_tokens(self, batch: Batch, read: Callable[[Logits], Tensor], at_start: bool = False) -> Tensor:
         parts = []
         with self._uncompiled(), without_updates(self.model) if at_start else nullcontext():
@@ -55,7 +65,8 @@ class Inference:
                 found = (
                     self.teacher.read(on_device, read) if at_start and self.teacher else self.evaluate(on_device, read)
                 )
-                parts.append(torch.zeros(rows.targets.shape) if found is None else found.float().cpu())
+                found = torch.zeros(rows.targets.shape) if found is None else found.float().cpu()
+                parts.append(functional.pad(found, (0, batch.targets.size(1) - found.size(1))))
         values = torch.cat(parts)
         if stages := self.groups.group("pp", host_only=True):
             dist.broadcast(values, group=stages, group_src=stages.size() - 1)
@@ -64,7 +75,10 @@ class Inference:
     def generate(
         self, tokenizer: Tokenizer, prompts: Sequence[Sequence[int]], seeds: Sequence[int], sampling: Sampling
     ) -> list[Reply]:
-        with self._uncompiled(), self._evaluating(), self._with_weights_ready():
+        kept = (
+            with_matrices_kept(self.model) if (room := self.spec.generation) and room.holds_matrices else nullcontext()
+        )
+        with self._uncompiled(), self._evaluating(), self._with_weights_ready(), kept:
             return generate(ShardedRunner(self), tokenizer, prompts, seeds, sampling)
 
     @torch.no_grad()
@@ -112,6 +126,7 @@ class ShardedRunner(Runner):
         super().__init__(strategy.model, strategy.device)
         self.strategy, self.in_lockstep = strategy, strategy.dims.zero_stage > 0 or strategy.dims.ep > 1
         self.sharing_rows = strategy.groups.group("pp", "cp", "tp", host_only=True)
+        self.is_alone = not (self.in_lockstep or self.sharing_rows)
         self.replica = strategy.groups.group("pp", "dp_replicate", "dp_shard", "tp")
 
     def logits(self, input_ids: Tensor, positions: Tensor | None, cache: Cache | None, at: Any) -> Tensor | None:

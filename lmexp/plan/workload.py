@@ -113,7 +113,20 @@ class Workload:
         holds_whole = not dims.regathers_blocks or whole < spare / 2
         copied = whole if holds_whole else 3 * whole / len(spec.model.block_modules())  # the ends, and two blocks
         spare -= copied if dims.zero_stage or weights != compute else 0
-        return budget_of(spec.model, spare, compute.itemsize, dims.tp * len(stages), holds_whole)
+
+        def matrix_bytes(stage: int) -> int:
+            """Of an adapter's base, decoded or merged. 16-bit floats are used as they are."""
+            held = stage_parameters(spec.model, dims, stage).items()
+            sizes = {weight: count * compute.itemsize for weight, count in held if not weight.requires_grad}
+            return sum(
+                size for weight, size in sizes.items() if compute.itemsize > 2 or packed.get(weight, size) < size
+            )
+
+        matrices = max(map(matrix_bytes, stages)) if spec.adapted else 0
+        holds_matrices = matrices < spare / 2
+        spare -= matrices * holds_matrices
+        budget = budget_of(spec.model, spare, compute.itemsize, dims.tp * len(stages), holds_whole)
+        return budget._replace(holds_matrices=holds_matrices)
 
     def check_fits(self, dims: ParallelDims) -> None:
         """Refuse at once a run that could only end by exhausting the machine."""

@@ -9,12 +9,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lmexp.adapters import Lora, layers
 from lmexp.commands.plan import run_without_downloads
 from lmexp.config import compose
 from lmexp.contracts import Sampling
 from lmexp.models import Context, MoE
 from lmexp.models.batching import Budget, rows_at_once
 from lmexp.parallel import Mesh
+from lmexp.parallel.inference import Inference
 from tests.models.helpers import Numbers, decoder
 from tests.parallel.deepspeed.training import Experiment
 from tests.parallel.meta_device import Meta, Watch, apart, fake_job
@@ -73,6 +75,41 @@ def test_a_weight_is_cast_once_for_a_rollout_and_anew_for_the_next():
         generate(strategy)
     assert casts.counts[strategy.parameters["blocks.0.mlp.up.weight"]] == 2
     assert strategy.module.training
+
+
+def adapted(base, precision, holds_matrices):
+    spec = Experiment(precision=precision).spec()
+    lora, drawn = Lora(rank=2, base=base).apply(spec.model, *spec.precision), spec.initial_weight
+
+    def weight(name):
+        return lora.drawn(0, name) + 0.05 if name in lora.own_shapes else lora.rounded(name, drawn(name))
+
+    spec = replace(spec, adapted=lora, initial_weight=weight, generation=Budget(1e9, 1, 1, True, holds_matrices))
+    return Mesh().start(spec, Mesh().arrange(spec, 1), None)
+
+
+@pytest.mark.parametrize(("base", "precision"), [("auto", "fp32"), ("nf4", "fp32"), ("nf4", "bf16_mixed")])
+def test_an_adapter_is_prepared_once_for_each_rollout(monkeypatch, base, precision):
+    kept, plain = (adapted(base, precision, holds) for holds in (True, False))
+    logits, decodings, decode = [], [], layers._decoded
+    monkeypatch.setattr("lmexp.models.generate.choose_tokens", lambda each, *_: logits.append(each) or [1] * len(each))
+    monkeypatch.setattr(layers, "_decoded", lambda *given: decodings.append(1) or decode(*given))
+    for step in (1, 2):
+        logits.clear(), decodings.clear()
+        generate(kept)
+        assert len(decodings) == 3 * 7
+        generate(plain)
+        torch.testing.assert_close(logits[:TOKENS], logits[TOKENS:])
+        for each in (kept, plain):
+            each.train_step(Experiment().batch(step), step, 1.0)
+
+
+def test_rollouts_are_cut_to_few_lengths_for_a_compiler():
+    spec = replace(Experiment().spec(), seq_len=100)
+    for compiles, lengths in ((False, [*range(8, 100, 8), 100]), (True, [32, 64, 96, 100])):
+        strategy = Inference(replace(spec, compile=compiles), Mesh().arrange(spec, 1))
+        assert all(strategy.length_for(tokens) >= tokens for tokens in range(1, 101))
+        assert sorted(set(map(strategy.length_for, range(1, 101)))) == lengths
 
 
 @pytest.mark.parametrize(("memory_gb", "length"), [(80, 1024), (80, 16384), (48, 1024)])
