@@ -31,12 +31,19 @@ def first_pairs(folder: Path) -> list[str]:
     return [path_override("data.path", folder / "pairs.json")]
 
 
+def questions(folder: Path) -> list[str]:
+    chats = map(json.loads, (DATA / "chat" / "gsm8k_chat_train.jsonl").read_text().splitlines())
+    (folder / "questions.json").write_text(json.dumps([{"prompt": chat["messages"][:-1]} for chat in chats]))
+    return [path_override("data.path", folder / "questions.json")]
+
+
 def write_inputs(overrides: list[str], folder: Path) -> float:
     """Writes `model/`, perhaps `adapter/`, `steps.pt` and `lr.json`, and returns the model's FLOPs per token."""
     run, start = Run(compose(overrides)), folder / "start"
     # SimPO scores no reference first.
     unmoved = ["optimizer=sgd", "optimizer.lr=0", "train.steps=1", "run.sample_tokens=0", "train.compile=false"]
     unmoved += ["objective.variant=simpo"] * (run.objective.data_kind == "preference")
+    unmoved += ["objective.max_new_tokens=1"] * bool(run.objective.samples)
     commands = [[*overrides, *unmoved, path_override("run.dir", start)], ["export", start, folder / "model"]]
     commands += [["export", start, folder / "adapter", "--adapter"]] * bool(run.config["adapter"])
     for arguments in commands:

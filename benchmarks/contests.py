@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from contest_inputs import first_pairs, train_tokenizer
+from contest_inputs import first_pairs, questions, train_tokenizer
 from tools import DATA, path_override
 
 from lmexp.hardware.host import default_threads
@@ -63,6 +63,8 @@ MIXTURE = (
     "model/mlp=moe model.mlp.experts=16 model.mlp.top_k=4 model.mlp.balance=none"
 )
 LORA = "model=smollm2_135m_instruct adapter=lora optimizer.lr=2e-4"
+GRPO = f"{LORA} optimizer.lr=1e-5 objective=grpo objective.max_new_tokens=64 train.micro_batch_size=8"
+GRPO += " objective.reward._target_=lmexp.objectives.Pattern objective.reward.regex=total"
 TEXT = ["data=text", path_override("data.path", DATA / "text" / "wikitext2_raw_test.txt")]
 CHAT = ["data=chat", path_override("data.path", DATA / "chat" / "gsm8k_chat_train.jsonl")]
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
@@ -81,7 +83,7 @@ def tuned(name: str, script: str, flags: str) -> Peer:
     return Peer(name, script, flags, environment=KEEP_MEMORY)
 
 
-def workload(data: list[str], model: str, rows: int, length: int) -> list[str]:
+def workload(data: list[str], model: str, rows: int, length: int | str) -> list[str]:
     return [*data, *RECIPE.split(), *model.split(), f"train.batch_size={rows}", f"data.seq_len={length}"]
 
 
@@ -133,6 +135,13 @@ ON_A_CPU = {
         ],
         rounds=8,
         prepare=first_pairs,
+    ),
+    "grpo": Contest(
+        workload(["data=prompts", "data.chat=true"], GRPO, rows=2, length="auto"),
+        OURS,
+        [tuned("TRL's GRPOTrainer", "rollouts.py", "")],
+        rounds=8,
+        prepare=questions,
     ),
     "replies": Contest(
         [],
