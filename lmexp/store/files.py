@@ -1,6 +1,5 @@
 """The small files of a run folder, written so that a crash leaves the old version or the new one."""
 
-import copy
 import io
 import json
 import math
@@ -14,6 +13,7 @@ from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
+from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
 from lmexp.errors import RunError, UserError
@@ -21,6 +21,7 @@ from lmexp.store.lock import check_lock
 
 FORMAT_VERSION = 1
 PARTIAL = "partial_"  # starts the name of whatever is still being written
+_LOADER = get_yaml_loader()
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -50,7 +51,10 @@ def read_yaml(path: Path, resolve: bool = True) -> dict[str, Any]:
     """Without `resolve`, an interpolation stays text, and reads nothing from the environment."""
     try:
         text = path.read_text(encoding="utf-8")
-        config = _parse_yaml.__wrapped__(text, resolve) if "${" in text else copy.deepcopy(_parse_yaml(text, False))
+        if "${" in text or "!!" in text:  # OmegaConf checks interpolations, and the types that tags name
+            config = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)), resolve=resolve)
+        else:
+            config = map_leaves(_parse_yaml(text), lambda leaf: leaf)
     except (OSError, UnicodeError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"Cannot read {path} as UTF-8 YAML: {error}") from None
     if not isinstance(config, dict):
@@ -58,9 +62,15 @@ def read_yaml(path: Path, resolve: bool = True) -> dict[str, Any]:
     return {str(key): value for key, value in config.items()}
 
 
-@lru_cache(maxsize=32)  # a launch reads a run's config many times, and parsing is slow
-def _parse_yaml(text: str, resolve: bool) -> Any:
-    return OmegaConf.to_container(OmegaConf.load(io.StringIO(text)), resolve=resolve)
+@lru_cache(maxsize=32)  # a launch reads a run's config many times, and its backup is the same text
+def _parse_yaml(text: str) -> Any:
+    """By OmegaConf's rules, with libyaml's faster parser. Its composer is left out, since deep nesting crashes it."""
+    loader = _LOADER(text)
+    if yaml.__with_libyaml__:
+        events = yaml.CBaseLoader(text)
+        for method in ("check_event", "get_event", "peek_event"):
+            setattr(loader, method, getattr(events, method))
+    return {} if (config := loader.get_single_data()) is None else config
 
 
 @contextmanager
