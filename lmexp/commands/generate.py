@@ -64,7 +64,8 @@ def main(argv: list[str]) -> None:
     elif len(models) > 1:
         from lmexp.compare.output import Cells, print_report
 
-        print_report([Cells(["", *names], [[f"[{number}]", *row] for number, row in enumerate(rows, 1)])])
+        numbered = [[f"[{number}]", *row] for number, row in enumerate(rows, 1)]
+        print_report([Cells(["", *names], numbered, texts=len(names))])
     elif is_list:
         say("\n\n".join(f"[{number}] {row[0]}" for number, row in enumerate(rows, 1)))
     else:

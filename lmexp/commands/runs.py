@@ -1,6 +1,7 @@
 """List the runs in or below a folder: status, step, last metric, and the settings in which they differ."""
 
 import os
+import re
 from datetime import datetime
 from typing import Any
 
@@ -59,7 +60,14 @@ def print_runs(runs: list[dict[str, Any]]) -> None:
         path = min(run["path"], os.path.relpath(run["path"]), key=len)
         score = "" if run["value"] is None else f"{show(run['metric'])} {number(run['value'])}"
         size = abbreviate(run["parameters"]["total"]) if run["parameters"] else ""
-        given = {key: value for key, value in run["differs"].items() if value is not None}
-        return [show(path), show(run["status"]), f"{run['step']:,}", score, size, label(given) if given else ""]
+        # A setting that the path spells, as that of a sweep's job does, is not repeated.
+        named = [each.removesuffix(".0") for each in re.split("[/,]", path)]
+        given = [label({key: value}) for key, value in run["differs"].items() if value is not None]
+        differs = " ".join(each for each in given if each not in named)
+        return [show(path), show(run["status"]), f"{run['step']:,}", score, size, differs]
 
-    print_report([Cells(["run", "status", "step", "last", "parameters", "differs"], [*map(row, runs)])])
+    header, *rows = ["run", "status", "step", "last", "parameters", "differs"], *map(row, runs)
+    if any(each[-1] for each in rows):
+        print_report([Cells(header, rows, texts=1)])
+    else:
+        print_report([Cells(header[:-1], [each[:-1] for each in rows])])

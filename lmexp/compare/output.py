@@ -3,13 +3,14 @@
 import base64
 import os
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from rich import box
+from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.console import Console
-from rich.table import Column, Table
 
 from lmexp.compare.settings import show
 from lmexp.errors import UserError
@@ -26,6 +27,8 @@ OURS = {  # how the file of each option begins. A paper's PDF may hold a figure'
     "--figure": rb"(%%PDF-1\.4\n%%\xac\xdc \xab\xba.*/Creator \(|(\x89PNG|<\?xml).{0,1000})%s" % CREATOR.encode(),
 }
 MOST_BYTES_READ = 2**24
+GAP = "  "  # between columns
+NARROWEST = 12  # of a column of wrapped text
 
 
 class Text(NamedTuple):
@@ -37,6 +40,7 @@ class Cells(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     is_ranked: bool = False  # a page numbers such rows, as its charts' legends do
+    texts: int = 0  # how many of the last columns hold text, which a terminal may wrap
 
 
 class Chart(NamedTuple):
@@ -51,7 +55,7 @@ def remarks(notes: Iterable[str], warnings: Iterable[str]) -> list[Text]:
 def plain_console() -> Console:
     console = Console(markup=False, emoji=False, highlight=False)  # names and values are the user's text
     if not console.is_terminal:
-        console.width = 1000  # a log file needs no folding
+        console.width = 1000  # a log file needs no folding, and a program expects a line for each row
     return console
 
 
@@ -59,15 +63,52 @@ def print_report(parts: Iterable[Text | Cells]) -> None:
     console = plain_console()
     for part in parts:
         if isinstance(part, Cells):
-            columns = (Column(name, overflow="fold") for name in part.header)
-            table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-            for row in part.rows:
-                table.add_row(*row)
-            console.print(table)
-        elif part.kind == "warning":
-            console.print(f"warning: {part.text}", style="yellow")
+            lines = _table(
+                [part.header, *part.rows], part.texts, console.width, "-" if console.options.ascii_only else "─"
+            )
+            console.out("", *lines, sep="\n")
         else:
-            console.print(part.text + "\n" * (part.kind == "verdict"), style=None if part.kind == "note" else "bold")
+            text = "warning: " * (part.kind == "warning") + part.text + "\n" * (part.kind == "verdict")
+            style = {"warning": "yellow", "note": None}.get(part.kind, "bold")
+            console.out(*_wrap(text, console.width), sep="\n", style=style)
+
+
+def _table(rows: list[list[str]], texts: int, width: int, rule: str) -> Iterator[str]:
+    """No figure is cut. To make room texts wrap, then each row's name gets its own line, then the table is split."""
+    columns = [*zip(*rows, strict=True)]
+    sizes = [max(cell_len(line) for cell in column for line in _wrap(cell, sys.maxsize)) for column in columns]
+    figures = len(columns) - texts
+    longest = max([NARROWEST, *(cell_len(word) for row in rows for cell in row[figures:] for word in cell.split())])
+    for name_size in (sizes[0], 0):
+        room = width - name_size - sum(sizes[1:figures]) - len(GAP) * (len(columns) - 1)
+        fitted = [name_size, *sizes[1:figures], *(min(size, room // texts) for size in sizes[figures:])]
+        if room >= texts * min(longest, max(sizes[figures:], default=0)):
+            break
+    else:
+        if (half := len(columns) // 2 + 1) < len(columns):
+            yield from _table([row[:half] for row in rows], max(half - figures, 0), width, rule)
+            yield from _table([row[:1] + row[half:] for row in rows], min(texts, len(columns) - half), width, rule)
+            return
+        fitted = [0, width - len(GAP)]
+    for row in rows:
+        yield from _wrap(row[0], width) if row[0] and not name_size else ()
+        for line in zip_longest(*map(_wrap, [row[0] if name_size else "", *row[1:]], fitted), fillvalue=""):
+            yield GAP.join(map(set_cell_size, line, fitted)).rstrip()
+        if row is rows[0]:
+            yield rule * min(width, max(sizes[0], sum(fitted) + len(GAP) * (len(fitted) - 1)))
+    yield ""
+
+
+def _wrap(text: str, width: int) -> Iterator[str]:
+    """At a space, or else after a comma or a slash, as in the path of a sweep's job."""
+    for line in text.expandtabs().split("\n"):
+        while cell_len(line) > max(width, 2):
+            end = len(chop_cells(line, max(width, 2))[0])
+            cuts = line.rfind(" ", 0, end + 1), line.rfind(",", 0, end), line.rfind("/", 0, end), end - 1
+            cut = next(each for each in cuts if each >= 0) + 1
+            yield line[:cut].rstrip()
+            line = line[cut:]
+        yield line
 
 
 def as_page(title: str, parts: Iterable[Text | Cells | Chart]) -> bytes:

@@ -86,7 +86,7 @@ def ranking(comparison: Comparison) -> Cells:
         interval = "" if gap is None or gap.low is None else f"{gap.low:+#.3g} to {gap.high:+#.3g}"
         summary = [_name(comparison, group), str(group.n), number(group.mean), number(group.std, digits=2)]
         rows.append([*summary, f"{gap.difference:+#.3g}" if gap else "", interval, comparison.verdict(group)])
-    return Cells(header, rows, is_ranked=True)
+    return Cells(header, rows, is_ranked=True, texts=1)
 
 
 def overview(comparisons: Sequence[Comparison]) -> Cells:
