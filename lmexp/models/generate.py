@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
@@ -19,6 +19,7 @@ from lmexp.models.cache import Cache, to_device
 from lmexp.models.context import Context
 from lmexp.models.decoder import Decoder
 from lmexp.models.kernels import graphs
+from lmexp.models.kernels.prepacked import with_matrices_prepacked
 from lmexp.models.layers import hooks_of
 from lmexp.models.logits import Logits
 from lmexp.models.mixing import Mixing, while_generating
@@ -143,7 +144,7 @@ def generate(
     replayer = graphs.Replayer() if refills and _may_replay(runner) else None
     batch = _Batch(runner, tokenizer, sampling, window, caches, shares_prefix, runner.budget(), replayer, [])
     waiting = rows if sampling.max_tokens and not runner.model.sampler else []
-    with _decoding():
+    with _decoding(), with_matrices_prepacked(runner.model) if runner.is_alone else nullcontext():
         _continue(batch, waiting, refills, lambda row: watch(_text_of(row, tokenizer)) if watch else None)
         while runner.in_lockstep and runner.on_any_rank(False):
             replace(batch, rows=[_Row([0], 0, [0])], cache=None).next_logits()

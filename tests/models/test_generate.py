@@ -176,3 +176,16 @@ def test_cudnn_is_kept_out_of_generation_alone():
     model.head.register_forward_pre_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
     sample(model, max_tokens=2)
     assert allowed == [False, False] and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("shape", ["grouped", "gpt2"])
+def test_bf16_logits_are_those_of_plain_passes_and_the_layers_stay_plain(monkeypatch, shape):
+    model, logits = decoder(**SHAPES[shape]).bfloat16(), []
+    monkeypatch.setattr("lmexp.models.generate.choose_tokens", lambda each, *_: logits.append(each) or [1])
+    for _ in range(2):
+        logits.clear()
+        sample(model, max_tokens=3)
+        expected = model(torch.tensor([[5, 6, 7, 1, 1]]))[0, 2:]
+        torch.testing.assert_close(torch.cat(logits), expected, rtol=0, atol=0.03 * expected.abs().max().item())
+        model.blocks["0"].mlp.down.weight.data.mul_(-3)
+    assert type(model.head.output) is torch.nn.Linear
