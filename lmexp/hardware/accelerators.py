@@ -152,7 +152,7 @@ class Cuda(Accelerator):
 
 @dataclass
 class Gaudi(Accelerator):
-    """Through Intel's bridge to torch. docs/hardware.md names the pages that this follows."""
+    """Through Intel's bridge to torch. docs/reference/hardware.md names the pages that this follows."""
 
     lazy: bool = False
 
