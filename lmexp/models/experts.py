@@ -31,6 +31,8 @@ class Experts(nn.Module):
 
     def _outputs(self, tokens: Tensor, counts: Tensor) -> Tensor:
         ends = counts.cumsum(dim=0, dtype=torch.int32)
+        if not self.up.has_kernel(tokens, ends):
+            ends = ends.cpu()  # one wait for all the products of both passes
         if self.gate is None:
             return self.down(self.activation(self.up(tokens, ends)), ends)
         return self.down(self.activation(self.gate(tokens, ends)) * self.up(tokens, ends), ends)

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,9 +11,11 @@ from torch.nn import functional
 from lmexp.contracts import IGNORED
 from lmexp.errors import UserError
 from lmexp.models import DecoderConfig, MoE
-from lmexp.models.kernels.grouped import GroupedLinear, in_recurring_sizes
+from lmexp.models.experts import Experts
+from lmexp.models.kernels.grouped import GroupedLinear, grouped_product, in_recurring_sizes, one_by_one
 from lmexp.optim import Muon, build_optimizer
 from tests.models.helpers import decoder, load_hf, meta_decoder, roughen, token_ids, transformers_model, with_reported
+from tests.parallel.meta_device import Watch
 
 
 def token_by_token(moe, hidden):
@@ -113,3 +116,30 @@ def test_padding_the_groups_changes_no_output_or_gradient():
     padded, plain = ((each, *torch.autograd.grad(each, (tokens, layer.weight), each.sign())) for each in outputs)
     assert heights[0] == [8, 0, 144, 8]
     torch.testing.assert_close(padded, plain, atol=0, rtol=0)
+
+
+def test_products_one_by_one_equal_torchs_grouped_product():
+    leaves = torch.randn(9, 8, requires_grad=True), torch.randn(4, 12, 8, requires_grad=True)
+    ends, upstream = torch.tensor([2, 2, 9, 9], dtype=torch.int32), torch.randn(9, 12)
+    outputs = (product(*leaves, ends) for product in (one_by_one, grouped_product))
+    torch.testing.assert_close(*((each, *torch.autograd.grad(each, leaves, upstream)) for each in outputs))
+
+
+@pytest.mark.parametrize(("dtype", "waits"), [(torch.bfloat16, 0), (torch.float16, 1), (torch.float32, 1)])
+def test_without_a_grouped_kernel_a_layer_waits_once(dtype, waits):
+    experts = Experts(DecoderConfig(vocab_size=8, width=16, layers=1, heads=1), 4, 2).to("meta", dtype)
+    tokens = torch.empty(6, 16, dtype=dtype, device="meta", requires_grad=True)
+    with Watch() as watch:
+        experts(tokens, torch.empty(4, dtype=torch.int64, device="meta")).backward(tokens)
+    assert len(watch.waits) == waits
+
+
+@pytest.mark.parametrize(
+    ("major", "hip", "groups", "expected"),
+    [(9, None, 1023, True), (9, None, 1024, False), (8, None, 8, False), (12, None, 8, False), (9, "7.0", 8, False)],
+)
+def test_which_gpus_have_a_grouped_kernel(monkeypatch, major, hip, groups, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(major=major))
+    monkeypatch.setattr(torch.version, "hip", hip)
+    tokens = SimpleNamespace(dtype=torch.bfloat16, is_cuda=True, device=0)
+    assert GroupedLinear(1, 8, 8).has_kernel(tokens, range(groups)) == expected

@@ -1,7 +1,7 @@
 """Many linear layers of one shape in one product, each for its own run of tokens."""
 
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.nn import functional
 from lmexp.shards import is_distributed
 
 ROW_ALIGNMENT = 16  # bytes
+MOST_GROUPS = 1023  # that CUDA's kernel takes
 
 
 class GroupedLinear(nn.Linear):
@@ -26,10 +27,24 @@ class GroupedLinear(nn.Linear):
         return self.product(tokens, weight.to_local() if is_distributed(weight) else weight, ends)
 
     def product(self, tokens: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-        stack = weight.to(tokens.dtype).unflatten(0, (len(ends), -1))
-        if torch.compiler.is_compiling() and tokens.dtype != torch.bfloat16:  # the only one that it can trace
-            return torch.compiler.disable(grouped_product)(tokens, stack, ends)
-        return grouped_product(tokens, stack, ends)
+        stack, is_one_kernel = weight.to(tokens.dtype).unflatten(0, (len(ends), -1)), self.has_kernel(tokens, ends)
+        function: Any = grouped_product if is_one_kernel or tokens.is_cpu else one_by_one
+        if torch.compiler.is_compiling() and not is_one_kernel:
+            function = torch.compiler.disable(function)
+        return function(tokens, stack, ends)
+
+    def has_kernel(self, tokens: Tensor, ends: Tensor) -> bool:
+        """Whether the product can be compiled, and needs no `ends` on the host. torch's fallback would fetch them."""
+        if tokens.dtype != torch.bfloat16 or len(ends) > MOST_GROUPS:
+            return False
+        if tokens.is_cuda:
+            return not torch.version.hip and torch.cuda.get_device_properties(tokens.device).major in (9, 10)
+        return tokens.is_cpu or tokens.is_meta
+
+
+def one_by_one(tokens: Tensor, stack: Tensor, ends: Tensor, product: Callable = functional.linear) -> Tensor:
+    sizes = [end - start for start, end in pairwise([0, *ends[:-1].tolist(), len(tokens)])]
+    return torch.cat([product(*group) for group in zip(tokens.split(sizes), stack.unbind(), strict=True)])
 
 
 def grouped_product(tokens: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
