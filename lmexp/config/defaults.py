@@ -101,7 +101,7 @@ def _take_frozen_defaults(config: Config, earlier: RunFolder, given: Given) -> N
     keys -= {*given.options, *config["eval"].keys() ^ frozen["eval"].keys()}
     if not earlier.config_backup and not frozen["model"]["_target_"].startswith("lmexp."):
         keys.add("model")  # the first release froze sizes that the user's function may not take
-    for group in ("model", "data", "objective", "adapter", "optimizer", "schedule", "train"):
+    for group in ("model", "data", "objective", "adapter", "quantize", "optimizer", "schedule", "train"):
         config[group] = _filled(config[group], frozen[group], group, keys | {"adapter.base_path"}, skips_layout=True)
     for name in config["eval"].keys() & frozen["eval"].keys():
         config["eval"][name] = _filled(config["eval"][name], frozen["eval"][name], f"eval.{name}", keys)

@@ -23,6 +23,7 @@ class Fp8(Mode):
     """Scales are powers of two, so the micro-batch changes only what underflows. `tensorwise` lacks that."""
 
     recipe: Literal["rowwise", "rowwise_with_gw_hp"] = "rowwise"
+    experts: bool = False  # in FP8 they run one by one, which is far slower than their one kernel in bf16
 
     takes_experts = True
     feature = "fp8"

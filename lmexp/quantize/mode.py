@@ -14,7 +14,7 @@ from lmexp.contracts import DeclaresMatrices, Weights
 from lmexp.errors import UserError
 from lmexp.hardware.base import Feature
 from lmexp.models import LanguageModel, compute_dtype
-from lmexp.models.kernels.grouped import GroupedLinear
+from lmexp.models.kernels.grouped import GroupedLinear, one_by_one
 from lmexp.models.layers import is_linear, is_transposed, mix_in
 
 if TYPE_CHECKING:
@@ -49,8 +49,11 @@ class QuantizedGroups(nn.Module):
     def product(self, tokens: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         if torch.compiler.is_compiling():  # every count would be a new graph
             return torch.compiler.disable(self.product)(tokens, weight, ends)
-        groups = zip(tokens.tensor_split(ends[:-1].tolist()), weight.chunk(len(ends)), strict=True)
-        return torch.cat([self.mode.project(*group, self.training) for group in groups])
+        project = partial(self.mode.project, training=self.training)
+        return one_by_one(tokens, weight.unflatten(0, (len(ends), -1)), ends, project)
+
+    def has_kernel(self, tokens: Tensor, ends: Tensor) -> bool:
+        return False
 
 
 @dataclass
@@ -60,7 +63,8 @@ class Mode(ABC):
     head: bool = False
 
     synchronises = True  # whether replicas can average its weights
-    takes_experts = False
+    takes_experts = False  # whether a model may have some
+    experts = False  # whether they are quantized too
     feature: ClassVar[Feature] = "int8"  # that the hardware must have
 
     @abstractmethod
@@ -81,8 +85,9 @@ class Mode(ABC):
             if (isinstance(layer, GroupedLinear) or is_router) and not self.takes_experts:
                 raise UserError("Experts can be quantized only to FP8: use quantize=fp8 or quantize=none.")
             if isinstance(layer, GroupedLinear):
-                mix_in(QuantizedGroups, layer)
-                layer.mode = self  # type: ignore[assignment]
+                if self.experts:
+                    mix_in(QuantizedGroups, layer)
+                    layer.mode = self  # type: ignore[assignment]
             elif layer is head or (layer in in_blocks and is_linear(layer)):
                 mix_in(Quantized, layer)
                 layer.mode, layer.transposed, layer.input_norm = self, is_transposed(layer), None

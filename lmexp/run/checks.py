@@ -14,6 +14,7 @@ from lmexp.contracts import Dataset
 from lmexp.errors import UserError
 from lmexp.models import LanguageModel, MoE
 from lmexp.models.config import check_length
+from lmexp.models.experts import experts_in
 from lmexp.models.hub.causal_lm import HFCausalLM
 from lmexp.objectives import Objective
 from lmexp.optim.groups import first_rules, matching, named_groups, takes_shards, update_rule
@@ -237,6 +238,8 @@ def notes_on(blueprint: Blueprint, spec: TrainSpec) -> list[str]:
             "With model.balance=null this wrapped mixture trains with no load-balancing loss, so its experts may fall "
             "out of use. A new run or a fork can set model.balance=row."
         )
+    if blueprint.quantize and experts_in(model) and not blueprint.quantize.experts:
+        notes.append("The experts stay in float. quantize.experts=true rounds them to FP8 too, but is far slower.")
     optimizer = short_name(config["optimizer"])
     transfers = any(map(config["model"].get, ("base_width", "base_layers")))
     if transfers and update_rule(locate(config["optimizer"]["_target_"])) not in ("adam", "muon"):

@@ -47,6 +47,7 @@ ADDED_KEYS: dict[str, dict[str, Any]] = {
     "lmexp.models.hugging_face": {"wrapped": _was_wrapped, "balance": None},
     "lmexp.optim.Muon": {"coefficients": "jordan", "neuron_beta": None, "cautious_decay": False},
     "lmexp.parallel.Mesh": {"cp": 1, "ep": 1, "sequence_parallel": False},
+    "lmexp.quantize.Fp8": {"experts": True},
 }
 """The keys added since format version 1, each with the value that does what was done without it, or a function that
 finds it from the node.

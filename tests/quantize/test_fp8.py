@@ -7,8 +7,10 @@ from functools import partial
 import pytest
 import torch
 
+from lmexp.config import compose
 from lmexp.models import MoE
 from lmexp.quantize import Fp8
+from lmexp.store.migration import migrate
 from tests.experiments import SGD
 from tests.harness import read_metrics
 from tests.models.helpers import decoder, token_ids
@@ -56,14 +58,25 @@ def test_a_model_gets_the_gradients_of_torchaos_conversion(recipe):
     assert 0.01 < ours[name].dist(plain[name]) / plain[name].norm() < 0.5
 
 
-def test_experts_are_in_fp8_and_routers_are_not():
+def test_experts_are_in_fp8_if_asked_and_routers_are_not():
     plain = decoder(mlp_width=48, mlp=partial(MoE, experts=3))
-    Fp8().apply(model := copy.deepcopy(plain))
+    Fp8(experts=True).apply(model := copy.deepcopy(plain))
     ours, theirs, tokens = *(each.get_submodule("blocks.0.mlp") for each in (model, plain)), torch.randn(7, 32)
     first, _, last = theirs.experts.up.weight.detach().chunk(3)
     expected = torch.cat([product(tokens[:3], first.T), product(tokens[3:], last.T)])
     torch.testing.assert_close(ours.experts.up(tokens, torch.tensor([3, 3, 7], dtype=torch.int32)), expected)
     assert ours.router(tokens, 2)[0].equal(theirs.router(tokens, 2)[0])
+
+
+def test_by_default_experts_stay_in_float_but_not_in_an_older_run():
+    plain, hidden = decoder(mlp_width=48, mlp=partial(MoE, experts=3)), torch.randn(1, 7, 32)
+    chosen = torch.randint(3, (1, 7, 2))
+    Fp8().apply(model := copy.deepcopy(plain))
+    ours, theirs = (each.get_submodule("blocks.0") for each in (model, plain))
+    assert ours.mlp.experts.outputs_of(hidden, chosen).equal(theirs.mlp.experts.outputs_of(hidden, chosen))
+    assert not ours.attention.q(hidden).equal(theirs.attention.q(hidden))
+    assert compose(["quantize=fp8"])["quantize"]["experts"] is False
+    assert migrate({"_target_": "lmexp.quantize.Fp8"})["experts"] is True
 
 
 @pytest.mark.parametrize(
@@ -72,8 +85,9 @@ def test_experts_are_in_fp8_and_routers_are_not():
 def test_a_layout_changes_the_loss_far_less_than_fp8_does(lmexp, small, layout):
     experiment = [*small, *SGD, "model/mlp=moe", "model.mlp.experts=4", "train.steps=2", "schedule.warmup_steps=0"]
     lmexp(*experiment, "run.dir=float")
-    lmexp(*experiment, "quantize=fp8", "run.dir=single")
-    lmexp(*experiment, "quantize=fp8", *layout.split(), "train.micro_batch_size=2", "run.dir=split")
+    experiment += ["quantize=fp8", "quantize.experts=true"]
+    lmexp(*experiment, "run.dir=single")
+    lmexp(*experiment, *layout.split(), "train.micro_batch_size=2", "run.dir=split")
     plain, single, split = (
         torch.tensor(
             read_metrics(lmexp.folder / run, "train/loss") + read_metrics(lmexp.folder / run, "train/grad_norm")
