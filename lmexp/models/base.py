@@ -52,6 +52,8 @@ class LanguageModel(nn.Module):
     causal = True  # False where a token sees later ones, so that the objective has to hide its targets
     sampler: Callable[..., Sequence[int]] | None = None  # an objective's `sample`, in place of drawing token by token
     needs_positions = False  # even in rows of one document, to tell where the padding begins
+    regroups_documents = False  # whether its blocks run once or more for packed rows, in shapes that follow the data
+    gathers_with: Any = None  # set by a layout: the group of ranks that must all run a block as many times
     quantized = False  # set by a `quantize` mode
     # Who has the last word on a starting value: True the constructor, False `initial_weight`, None an override of it.
     keeps_initial_values: bool | None = None
@@ -129,9 +131,9 @@ class LanguageModel(nn.Module):
         """Up to how many tokens `chunked_logits` can use the context's KV cache."""
         return 0
 
-    def in_input_order(self, hidden: Tensor, positions: Tensor | None) -> Tensor:
-        """A block's output as `[rows, length, width]`, for a model that gives its blocks other rows."""
-        return hidden
+    def real_tokens(self, hidden: Tensor, real: Tensor) -> Tensor:
+        """Of the running block's output, `[tokens, width]` without padding. `real` is shaped like the model's input."""
+        return hidden[real.to(hidden.device)] if hidden.shape[:2] == real.shape else hidden.flatten(0, -2)
 
     def flops_per_token(self, seq_len: int) -> float:
         """Of a forward and backward pass over rows of `seq_len`, measured from a traced pass."""

@@ -53,9 +53,8 @@ class Observer:
         real, names = _real_tokens(batch), {module: name for name, module in model.named_modules()}
 
         def show_output(block: nn.Module, inputs: Any, output: Any) -> None:
-            hidden = model.in_input_order(output if isinstance(output, Tensor) else output[0], batch.positions)
-            tokens = hidden[real.to(hidden.device)] if hidden.shape[:2] == real.shape else hidden.flatten(0, -2)
-            self._show(Monitor.activation, names[block], copies, tokens.float())
+            if len(tokens := model.real_tokens(output if isinstance(output, Tensor) else output[0], real)):
+                self._show(Monitor.activation, names[block], copies, tokens.float())
 
         with ExitStack() as hooks:
             for block in model.block_modules():

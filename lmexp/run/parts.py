@@ -318,6 +318,8 @@ class Run:
         self.model.sampler = (
             self.objective.sample if self.objective.overrides("sample") and not self.model.causal else None
         )
+        isolated = self.trains and (self.dataset.isolated or self.model.needs_positions)
+        gains_by_compiling = self.hardware.prefers_compiling() and not (isolated and self.model.regroups_documents)
         return TrainSpec(
             model=self.model,
             initial_weight=self.model.get_parameter,
@@ -330,9 +332,9 @@ class Run:
             global_batch_size=self.global_batch_size,
             micro_batch_size=train["micro_batch_size"],
             seq_len=self.seq_len,
-            isolated=self.trains and (self.dataset.isolated or self.model.needs_positions),
+            isolated=isolated,
             clip_norm=train["clip_norm"] or None,
-            compile=self.hardware.prefers_compiling() if train["compile"] is None else train["compile"],
+            compile=gains_by_compiling if train["compile"] is None else train["compile"],
             activation_checkpointing=train["activation_checkpointing"],
             objective=self.objective,
             findings=findings,

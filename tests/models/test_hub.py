@@ -330,3 +330,22 @@ def test_opening_a_model_prints_no_warnings(lmexp, tmp_path, kind):
     Bytes().save(tmp_path / "base")
     (tmp_path / "base/lmexp_tokenizer.json").unlink()  # so that transformers opens the tokenizer too
     assert lmexp("generate", "base", "--prompt", "one", "--max-tokens=1").stderr == ""
+
+
+def test_a_family_without_masks_runs_at_most_twice_the_tokens_and_shows_monitors_each_once(tmp_path):
+    theirs, ours = transformers_model("bloom", tmp_path), load_hf(tmp_path)
+    lengths, ids, sizes, shown = [3, 2, 28, *[1] * 9, 9, 6, 7], token_ids(1, 64), [], []
+    positions = torch.cat([torch.arange(each) for each in lengths])[None]
+
+    def watch(block, inputs, output):
+        sizes.append(output[0].shape[:2].numel())
+        shown.append(len(ours.real_tokens(output[0], torch.arange(64)[None] < 57)))
+
+    ours.block_modules()[0].register_forward_hook(watch)
+    found, expected = ours(ids, positions), torch.cat([theirs(each).logits for each in ids.split(lengths, 1)], 1)
+    assert sum(sizes) <= 2 * 64 and sum(shown) == 57
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    for logits in (found, expected):
+        logits.square().mean().backward()
+    gradients = ([each.grad for each in model.parameters()] for model in (ours, theirs))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

@@ -2,10 +2,13 @@
 
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn import functional
 
 from lmexp.errors import UserError
 from lmexp.models.base import LanguageModel
@@ -23,10 +26,12 @@ ISOLATES_BY_POSITION = {
     *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
     *("olmo", "olmo2", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "stablelm", "starcoder2"),
 }
+PADDING = -1  # among the places of tokens
 
 
 class HFCausalLM(LanguageModel):
     balance_weight = 0.0  # of a mixture of experts that `reports_values`
+    places: Tensor | None = None  # in the flattened batch, of the tokens that transformers is running by document
 
     def __init__(self, config: Any, trust_remote_code: bool = False) -> None:
         from transformers import AutoModelForCausalLM
@@ -46,6 +51,7 @@ class HFCausalLM(LanguageModel):
         self.trained_length = getattr(text, "max_position_embeddings", None)
         self.context_length = None if hasattr(text, "rope_parameters") else self.trained_length
         self.packs = text.model_type in ISOLATES_BY_POSITION and not self.transformer.is_custom_code()
+        self.regroups_documents = not self.packs
         self.unscaled_length = unscaled_length(text)
         self.needs_positions = bool(self.unscaled_length) and scale_by_document(self.transformer)
         self.constants = self._freeze_stored_buffers()
@@ -84,15 +90,14 @@ class HFCausalLM(LanguageModel):
                 + (", or set model.trust_remote_code=false." if self.trust_remote_code else ".")
             )
         balances = self.reports_values and context.loss_scale is not None
-        # With a cache, transformers would ignore the document boundaries.
-        options = {"use_cache": False} | ({"output_router_logits": True} if balances else {})
-        rows = self._rows_for(inputs, positions)
-        output = self.transformer(**rows, **options)
-        result = self.in_input_order(output.logits, positions)
+        if positions is None or self.packs:
+            given = {} if positions is None else {"position_ids": positions}
+            result, *routers = self._outputs(inputs, balances, **given)
+        else:
+            result, *routers = self._outputs_by_document(inputs, positions, balances)
         if not balances:
             return result
-        routers = [each.reshape(*rows["input_ids"].shape, -1) for each in output.router_logits]
-        losses = [self._balance_loss(self.in_input_order(each, positions), context) for each in routers]
+        losses = [self._balance_loss(each, context) for each in routers]
         return attach(result, [("balance", self.balance_weight * torch.stack(losses).mean(dim=0))], context)
 
     def _balance_loss(self, router_logits: Tensor, context: Context) -> Tensor:
@@ -116,22 +121,38 @@ class HFCausalLM(LanguageModel):
         recorded = (getattr(each, "can_record_outputs", {}) for each in self.modules())
         return any("router_logits" in each for each in recorded)
 
-    def _rows_for(self, inputs: Tensor, positions: Tensor | None) -> dict[str, Tensor]:
-        """Unless it packs, each document gets a padded row of its own, which isolates it in any causal model."""
-        if positions is None or self.packs:
-            return {"input_ids": inputs} | ({} if positions is None else {"position_ids": positions})
-        document, offset = _places_by_document(positions)
-        rows = inputs.new_zeros(int(document[-1]) + 1, int(offset.max()) + 1)
-        rows[document, offset] = inputs.flatten()
-        if not self.needs_positions:
-            return {"input_ids": rows}
-        # Padding, at position 0, adds nothing to a document's length.
-        return {"input_ids": rows, "position_ids": torch.zeros_like(rows).index_put_((document, offset), offset)}
+    def _outputs(self, ids: Tensor, balances: bool, **given: Tensor) -> list[Tensor]:
+        """The logits, and then each router's, as `[rows, length, n]`."""
+        # With a cache, transformers would ignore the document boundaries.
+        options = {"use_cache": False} | ({"output_router_logits": True} if balances else {})
+        output = self.transformer(input_ids=ids, **given, **options)
+        return [output.logits, *(each.reshape(*ids.shape, -1) for each in (output.router_logits if balances else ()))]
 
-    def in_input_order(self, hidden: Tensor, positions: Tensor | None) -> Tensor:
-        if positions is None or self.packs:
-            return hidden
-        return hidden[_places_by_document(positions.to(hidden.device))].unflatten(0, positions.shape)
+    def _outputs_by_document(self, inputs: Tensor, positions: Tensor, balances: bool) -> list[Tensor]:
+        """Each document gets a padded row of its own, which isolates it in any causal model."""
+        batches = list(_places_by_length(positions.cpu()))
+        calls = torch.tensor(len(batches))
+        if self.gathers_with:
+            dist.all_reduce(calls, dist.ReduceOp.MAX, self.gathers_with)
+        batches += [torch.full((1, 2), PADDING)] * (int(calls) - len(batches))
+        ids, wholes = functional.pad(inputs.flatten(), (0, 1)), list[Tensor]()  # padding has a spare place at the end
+        try:
+            for places in batches:
+                self.places = places = places.to(inputs.device, non_blocking=True)
+                # Padding, at position 0, adds nothing to a document's length.
+                given = {"position_ids": (places - places[:, :1]).clamp(min=0)} if self.needs_positions else {}
+                outputs = self._outputs(ids[places], balances, **given)
+                wholes = wholes or [each.new_zeros(len(ids), each.size(2)) for each in outputs]
+                for whole in wholes:
+                    whole[places] = outputs.pop(0)
+        finally:
+            self.places = None
+        return [whole[:-1].unflatten(0, inputs.shape) for whole in wholes]
+
+    def real_tokens(self, hidden: Tensor, real: Tensor) -> Tensor:
+        if self.places is not None:
+            real = functional.pad(real.flatten(), (0, 1))[self.places.cpu()]
+        return super().real_tokens(hidden, real)
 
     @property
     def kv_cache_length(self) -> float:
@@ -193,12 +214,19 @@ class HFCausalLM(LanguageModel):
         return [getattr(text, "sliding_window", None) if kind == "sliding_attention" else None for kind in kinds]
 
 
-def _places_by_document(positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's document, and its place in that."""
+def _places_by_length(positions: Tensor) -> Iterator[Tensor]:
+    """A few batches `[documents, longest]` of places, which together are at most twice the size of `positions`."""
     starts = positions == 0
     starts[:, 0] = True
-    document = starts.flatten().cumsum(dim=0) - 1
-    return document, torch.arange(len(document), device=positions.device) - starts.flatten().nonzero()[document, 0]
+    firsts, room = starts.flatten().nonzero()[:, 0], 2 * positions.numel()
+    lengths = firsts.diff(append=torch.tensor([positions.numel()]))
+    while len(lengths):
+        longest = int(lengths.max())
+        taken = lengths > (0 if len(lengths) * longest <= room else longest / 2)
+        offsets = torch.arange(longest)
+        places = (firsts[taken, None] + offsets).where(offsets < lengths[taken, None], PADDING)
+        firsts, lengths, room = firsts[~taken], lengths[~taken], room - places.numel()
+        yield places
 
 
 def _check_causal(config: Any) -> None:

@@ -19,6 +19,7 @@ from lmexp.parallel.train_module import TrainModule
 def shard_weights(module: TrainModule, spec: TrainSpec, groups: ProcessGroups, frozen: bool = False) -> None:
     model, dims, precision = module.model, groups.dims, spec.precision
     mesh = groups.mesh[groups.fsdp_axes("dp")]
+    model.gathers_with = groups.group("dp_replicate", "dp_shard", host_only=True)
     dtypes = MixedPrecisionPolicy(
         param_dtype=None if frozen else dims.param_dtype or precision.compute,
         reduce_dtype=dims.reduce_dtype or precision.weights,
