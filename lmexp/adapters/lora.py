@@ -153,6 +153,7 @@ class Adapted:
     transposed: dict[str, bool]  # for each of those
     packed: set[str]  # those that may be held as bytes, since only their own layer looks at them
     dropout: float
+    read_base: Weight | None = None  # unrounded. Rounding would encode and decode it, only to give the same bytes
 
     def __post_init__(self) -> None:
         self.own_shapes: dict[str, tuple[int, ...]] = {}  # the updates, and what trains whole
@@ -195,8 +196,10 @@ class Adapted:
                 layer.format = form
 
         def packed(name: str) -> Tensor:
-            value = weight(name)
-            return form.encode(value.T if self.transposed[name] else value) if name in self.packed else value
+            if name not in self.packed:
+                return weight(name)
+            value = (self.read_base or weight)(name)
+            return form.encode(value.T if self.transposed[name] else value)
 
         return packed
 

@@ -62,7 +62,7 @@ class FrozenModel:
             shard_weights(self.module, spec, groups, frozen=True)
         home = torch.device("cpu") if dims.offload and is_sharded(dims) else groups.device
         materialise_shards(
-            model, {names[name]: each for name, each in model.named_parameters()}, home, teacher.weight, None
+            model, {names[name]: each for name, each in model.named_parameters()}, home, teacher.weight, None, groups
         )
         move_buffers(self.module, groups.device)
 

@@ -26,7 +26,7 @@ from lmexp.loggers.terminal import Terminal
 from lmexp.models.base import OBJECTIVE
 from lmexp.monitors import Monitor
 from lmexp.objectives.base import Objective, Policy, Steps
-from lmexp.objectives.parameters import starting_values
+from lmexp.objectives.parameters import lent_shapes, starting_values
 from lmexp.parallel.spec import TeacherSpec
 from lmexp.ranks import own_rank
 from lmexp.run.checks import evals_of_metric
@@ -138,7 +138,8 @@ def start_strategy(run: Run, start: Start, monitors_at: Callable[[int], list[Mon
     run.hardware.tune_allocator(run.blueprint.parameter_count)
     run.hardware.allow_fast_fp32(run.config["precision"] != "fp32")
     teacher = run.teacher
-    of_objective = starting_values(run.spec.model, run.build_objective, run.config["seed"])
+    is_saved = start.saved and start.saved.under("model/").shapes.keys() >= lent_shapes(run.spec.model).keys()
+    of_objective = {} if is_saved else starting_values(run.spec.model, run.build_objective, run.config["seed"])
     if of_objective and not (start.saved or run.config["fork_from"]) and (source := _own_source(run)):
         lent = source.weights(run.config["init_weights"])
         of_objective |= {

@@ -33,6 +33,7 @@ class AdapterBlueprint(Blueprint):
         self.plain = meta_model(self.config, self.seq_len)
         self.adapter = build_part(self.config, "adapter")
         self.adapted = self.adapter.apply(model, *PRECISIONS[self.config["precision"]])
+        self.adapted.read_base = lambda name: self.base.read(name).float()
 
     def fresh_model(self, config: Config | None = None) -> LanguageModel:
         self.adapter.apply(model := meta_model(config or self.config, self.seq_len), *PRECISIONS["fp32"])

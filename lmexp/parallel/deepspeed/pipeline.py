@@ -34,7 +34,7 @@ class PipelineStrategy(EngineStrategy):
     """
 
     def _build(self, saved: SavedState | None) -> nn.Module:
-        materialise_shards(self.model, self.parameters, self.device, self.spec.initial_weight, saved)
+        materialise_shards(self.model, self.parameters, self.device, self.spec.initial_weight, saved, self.groups)
         self.ends, stage = self.groups.pipeline_ends(), self.groups.stage
         tied = [self.parameters[name] for name in self.tied if self.ends]
         self.trained_tied = [weight for weight in tied if weight.requires_grad]

@@ -30,16 +30,16 @@ class ZeroStrategy(EngineStrategy):
             units = {self.module, *self.model.block_modules()}
             _unhook(set(self.model.modules()) - units, self.zero.parameter_offload)
             if self.dp_group:
+                self.model.gathers_with = self.dp_group
                 BlockOrder(self.module, self.dp_group)
 
     def _build(self, saved: SavedState | None) -> nn.Module:
+        arguments = self.model, self.parameters, self.device, self.spec.initial_weight, saved, self.groups
         if self.dims.zero_stage == 3:
-            materialise_shards(
-                self.model, self.parameters, self.device, self.spec.initial_weight, saved, self._partition
-            )
+            materialise_shards(*arguments, self._partition)
             self._gather_by_block()
         else:
-            materialise_shards(self.model, self.parameters, self.device, self.spec.initial_weight, saved)
+            materialise_shards(*arguments)
         return self.module
 
     def _run_step(self, micro_batches: Iterable[MicroBatch]) -> None:

@@ -47,7 +47,7 @@ class NativeStrategy(BaseStrategy):
             shard_weights(self.module, spec, groups)
             self.units = sharded_units(self.module)
         home = torch.device("cpu") if dims.offload else self.device
-        materialise_shards(self.model, self._stage_parameters(), home, initial_weight, saved)
+        materialise_shards(self.model, self._stage_parameters(), home, initial_weight, saved, groups)
         move_buffers(self.module, self.device)
         self.parameters = self._stage_parameters()
 

@@ -162,9 +162,9 @@ def shares_of_the_model_held(layout):
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["zero3", "pipeline0"])
 def test_each_of_two_ranks_holds_half(name):
-    for starting, saved in on_ranks(2, shares_of_the_model_held, LAYOUTS[name]()):
-        assert 0.4 < starting < 0.51
-        assert 0.49 < saved < 0.51
+    starting, saved = zip(*on_ranks(2, shares_of_the_model_held, LAYOUTS[name]()), strict=True)
+    assert 0.4 < max(starting) < 0.51  # only one of the ranks reads the last weight
+    assert all(0.49 < each < 0.51 for each in saved)
 
 
 def most_blocks_gathered(experiment):
