@@ -128,7 +128,10 @@ class Strategy(Protocol):
         """Once the replicas have had their exchange: move the weights' average, and add the step's statistics."""
 
     def score(self, batch: Batch, objective: TokenObjective | None = None) -> Tensor:
-        """Summed loss per row, of any length. Of the ranks that share the rows, all but one return zeros."""
+        """Summed loss per row, of any length. Of the ranks that share the rows, all but one return zeros.
+
+        Targets `[rows, length, n]` are n alternatives, which share one pass and give `[rows, n]`.
+        """
 
     def length_for(self, tokens: int) -> int:
         """To which this layout can cut rows that have at most so many tokens."""

@@ -2,10 +2,13 @@
 
 import inspect
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from lmexp.contracts import Generator, Metrics, Prompt, Row, Sampling, Scorer, Strategy, Tokenizer, TokenObjective
 from lmexp.data import collate
@@ -31,6 +34,7 @@ def scorer(
 
     Every rank scores the same number of batches, of the same shapes, so no collective waits for a rank that
     has run out of rows. `between_batches` is called before each one, and may raise to interrupt.
+    Rows that differ only in their targets, as the choices A to D of a question do, share one pass.
     """
     import torch
     import torch.distributed as dist
@@ -38,11 +42,16 @@ def scorer(
     first, ranks = strategy.share
 
     def score(rows: Sequence[Row], objective: TokenObjective | None = None) -> np.ndarray:
-        lengths = np.zeros(len(rows), np.int64)
-        isolated = needs_positions
+        lengths, isolated = np.zeros(len(rows), np.int64), needs_positions
+        alike, seen = defaultdict[Any, list[int]](list), Counter[Any]()
         for index, row in enumerate(rows):
             lengths[index] = row.tokens
             isolated = isolated or not row.positions[1 : row.tokens].all()
+            ids, targets, positions = (xxhash.xxh3_128_digest(each[: row.tokens].tobytes()) for each in row[:3])
+            seen[ids, targets, positions] += 1  # a repeat may be meant as another draw
+            alike[index if static_length else (ids, positions, seen[ids, targets, positions])].append(index)
+        passes = list(alike.values())
+        lengths = lengths[[each[0] for each in passes]]
         if static_length is not None:
             lengths[:] = lengths.max(initial=static_length)
         elif round_lengths:  # never beyond the longest row, which may be all that the model takes
@@ -53,10 +62,15 @@ def scorer(
         losses = []
         for group, height, length in _groups(lengths, ranks, tokens_per_batch, static_length is not None):
             between_batches()
-            indices = group[first::ranks].tolist()
-            batch = collate(_filled([rows[index] for index in indices], height), isolated=isolated, length=length)
-            losses.append((strategy.score(batch, objective) if objective else strategy.score(batch))[: len(indices)])
-            mine += indices
+            count, own = max(len(passes[each]) for each in group), [passes[each] for each in group[first::ranks]]
+            columns = [[each[column % len(each)] for each in own] for column in range(count)]
+            filled = (_filled([rows[index] for index in column], height) for column in columns)
+            batch, *others = (collate(each, isolated=isolated, length=length) for each in filled)
+            if others:
+                batch = replace(batch, targets=torch.stack([each.targets for each in (batch, *others)], dim=2))
+            found = strategy.score(batch, objective) if objective else strategy.score(batch)
+            losses.append(found[: len(own)].flatten())
+            mine += [index for indices in zip(*columns, strict=True) for index in indices]
 
         scores = torch.zeros(len(rows), dtype=torch.float64)
         if mine:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lmexp.adapters.layers import with_matrices_kept, without_updates
-from lmexp.contracts import Batch, Logits, Reply, Sampling, Tokenizer, TokenObjective
+from lmexp.contracts import IGNORED, Batch, Logits, Reply, Sampling, Tokenizer, TokenObjective
 from lmexp.models.batching import Budget
 from lmexp.models.cache import Cache
 from lmexp.models.generate import Runner, generate, logits_at
@@ -41,14 +42,19 @@ class Inference:
 
     def score(self, batch: Batch, objective: TokenObjective | None = None) -> Tensor:
         """Rows are scored whole, so context-parallel ranks share them out. Each takes as many, to stay in step."""
-        batch, cp = batch.to(self.device), self.dims.cp
+        given, batch, cp = batch.targets, batch.to(self.device), self.dims.cp
         rows = len(batch.input_ids)
         own = batch if cp == 1 else filled_up(batch, rows + -rows % cp).split(math.ceil(rows / cp))[self.groups.cp_rank]
-        losses = self.evaluate(own, partial(_row_losses, objective))
-        scores = torch.zeros(cp, len(own.input_ids), device=self.device)
+        if given.ndim == 2:
+            losses = self.evaluate(own, partial(_row_losses, objective))
+        else:
+            most = max(int((given != IGNORED).any(dim=2).sum(dim=1).max()), 1)
+            read = partial(_losses_of_alternatives, objective, own.targets, most)
+            losses = self.evaluate(replace(own, targets=own.targets[..., 0]), read)
+        scores = torch.zeros(cp, len(own.input_ids), *given.shape[2:], device=self.device)
         if losses is not None and self.groups.tp_rank == 0:
             scores[self.groups.cp_rank] = losses
-        return scores.flatten()[:rows]
+        return scores.flatten(0, 1)[:rows]
 
     def length_for(self, tokens: int) -> int:
         """Of rows with at most so many tokens. A pipeline needs one length, a compiler few, and slices equal ones."""
@@ -119,6 +125,13 @@ def _row_losses(objective: TokenObjective | None, logits: Logits) -> Tensor:
     """Plain cross-entropy, whatever terms a model adds to its own loss."""
     losses = logits.map(checked(objective.token_losses))["loss"] if objective else -logits.log_probabilities()
     return losses.sum(dim=1)
+
+
+def _losses_of_alternatives(objective: TokenObjective | None, targets: Tensor, most: int, logits: Any) -> Tensor:
+    """The head runs once for each, so it is given only the `most` places of a row that may have a target."""
+    places = (targets == IGNORED).all(dim=2).int().argsort(dim=1, stable=True)[:, :most, None]
+    features, targets = (each.take_along_dim(places, dim=1) for each in (logits.features, targets))
+    return torch.stack([_row_losses(objective, logits.of(features, each)) for each in targets.unbind(2)], dim=1)
 
 
 class ShardedRunner(Runner):

@@ -18,9 +18,9 @@ class Plain:
 
     @torch.no_grad()
     def score(self, batch):
-        logits = self.logits(batch.input_ids).flatten(0, 1)
-        losses = torch.nn.functional.cross_entropy(logits, batch.targets.flatten(), reduction="none")
-        return losses.view_as(batch.targets).sum(1)
+        targets = batch.targets.view(*batch.input_ids.shape, -1)
+        chosen = self.logits(batch.input_ids).log_softmax(2).gather(2, targets.clamp(min=0))
+        return -chosen.where(targets >= 0, 0).view_as(batch.targets).sum(1)
 
 
 @pytest.fixture(scope="session")

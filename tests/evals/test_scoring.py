@@ -4,7 +4,11 @@ import torch
 
 from lmexp.contracts import IGNORED, Row, Share
 from lmexp.evals import scorer
+from lmexp.evals.windows import Windows
+from lmexp.models import materialise
+from lmexp.parallel import Mesh
 from tests.harness import on_ranks
+from tests.parallel.deepspeed.training import Experiment
 
 
 class Summing:
@@ -90,3 +94,34 @@ def test_every_rank_makes_the_same_calls_and_gets_every_score_once():
     results = on_ranks(4, two_pipelines_of_two_stages)
     assert results[0][0] == [SCORES, SCORES[:1], []]
     assert results == [results[0]] * 4
+
+
+# The first four differ in their last token alone, as do the next two.
+CHOICES = [[1, 2, 3, 4, each] for each in (5, 6, 7, 8)] + [[9, 8, 7], [9, 8, 6], [9, 5, 6], [3, 3, 3, 3]]
+CHOICE_ROWS = [Windows(np.array(each), 16, 16, first_target=len(each) - 2)[0] for each in CHOICES]
+
+
+def test_rows_that_differ_only_in_their_targets_share_a_pass():
+    strategy = Summing()
+    assert score_with(strategy, CHOICE_ROWS).tolist() == [sum(each[-2:]) for each in CHOICES]
+    assert shapes(strategy) == [(4, 4)]
+
+
+def choices_under(layouts):
+    found = []
+    for layout in layouts:
+        spec = Experiment().spec()
+        found.append(score_with(layout.start(spec, layout.arrange(spec, 2), None), CHOICE_ROWS))
+    return found
+
+
+@pytest.mark.slow
+def test_under_each_layout_they_score_as_they_would_alone():
+    spec = Experiment().spec()
+    model, ids = materialise(spec.model, spec.initial_weight), [torch.tensor(each) for each in CHOICES]
+    expected = [
+        torch.nn.functional.cross_entropy(model(each[None, :-1])[0, -2:], each[-2:], reduction="sum").item()
+        for each in ids
+    ]
+    for scores in on_ranks(2, choices_under, [Mesh(zero_stage=3), Mesh(tp=2), Mesh(cp=2), Mesh(stages=2)])[0]:
+        assert scores.tolist() == pytest.approx(expected, rel=1e-5)
