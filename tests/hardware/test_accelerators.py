@@ -6,8 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from lmexp.config import compose
 from lmexp.errors import UserError
 from lmexp.hardware import Auto, Cpu, Cuda
+from lmexp.run import Run
+from lmexp.run.training import find_own_start, start_strategy
 
 
 @pytest.fixture(autouse=True)
@@ -63,3 +66,14 @@ def test_deepspeeds_launcher_may_not_take_other_devices_than_ours(monkeypatch):
     Cuda().require(2, compile=False)
     with pytest.raises(UserError, match="and not 4, 5"):
         Cuda(launcher="deepspeed").require(2, compile=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_only_a_deterministic_run_sets_the_cublas_workspace_which_slows_each_product(monkeypatch, small, deterministic):
+    pretend_gpus(monkeypatch, 1)
+    monkeypatch.setattr(torch, "use_deterministic_algorithms", lambda mode: None)
+    Cuda().resolve().activate()
+    run = Run(compose([*small, f"train.deterministic={deterministic}"]))
+    start_strategy(run, find_own_start(run, None))
+    assert ("CUBLAS_WORKSPACE_CONFIG" in os.environ) == deterministic

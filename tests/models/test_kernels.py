@@ -1,9 +1,11 @@
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from lmexp.models.kernels import flex
 from lmexp.models.kernels.attention import dense_mask, first_keys
 from lmexp.models.kernels.fused import ApplyRoPE, RMSNorm, squared_relu
 from lmexp.models.kernels.strips import StripAttention
@@ -63,3 +65,19 @@ def test_attention_by_strips_equals_torchs(documents, window, kv_heads):
     assert_same_with_gradients(ours, for_torch(), inputs, 1e-5)
     if len(documents) == 1 and not window:
         assert_same_with_gradients(StripAttention.apply(*inputs, None, []), for_torch(), inputs, 1e-5)
+
+
+@pytest.mark.slow
+def test_short_rows_keep_off_flex_attentions_decoding_kernel_which_may_not_fit_grouped_heads(monkeypatch):
+    """torch's own rule is asked, with the options that it would be given."""
+    from torch._inductor.kernel.flex.flex_decoding import _use_flex_decoding
+    from torch._inductor.sizevars import SizeVarAllocator
+    from torch._inductor.virtualized import V
+
+    monkeypatch.setattr("torch.nn.attention.flex_attention.flex_attention", lambda *tensors, **named: named)
+    q, v, mask = torch.empty(1, 8, 100, 16), torch.empty(1, 2, 100, 16), flex.block_mask(torch.arange(100)[None])
+    given = flex._attend(q, v, v, mask)
+    nodes = [SimpleNamespace(get_size=each.size) for each in (q, mask.kv_indices, v)]
+    with V.set_graph_handler(SimpleNamespace(sizevars=SizeVarAllocator())):
+        assert _use_flex_decoding(*nodes, {}, True)
+        assert not _use_flex_decoding(*nodes, given["kernel_options"], given["enable_gqa"])
