@@ -1,5 +1,6 @@
 # @package _global_
-# The strongest recipe that we know. model.layers is its one dial, and 12 is GPT-2's size. See docs/modern.md.
+# The strongest recipe that we know. model.layers is its one dial, and 12 is GPT-2's size.
+# See docs/guides/pretraining.md.
 defaults:
   - override /model: modern
   - override /tokenizer: bpe
