@@ -33,7 +33,8 @@ def watched(layout, ranks, holds_whole):
     experiment = Experiment(rows=ranks, micro_batch_size=1, shape={"vocab_size": 40})
     spec = replace(experiment.spec(), hardware=Meta(), generation=Budget(1e9, 1, 1, holds_whole))
     with fake_job(0, ranks, sharded=ranks > 1):
-        strategy = layout.start(spec, layout.arrange(spec, ranks), None)
+        with Watch():  # which has the collectives that torch 2.10 lacks on the meta device
+            strategy = layout.start(spec, layout.arrange(spec, ranks), None)
         with Watch() as rollout:
             generate(strategy)
         with Watch() as step:

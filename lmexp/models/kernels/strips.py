@@ -44,7 +44,7 @@ class StripAttention(torch.autograd.Function):
             weights = stored[index] if stored else _weights(strip, k, mask, queries, keys)
             for_scores = torch._softmax_backward_data(above @ v[:, keys].mT, weights, -1, weights.dtype)
             for_q.append(_scaled_product(for_scores, k[:, keys], k.size(2)))
-            exact = not stored  # a sum of many strips needs fp32
+            exact = len(stored) == 0  # a sum of many strips needs fp32. torch 2.10 cannot compile `not` on a tuple
             for_k = _added(for_k, _scaled_product(for_scores.mT, strip, k.size(2)), keys, exact)
             for_v = _added(for_v, weights.mT @ above, keys, exact)
         assert for_k is not None and for_v is not None
