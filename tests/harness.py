@@ -1,5 +1,6 @@
 """Run the real command, or a function on real ranks, in processes forked after torch's slow imports."""
 
+import functools
 import json
 import multiprocessing
 import os
@@ -9,15 +10,18 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from contextlib import suppress
+from contextlib import chdir, suppress
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
 TIMEOUT_SECONDS = 1200  # against a hang: the longest command takes four minutes, and longer on a slow host
 ROOT = Path(__file__).parents[1]
 PYTHON = (sys.executable,)
+FIRST_ENVIRONMENT = dict(os.environ)
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.preload"])
@@ -90,6 +94,32 @@ class Command:
 
     def __call__(self, *arguments, status=0, env=None):
         return self.start(*arguments, env=env).wait(status)
+
+
+class CommandWithTransformers(Command):
+    """Forked after transformers' import too, unless it changes a setting of the hub's, which that import has read."""
+
+    def start(self, *arguments, env=None):
+        import torch
+
+        # The import may also start CUDA, which a fork cannot use.
+        if torch.cuda.device_count() or _hub_settings(os.environ | (env or {})) != _hub_settings(FIRST_ENVIRONMENT):
+            return super().start(*arguments, env=env)
+        with patch.object(forkserver, "connect_to_new_process", _server_with_transformers().connect_to_new_process):
+            return super().start(*arguments, env=env)
+
+
+def _hub_settings(env):
+    return {name: value for name, value in env.items() if name.startswith(("HF_", "TRANSFORMERS_", "XDG_", "HOME"))}
+
+
+@functools.cache
+def _server_with_transformers():
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(["tests.preload_transformers"])
+    with chdir(ROOT):
+        server.ensure_running()
+    return server
 
 
 def _main(arguments, folder, env, logs):

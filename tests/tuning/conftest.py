@@ -1,9 +1,13 @@
 import pytest
 
 import lmexp as api
-from tests.tuning.support import (
-    saved_model,
-)
+from tests.harness import CommandWithTransformers
+from tests.tuning.support import saved_model
+
+
+@pytest.fixture
+def lmexp(tmp_path):
+    return CommandWithTransformers(tmp_path)
 
 
 @pytest.fixture(scope="session")
