@@ -93,25 +93,29 @@ def test_a_plan_checks_like_a_run(lmexp, small):
         assert "/nowhere" in lmexp("plan", *small, *missing, status=2).stderr
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("model", "devices", "parameters"), [("llama3_8b", 8, 8.03e9), ("qwen3_30b_a3b", 32, 30.53e9)])
-def test_fit_lists_layouts_that_plan_agrees_with(lmexp, model, devices, parameters):
-    job = [f"model={model}", "hw=cuda", f"hw.devices={devices}", "hw.memory_gb=80", "data.seq_len=4096"]
-    job += ["optimizer=adamw", "train.batch_size=128"]
+def fitting_layouts(lmexp, model, parameters, devices, *sizes):
+    """What --fit lists, which has to be in order, to fit, and to agree with `plan`."""
+    job = [f"model={model}", "hw=cuda", f"hw.devices={devices}", "hw.memory_gb=80", "optimizer=adamw", *sizes]
     layouts = lmexp("plan", "--fit", *job, "--json").json["layouts"]
     assert [each["time"] for each in layouts] == sorted(each["time"] for each in layouts)
     assert all(16 * parameters / devices < each["bytes_per_device"] < 80e9 for each in layouts)
-    assert any("parallel.ep" in " ".join(each["overrides"]) for each in layouts) == ("a3b" in model)
     for each in (layouts[0], layouts[-1]):
         report = lmexp("plan", *job, *each["overrides"], "--json").json
         assert (report["fits"], report["bytes_per_device"]) == (True, each["bytes_per_device"])
+    return [each["overrides"] for each in layouts]
+
+
+@pytest.mark.slow
+def test_fit_divides_a_mixtures_experts(lmexp):
+    layouts = fitting_layouts(lmexp, "qwen3_30b_a3b", 30.53e9, 32, "data.seq_len=4096", "train.batch_size=128")
+    assert any("parallel.ep" in " ".join(each) for each in layouts)
 
 
 @pytest.mark.slow
 def test_fit_puts_first_what_torchtitan_runs_for_8b_on_a_node(lmexp):
-    job = ["model=llama3_8b", "hw=cuda", "hw.devices=8", "hw.memory_gb=80", "data.seq_len=8192", "optimizer=adamw"]
-    first = lmexp("plan", "--fit", *job, "train.batch_size=8", "--json").json["layouts"][0]["overrides"]
-    assert first == ["parallel=fsdp", "train.micro_batch_size=1", "train.activation_checkpointing=selective"]
+    layouts = fitting_layouts(lmexp, "llama3_8b", 8.03e9, 8, "data.seq_len=8192", "train.batch_size=8")
+    assert layouts[0] == ["parallel=fsdp", "train.micro_batch_size=1", "train.activation_checkpointing=selective"]
+    assert not any("parallel.ep" in " ".join(each) for each in layouts)
 
 
 @pytest.mark.slow

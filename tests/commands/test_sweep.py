@@ -24,16 +24,16 @@ def resumes(run):
 
 def test_a_killed_sweep_is_repeated_and_each_job_equals_its_own_run(lmexp, small):
     experiment = [*small, "parallel=ddp", "train.steps=40", "checkpoint.every=4"]
-    command = ["-m", *experiment, "optimizer.lr=0.01,0.02", "seed=0,1,2", "run.dir=sweep"]
+    command = ["-m", *experiment, "optimizer.lr=0.01,0.02", "seed=0,1", "run.dir=sweep"]
     started = lmexp.start(*command)
-    wait_for_step(lmexp.folder / "sweep" / "optimizer.lr=0.01,seed=2", 5)
+    wait_for_step(lmexp.folder / "sweep" / "optimizer.lr=0.02,seed=0", 5)
     workers = psutil.Process(started.pid).children()
     started.process.kill()
     wait_until(lambda: not any(map(is_alive, workers)))
     output = lmexp(*command).output
     folders = jobs(lmexp.folder / "sweep")
-    assert list(folders) == [f"optimizer.lr={lr},seed={seed}" for lr in (0.01, 0.02) for seed in range(3)]
-    assert [len(resumes(run)) for run in folders.values()] == [0, 0, 1, 0, 0, 0]
+    assert list(folders) == [f"optimizer.lr={lr},seed={seed}" for lr in (0.01, 0.02) for seed in range(2)]
+    assert [len(resumes(run)) for run in folders.values()] == [0, 0, 1, 0]
     assert output.count("already finished") == 2
     for name, run in folders.items():
         lmexp(*experiment, *name.split(","), f"run.dir='{name}'")

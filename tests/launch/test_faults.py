@@ -1,5 +1,6 @@
 """Real signals, crashes and failed writes. Each costs at most the steps since the last checkpoint."""
 
+import functools
 import os
 import pty
 import shutil
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.slow
 def undisturbed(tmp_path_factory, small):
     lmexp = Command(tmp_path_factory.mktemp("undisturbed"))
 
+    @functools.cache
     def run(layout):
         lmexp(*faults.overrides(small), f"parallel={layout}", f"run.dir={layout}")
         return lmexp.folder / layout

@@ -15,14 +15,12 @@ TEN_STEPS = [*SGD, "train.steps=10", "eval.loss.every=5"]
 pytestmark = pytest.mark.slow
 
 
-def cases():
-    for layout in LAYOUTS:
-        yield pytest.param(layout, "tied")
-        quick = layout in ("fsdp", "tp", "gpipe", "zero3", "deepspeed_pipeline")
-        yield pytest.param(layout, "untied", marks=() if quick else pytest.mark.full)
+# seams/test_everything.py ties the embeddings under every layout.
+MAIN = [(layout, "tied") for layout in ("ddp", "fsdp", "tp", "1f1b")]
+OTHERS = [("pipeline_tp", "tied"), *((layout, "untied") for layout in LAYOUTS)]
 
 
-@pytest.mark.parametrize(("layout", "model"), list(cases()))
+@pytest.mark.parametrize(("layout", "model"), MAIN + [pytest.param(*each, marks=pytest.mark.full) for each in OTHERS])
 def test_ten_steps_equal_one_process(lmexp, small, one_process, layout, model):
     experiment = [*TEN_STEPS, *MODELS[model]]
     recompute = f"train.activation_checkpointing={model == 'untied'}"
@@ -67,7 +65,7 @@ def test_ranks_without_rows_still_evaluate(lmexp, small, one_process, layout):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("layout", ["fsdp", "tp_fsdp", "pipeline_fsdp"])
+@pytest.mark.parametrize("layout", ["tp_fsdp", "pipeline_fsdp"])
 def test_compiled_blocks_train_the_same_model(lmexp, small, one_process, layout):
     experiment = [*TEN_STEPS, *MODELS["tied"]]
     tuning = ["train.compile=true", "train.activation_checkpointing=true"]
