@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+PYTEST := $(BIN)/pytest -n auto --dist worksteal
 
-.PHONY: install train test test-quick test-full crash-campaign lint bench gpu-report
+.PHONY: install train test test-full crash-campaign lint bench gpu-report
 
 # Trains the default model, or whatever ARGS say: make train ARGS="train.steps=100"
 train: .venv/.core
@@ -10,11 +10,8 @@ train: .venv/.core
 
 install: .venv/.all
 
-test: install
+test: .venv/.test
 	$(PYTEST) -m "not full" $(ARGS)
-
-test-quick: install
-	$(PYTEST) -m "not full and not slow" $(ARGS)
 
 test-full: install
 	$(PYTEST) $(ARGS)
@@ -22,7 +19,7 @@ test-full: install
 crash-campaign: install
 	LMEXP_CRASH_ROUNDS=50 $(PYTEST) tests/launch/test_crashes.py
 
-lint: install
+lint: .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -41,9 +38,17 @@ gpu-report: .venv/.core
 	$(BIN)/pip install -c constraints.txt -e .
 	touch $@
 
+.venv/.test: .venv/.core
+	$(BIN)/pip install -c constraints.txt -e ".[torchao,test]"
+	touch $@
+
+.venv/.lint: .venv/.test
+	$(BIN)/pip install -c constraints.txt -e ".[lint]"
+	touch $@
+
 # After the core, since DeepSpeed's build looks for torch.
-.venv/.all: .venv/.core
-	$(BIN)/pip install -c constraints.txt -e ".[deepspeed,torchao,tensorboard,sweeps,lm-eval,dev]"
+.venv/.all: .venv/.lint
+	$(BIN)/pip install -c constraints.txt -e ".[deepspeed,tensorboard,sweeps,lm-eval,test-full]"
 	touch $@
 
 .venv/.peers: .venv/.core

@@ -18,6 +18,16 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 
 
+collect_ignore = ["test_imports.py"]  # `make lint` runs it
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "real_data" in item.fixturenames:
+            item.add_marker(pytest.mark.full)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def token_cache(tmp_path_factory):
     os.environ["LMEXP_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -25,7 +25,7 @@ JOBS = {
     "poly_loss": 2,
 }
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 def commands_of(script, folder=None, **variables):
@@ -83,13 +83,7 @@ def recipe_overrides(recipe, lmexp, real_data):
     return ["data.path=rows", "data.seq_len=32", "init_from=base", "precision=fp32"]
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        *("diloco_pipeline", "granite_sft", "llama_deepspeed"),
-        *(pytest.param(compiled, marks=pytest.mark.full) for compiled in ("quantized_llama", "muon_gpt")),
-    ],
-)
+@pytest.mark.parametrize("recipe", ["diloco_pipeline", "granite_sft", "llama_deepspeed", "quantized_llama", "muon_gpt"])
 def test_recipe_learns_and_resumes(lmexp, real_data, recipe):
     small = ["model=tiny", "model.width=32", "model.layers=2", "hw=cpu", "train.steps=12", "eval.loss.limit=8"]
     own = recipe_overrides(recipe, lmexp, real_data)

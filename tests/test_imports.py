@@ -1,4 +1,4 @@
-"""`make lint` runs this too. import-linter leaves out the imports under TYPE_CHECKING, as its layers need it to."""
+"""`make lint` runs this. import-linter leaves out the imports under TYPE_CHECKING, as its layers need it to."""
 
 import ast
 from graphlib import CycleError, TopologicalSorter

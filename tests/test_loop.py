@@ -16,7 +16,7 @@ from tests.experiments import SGD, assert_identical, read_result
 from tests.harness import read_checkpoint, read_metrics
 
 
-@pytest.mark.parametrize("layout", ["parallel=single", pytest.param("parallel=ddp", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layout", ["parallel=single", pytest.param("parallel=ddp", marks=pytest.mark.full)])
 def test_twelve_steps_equal_three_four_and_five(lmexp, small, layout):
     experiment = [*small, layout, "train.steps=12", "model.dropout=0.1", "eval.loss.every=3"]
     lmexp(*experiment, "run.dir=whole")
@@ -56,6 +56,7 @@ def test_a_step_equals_plain_torch(lmexp, small, layout):
     assert ours.dist(update) < 1e-5 * update.norm()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("precision", ["bf16_mixed", "bf16", "fp16_mixed"])
 def test_each_precision_learns_and_resumes(lmexp, small, precision):
     experiment = [*small, f"precision={precision}", "train.steps=12"]
@@ -98,12 +99,13 @@ def test_the_closing_words_suit_a_single_step_on_your_own_data(lmexp, small):
     assert "lmexp fork run train.steps=2" in output and "YOUR_FILE" not in output
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "layout",
     [
         [],
         ["parallel=fsdp"],
-        pytest.param(["parallel=ddp", "sync=diloco", "sync.diloco.every=5"], marks=pytest.mark.slow),
+        ["parallel=ddp", "sync=diloco", "sync.diloco.every=5"],
     ],
     ids=["single", "fsdp", "diloco"],
 )
@@ -128,6 +130,7 @@ class LossThatFailsOnOneRank(Loss):
         return metrics | super().__call__(score)
 
 
+@pytest.mark.full
 def test_an_eval_that_fails_on_one_rank_loses_no_step(lmexp, small):
     evals = ["eval.loss.every=3", f"eval.loss._target_={__name__}.LossThatFailsOnOneRank"]
     experiment = [*small, *evals, "parallel=ddp", "train.steps=5"]

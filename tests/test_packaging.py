@@ -12,7 +12,7 @@ import pytest
 from tests.experiments import read_result
 
 ROOT = Path(__file__).parents[1]
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 def call(*command, **options):
@@ -55,7 +55,6 @@ def test_from_a_wheel(source, tmp_path):
     install_and_train(wheel, tmp_path)
 
 
-@pytest.mark.full
 def test_from_a_git_url(source, tmp_path):
     for arguments in (["init"], ["add", "."], ["commit", "-m", "copy"]):
         call("git", "-c", "user.name=t", "-c", "user.email=t@example.org", *arguments, cwd=source)

@@ -71,13 +71,14 @@ def test_the_count_survives_a_resume_and_a_crash_at_the_end(lmexp, experiment, r
     assert read_result(lmexp.folder / "run")["status"] == "finished"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "layout",
     [
         "parallel=fsdp",
         "sync=diloco sync.diloco.every=2 parallel=ddp",
         "parallel=pipeline",
-        pytest.param("parallel=deepspeed parallel.zero_stage=3", marks=pytest.mark.full),
+        "parallel=deepspeed parallel.zero_stage=3",
     ],
 )
 def test_the_ranks_agree(lmexp, experiment, layout):

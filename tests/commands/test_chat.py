@@ -25,6 +25,7 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.full
 def test_replies_follow_the_history_and_come_in_whole_characters(run, monkeypatch):
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # the command itself has to flush
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)  # which keeps each write apart

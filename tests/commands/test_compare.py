@@ -11,7 +11,7 @@ from tests.commands.support import TEXT, TINY
 from tests.harness import read_metrics
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_real_sweep_is_ranked_by_the_group_that_was_swept(lmexp):
     (lmexp.folder / "text.txt").write_text(TEXT)
     lmexp("-m", *TINY, "data.path=text.txt", "optimizer=muon,adamw", "seed=0,1", "run.dir=sweep")
@@ -38,6 +38,7 @@ def test_a_folder_without_runs_exits_2(lmexp):
     assert "holds no run" in lmexp("compare", ".", status=2).stderr
 
 
+@pytest.mark.full
 def test_runs_from_one_checkpoint_are_seeds_of_one_setting(small, tmp_path):
     """Each keeps its own copy of the checkpoint, and begins with a record of step 0."""
     api.train(*small, "train.steps=1", f"run.dir={tmp_path}/base")

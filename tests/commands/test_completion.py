@@ -74,7 +74,7 @@ TYPED = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("shell", [["bash", "--norc", "-i"], ["zsh", "-f", "-i"]], ids=lambda words: words[0])
 def test_tab_in_a_real_shell(folder, capsys, shell):
     if not shutil.which(shell[0]):

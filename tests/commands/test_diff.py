@@ -2,8 +2,6 @@ import pytest
 
 from tests.experiments import SGD, write_documents
 
-pytestmark = pytest.mark.slow
-
 PART = """from lmexp.models import MLP
 
 class Scaled(MLP):
@@ -29,6 +27,7 @@ def test_a_layout_is_rounding_and_a_rate_is_not(lmexp, small):
     assert "not a run folder" in lmexp("diff", "base", "absent", status=2).output
 
 
+@pytest.mark.full
 def test_edited_code_and_data_under_one_config(lmexp, small, tmp_path):
     (tmp_path / "mine").mkdir()
     for seed, factor in enumerate(["1", "0.25"]):

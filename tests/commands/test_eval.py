@@ -53,8 +53,11 @@ def test_by_default_it_gives_the_validation_loss_of_the_chosen_step(lmexp, run):
     "layout",
     [
         "single",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("fsdp", "pipeline")),
-        *(pytest.param(name, marks=pytest.mark.full) for name in ("ddp", "tp", "deepspeed", "deepspeed_pipeline")),
+        "fsdp",
+        *(
+            pytest.param(name, marks=pytest.mark.full)
+            for name in ("ddp", "tp", "pipeline", "deepspeed", "deepspeed_pipeline")
+        ),
     ],
 )
 def test_named_evals_run_alone_and_give_trainings_scores_under_any_layout(lmexp, run, evals, layout):
@@ -71,7 +74,7 @@ def test_bad_requests_exit_2(lmexp, run):
     assert "nothing to score" in lmexp("eval", run, "eval=none", status=2).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_hugging_face_folder_is_scored_at_its_own_length(lmexp, folder):
     from transformers import LlamaConfig, LlamaForCausalLM
 

@@ -46,6 +46,7 @@ def peak_allocated_bytes(overrides):
     return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -105,20 +106,20 @@ def fitting_layouts(lmexp, model, parameters, devices, *sizes):
     return [each["overrides"] for each in layouts]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_fit_divides_a_mixtures_experts(lmexp):
     layouts = fitting_layouts(lmexp, "qwen3_30b_a3b", 30.53e9, 32, "data.seq_len=4096", "train.batch_size=128")
     assert any("parallel.ep" in " ".join(each) for each in layouts)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_fit_puts_first_what_torchtitan_runs_for_8b_on_a_node(lmexp):
     layouts = fitting_layouts(lmexp, "llama3_8b", 8.03e9, 8, "data.seq_len=8192", "train.batch_size=8")
     assert layouts[0] == ["parallel=fsdp", "train.micro_batch_size=1", "train.activation_checkpointing=selective"]
     assert not any("parallel.ep" in " ".join(each) for each in layouts)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_fit_says_what_it_lacks(lmexp):
     assert "hw.memory_gb=80" in lmexp("plan", "--fit", "hw=cpu", status=2).output
     small_devices = ["model=llama3_8b", "hw=cuda", "hw.devices=2", "hw.memory_gb=24"]

@@ -9,8 +9,6 @@ from lmexp.models import MLP
 from tests.experiments import SGD
 from tests.harness import Command, read_metrics
 
-pytestmark = pytest.mark.slow
-
 WATCHED = ["monitor=[gradients]", "monitor.gradients.every=1"]
 
 
@@ -47,6 +45,7 @@ def run(tmp_path_factory, small):
     return lmexp.folder / "run"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "layout",
     [
@@ -89,6 +88,7 @@ def test_each_row_has_its_own_text_and_loss(lmexp, run, small):
         assert row["text"].startswith(tokenizer.decode(ids[0, :4].tolist()))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("step", "how"), [(5, "fork"), (3, "reproduce")])
 def test_the_last_line_skips_the_step(lmexp, run, step, how):
     _, *command = shlex.split(lmexp("replay", run, "--step", step).stdout.splitlines()[-1])
@@ -100,6 +100,7 @@ def test_the_last_line_skips_the_step(lmexp, run, step, how):
     assert lmexp("diff", run, "skipped", "--json").json["first_step"] == step + 1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("layout", ["single", "pipeline"])
 def test_a_diverged_run_points_to_the_module(lmexp, small, layout):
     fuse = [
@@ -118,6 +119,7 @@ def test_a_diverged_run_points_to_the_module(lmexp, small, layout):
     assert "skipping will not help" in output and "The largest weight norm" in output
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("overrides", ["sync=diloco sync.replicas=2 sync.diloco.every=3", "experiment=grpo_toy"])
 def test_replicas_and_sampled_rows_are_repeated(lmexp, small, overrides):
     base = ["hw=cpu", "precision=fp32", "run.sample_tokens=0"] if "grpo" in overrides else small
@@ -128,6 +130,7 @@ def test_replicas_and_sampled_rows_are_repeated(lmexp, small, overrides):
     assert all(row["text"] for row in report["rows"])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [("--step 9", "steps 1 to 8"), ("--step 0", "steps 1 to 8"), ("--step 4 optimizer.lr=1", "optimizer.lr: 0.3 -> 1")],

@@ -154,6 +154,7 @@ def test_permanent_checkpoints_outlive_the_setting(lmexp, half):
     assert sorted(path.name for path in (half / "checkpoints").iterdir()) == ["step_2", "step_4", "step_8"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("source", ["fork", "init_from", "export"])
 def test_a_model_key_that_is_overridden_by_name_is_meant(lmexp, experiment, half, source):
     if source == "export":

@@ -2,8 +2,6 @@ import pytest
 
 from tests.harness import ROOT
 
-pytestmark = pytest.mark.slow
-
 FORGETFUL = """
 import torch
 
@@ -65,7 +63,8 @@ class Skewed(MLP):
 """
 
 
-@pytest.mark.parametrize("is_faulty", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("is_faulty", [False, True])
 def test_the_control_excuses_amplified_rounding_and_no_fault(lmexp, small, is_faulty):
     (lmexp.folder / "model" / "mlp").mkdir(parents=True)
     (lmexp.folder / "model" / "mlp" / "skewed.yaml").write_text("_target_: skewed.Skewed\n")
@@ -77,6 +76,7 @@ def test_the_control_excuses_amplified_rounding_and_no_fault(lmexp, small, is_fa
     assert case["status"] == case["under_sgd"]["status"] == ("mismatch" if is_faulty else "ok")
 
 
+@pytest.mark.full
 def test_a_layout_that_does_not_apply_is_skipped_with_its_reason(lmexp):
     output = lmexp("verify", "--only", "deepspeed_zero3", "--only", "pipeline").output
     assert "deepspeed_zero3 skipped" in output and "optimizer=adamw" in output
@@ -92,6 +92,7 @@ def test_a_large_recipe_is_shrunk_and_passes_everywhere(lmexp, small):
     }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("model", ["qwen3_30b_a3b", "gemma3_1b"])
 def test_a_current_family_is_shrunk_with_its_experts_and_windows(lmexp, model):
     cases = ["ep", "cp"] if "a3b" in model else ["sequence_parallel"]
@@ -100,11 +101,13 @@ def test_a_current_family_is_shrunk_with_its_experts_and_windows(lmexp, model):
     assert [case["status"] for case in report["cases"].values()] == ["ok"] * len(cases)
 
 
+@pytest.mark.full
 def test_skipping_every_case_is_no_success(lmexp, small):
     done = lmexp("verify", *small, "--only", "deepspeed_zero3", "--json", status=2)
     assert not done.json["ok"] and "Nothing was verified" in done.stderr
 
 
+@pytest.mark.full
 def test_on_one_device_fsdp_runs_on_one_rank_and_the_real_precision_is_tried(lmexp, small):
     cases = [f"--only={name}" for name in ("ddp", "fsdp", "tp", "precision", "compile")]
     report = lmexp("verify", "--on-device", *small, "optimizer=adamw", "precision=bf16_mixed", *cases, "--json").json[

@@ -81,7 +81,7 @@ def test_broken_syntax_is_not_taken_for_text(override):
         parse([override])
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_sweep_over_paths_and_the_commands_that_follow_it(lmexp, small):
     names, folder = ["é (1).txt", "${ü},2.txt"], "rés [1]=a"
     source = Path(compose(small)["data"]["path"])

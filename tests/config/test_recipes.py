@@ -28,7 +28,7 @@ def has_rule_of(recipe, option):
     return ("sgd" if recipe == "granite_sft" else written_for) in option
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("recipe", options_of("experiment"))
 def test_every_recipe_takes_every_data_optimizer_and_schedule(recipe, capsys):
     """The groups do not affect each other, so one config tries an option of each."""
@@ -163,7 +163,7 @@ def test_a_key_that_only_the_signature_has_is_kept(own):
     assert own("experiment=mine optimizer=bare")["optimizer"] == {"_target_": "bare_optimizer.make", "alpha": 0.9}
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_sweep_says_it_once_and_its_jobs_train(lmexp, small):
     (lmexp.folder / "mine" / "experiment").mkdir(parents=True)
     (lmexp.folder / "mine" / "experiment" / "mine.yaml").write_text("# @package _global_\noptimizer: {iterations: 3}")

@@ -165,7 +165,7 @@ def test_a_plan_knows_its_size_without_the_data(lmexp):
     assert plan == lmexp("plan", "data=fineweb", "model.vocab_size=1000", "--json").json
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_run_keeps_it(lmexp, small, tmp_path):
     from transformers import AutoTokenizer
 

@@ -32,7 +32,7 @@ def smol():
     return HuggingFace(name), AutoTokenizer.from_pretrained(name)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     "name",
     [
@@ -64,7 +64,7 @@ def test_real_files_equal_the_template_in_transformers(name, smol, real_data):
     assert not dataset.warnings
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_template_that_drops_tool_calls_is_refused(smol, real_data):
     with pytest.raises(UserError, match=r"drone_training.jsonl:1: .*drop this row's tool calls.*chatml"):
         Chat(path=str(real_data / "chat/drone_training.jsonl")).load(smol[0])

@@ -42,7 +42,7 @@ def test_a_special_token_and_its_spelling_look_different(load):
     assert any("spells a special token, which stays text: 1 of 1" in each for each in dataset.warnings)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("streaming", ["false", "true"])
 def test_a_step_shows_the_rows_that_train(streaming, lmexp, tmp_path):
     write_documents(tmp_path / "a.jsonl", TEXTS)
@@ -62,7 +62,7 @@ def test_a_step_shows_the_rows_that_train(streaming, lmexp, tmp_path):
     assert len(set(targets)) > 1
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_stream_resumes_on_other_ranks(lmexp, tmp_path):
     write_documents(tmp_path / "a.jsonl", TEXTS)
     data = ["data=text", "data.path=a.jsonl", "data.streaming=true", "data.shards=4", "data.shuffle_buffer=5"]
@@ -76,7 +76,7 @@ def test_a_stream_resumes_on_other_ranks(lmexp, tmp_path):
         assert read_metrics(tmp_path / "parts", key) == pytest.approx(read_metrics(tmp_path / "whole", key), rel=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_mix_with_chat_resumes_bit_for_bit_without_its_template_file(lmexp, tmp_path):
     template = tmp_path / "mine.jinja"
     template.write_text("{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<|end|>{% endfor %}")
@@ -96,7 +96,7 @@ def test_a_mix_with_chat_resumes_bit_for_bit_without_its_template_file(lmexp, tm
     assert read_metrics(tmp_path / "parts") == read_metrics(tmp_path / "whole")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_chat_run_outlives_its_template_file(lmexp, tmp_path):
     write_lines(tmp_path / "a.jsonl", [{"prompt": "${é}", "completion": "yes"}] * 20)
     template = tmp_path / "mine.jinja"

@@ -174,6 +174,7 @@ def rank(pickled):
     return first_rows(pickle.loads(pickled))
 
 
+@pytest.mark.full
 def test_ranks_of_a_mix_read_the_launchers_commits_on_any_node(hub, tmp_path, monkeypatch):
     commit, _ = push_corpus(hub, "org/streamed"), push_corpus(hub, "org/downloaded")
     mix = ["data=mix", "data.seq_len=16", "data.sources.streamed.streaming=true"]
@@ -212,7 +213,8 @@ def load_many_times(folder, count, streaming):
     return outcomes
 
 
-@pytest.mark.parametrize("streaming", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.full
+@pytest.mark.parametrize("streaming", [True, False])
 def test_whichever_request_is_turned_away_the_data_is_the_same(hub, tmp_path, streaming):
     push_corpus(hub)
     [expected] = afresh(load_many_times, tmp_path / "calm", 1, streaming)
@@ -263,6 +265,7 @@ def streamed(hub, small):
     return [*small, *stream, "train.steps=60"]
 
 
+@pytest.mark.full
 def test_a_stream_outlasts_a_short_outage_and_saves_in_a_long_one(hub, lmexp, streamed):
     def outage(run, step, headers, requests=1000):
         metrics, answers = lmexp.folder / run / "metrics.jsonl", iter([(502, headers)] * requests)
@@ -289,7 +292,7 @@ def test_a_stream_outlasts_a_short_outage_and_saves_in_a_long_one(hub, lmexp, st
     assert_identical(lmexp.folder / "parts", lmexp.folder / "whole")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_two_fresh_ranks_list_no_more_than_one_process(hub, streamed, tmp_path):
     afresh(launch, streamed)
     alone = hub.api_calls()

@@ -168,7 +168,7 @@ def test_a_fault_is_named_with_its_line(name, contents, message, streaming, tmp_
         Text(path=path, val_path=path, streaming=streaming).load(Bytes())
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "start"), [("a.jsonl", b'\n{"text": "'), ("a.json", b'[\n{"text": "'), ("a.csv", b"text\n")]
 )

@@ -105,7 +105,7 @@ def test_wrong_phases_are_refused(sources, keys, message):
         Mix(sources=sources, **keys).load(Bytes())
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_length_in_tokens_a_fork_and_the_data_command_follow_both(lmexp, small, sources):
     experiment = [each for each in small if not each.startswith("data")]
     for name, source in sources.items():

@@ -246,7 +246,7 @@ def test_records_that_need_the_transform_to_validate_say_so(lmexp):
     assert lmexp(*command, advice, "--json").json["statistics"]["documents"] == len(TEXTS)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_stream_trains_alike_on_two_ranks_and_resumes_with_the_runs_copy_of_its_transform(lmexp, small):
     (mine := lmexp.folder / "mine").mkdir()
     (file := mine / "moving.py").write_text((IDEAS / "fill_in_the_middle.py").read_text())
@@ -260,7 +260,7 @@ def test_a_stream_trains_alike_on_two_ranks_and_resumes_with_the_runs_copy_of_it
     assert_close(lmexp.folder / "two", lmexp.folder / "one", 1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_sweep_ranks_both_ideas_against_the_baseline(lmexp, small, corpus):
     command = [*small, f"data.path={corpus}", "train.steps=2", "--config-dir", str(IDEAS)]
     lmexp("-m", *command, "data/transform=none,fim,few_repeats", "run.dir=sweep")

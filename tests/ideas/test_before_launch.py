@@ -54,14 +54,14 @@ def test_what_cannot_work_is_refused(small, overrides):
         run_of(small, overrides).check()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_teachers_loop_may_not_cross_stages_either(lmexp, small):
     lmexp("--config-dir", IDEAS, *small, "experiment=looped", "model.layers=4", "train.steps=1", "run.dir=teacher")
     with pytest.raises(UserError, match=r"The teacher .* cannot begin at block 2"):
         run_of(small, f"objective=distill objective.teacher={lmexp.folder / 'teacher'} parallel=pipeline").check()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_causal_run_is_not_ranked_against_one_that_is_not(lmexp, small):
     command = ["--config-dir", IDEAS, *small, "train.steps=1", "model.vocab_size=258"]
     lmexp(*command, "run.dir=causal")

@@ -8,7 +8,7 @@ from tests.experiments import SGD, assert_close
 from tests.harness import Command, read_metrics
 from tests.ideas.helpers import IDEAS
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 SAMPLES = ["monitor=samples", "monitor.samples.max_tokens=5", "monitor.samples.temperature=0"]
 COMMON = [*SGD, *SAMPLES, "monitor.samples.prompts=[the quick b,a,the q]", "model.layers=4", "model.init_std=0.1"]
@@ -40,10 +40,9 @@ LAYOUTS = {
     "deepspeed_pipeline": "parallel=deepspeed_pipeline parallel.stages=[1,3]",
     "zero3": "parallel=deepspeed parallel.zero_stage=3",
 }
-QUICK = ["loop+zero3"]
-FULL = [
+CASES = [
     *("skips+tp+cp", "skips+fsdp+compiled+recomputed", "skips+deepspeed_pipeline", "skips+zero3+recomputed"),
-    *("loop+fsdp+recomputed", "loop+tp", "loop+pipeline+recomputed"),
+    *("loop+fsdp+recomputed", "loop+tp", "loop+pipeline+recomputed", "loop+zero3"),
     *("diffusion+pipeline", "diffusion+fsdp", "diffusion+sequence", "diffusion+ddp+cp"),
 ]
 
@@ -77,14 +76,13 @@ def assert_same_run(run, reference):
         assert read_metrics(run, key)[-1] == read_metrics(reference, key)[-1]
 
 
-@pytest.mark.parametrize("case", [*QUICK, *(pytest.param(each, marks=pytest.mark.full) for each in FULL)])
+@pytest.mark.parametrize("case", CASES)
 def test_a_layout_equals_one_process(lmexp, command_of, one_process, case):
     name, *layouts = case.split("+")
     lmexp(*command_of(name), *overrides_of(*layouts), "run.dir=run")
     assert_same_run(lmexp.folder / "run", one_process(name))
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "first", "then"), [("skips", "pipeline", "ddp"), ("diffusion", "zero3", "recomputed")]
 )
@@ -94,7 +92,6 @@ def test_a_run_resumes_under_another_layout(lmexp, command_of, one_process, name
     assert_close(lmexp.folder / "run", one_process(name), 1e-5)
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_an_export_generates_from_its_own_code_as_the_run_does(lmexp, command_of, one_process, name):
     lmexp("export", one_process(name), "out")

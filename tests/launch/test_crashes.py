@@ -16,7 +16,7 @@ ROUNDS = int(os.environ.get("LMEXP_CRASH_ROUNDS", 3))
 LAYOUTS = ("single", "fsdp", "deepspeed")
 STEPS = 28
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 @pytest.fixture(scope="module")

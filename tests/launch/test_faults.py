@@ -16,7 +16,7 @@ from tests.experiments import assert_identical, is_alive, read_result, wait_for_
 from tests.harness import Command, read_metrics
 from tests.launch import faults
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def checkpoints(run):
         ("single", "step5:0:SIGHUP"),
         ("fsdp", "eval:1:SIGINT"),
         ("pipeline", "eval:0:SIGTERM"),
-        pytest.param("deepspeed", "step5:1:launcher_SIGTERM", marks=pytest.mark.full),
+        ("deepspeed", "step5:1:launcher_SIGTERM"),
     ],
 )
 def test_a_signal_saves_and_the_same_command_goes_on(lmexp, small, undisturbed, layout, fault):

@@ -11,7 +11,7 @@ from tests.harness import Command, read_metrics
 from tests.launch import faults
 
 STEPS = 150
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 @pytest.fixture(scope="module")

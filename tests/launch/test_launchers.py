@@ -14,7 +14,7 @@ from tests.harness import Command, free_port
 from tests.launch import faults
 
 BIN = Path(sys.executable).parent
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 @pytest.fixture(scope="module")

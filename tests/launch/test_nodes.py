@@ -11,7 +11,7 @@ from tests.experiments import assert_identical, read_result
 from tests.harness import free_port
 from tests.launch import faults
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 def nodes(address="127.0.0.1"):

@@ -27,6 +27,7 @@ def hold_without_flock(folder):
         time.sleep(600)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("elsewhere", [False, True], ids=["this_node", "another_node"])
 def test_without_flock_a_live_writer_blocks_and_a_dead_one_does_not(tmp_path, monkeypatch, elsewhere):
     holder = FORKS.Process(target=hold_without_flock, args=(tmp_path,), daemon=True)
@@ -60,6 +61,7 @@ def test_a_writer_knows_when_its_folder_is_gone_or_anothers(tmp_path):
                 check_lock(folder / "metrics.jsonl")
 
 
+@pytest.mark.full
 def test_a_node_that_looked_too_early_comes_to_see_the_folder(tmp_path, monkeypatch):
     folder, opened = tmp_path / "runs" / "run", set()
     scandir, read_text = os.scandir, Path.read_text

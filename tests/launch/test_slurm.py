@@ -108,6 +108,7 @@ def test_a_submitted_job_may_not_name_other_devices_than_its_tasks():
         submitted_setup(compose(["hw=cpu", "hw.devices=2"]), {"nodes": 1, "tasks_per_node": 4})
 
 
+@pytest.mark.full
 def test_a_batch_that_does_not_suit_the_tasks_is_refused_before_submitting(lmexp, small):
     launcher = ["hydra/launcher=submitit_local", "hydra.launcher.tasks_per_node=3"]
     assert "among 3 data-parallel ranks" in lmexp("-m", *small, *launcher, "seed=0,1", status=2).stderr

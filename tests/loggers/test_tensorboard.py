@@ -1,8 +1,9 @@
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lmexp.errors import UserError
 from lmexp.loggers import TensorBoard
+
+pytestmark = pytest.mark.full
 
 
 def attempt(run, losses):
@@ -14,6 +15,8 @@ def attempt(run, losses):
 
 
 def read(run, axis):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     return EventAccumulator(str(run.folder / "tensorboard" / axis)).Reload()
 
 

@@ -5,7 +5,6 @@ import sys
 
 import psutil
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lmexp.loggers import Wandb
 from tests.commands.support import TEXT, TINY
@@ -45,6 +44,7 @@ def test_a_stopped_run_continues_under_its_id_with_each_step_once(run, wandb_ser
     assert sent["exit_codes"] == [1, 0]
 
 
+@pytest.mark.full
 def test_jobs_in_one_process_get_a_run_each_and_leave_no_process(run, wandb_server):
     before = set(psutil.Process().children())
     attempt(run, [1], "diverged")
@@ -53,6 +53,7 @@ def test_jobs_in_one_process_get_a_run_each_and_leave_no_process(run, wandb_serv
     assert set(psutil.Process().children()) <= before
 
 
+@pytest.mark.full
 def test_no_credential_reaches_the_folder_or_the_server(run, wandb_server, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["lmexp", "data.path=https://me:hunter2@host/file"])
     attempt(run, [1])
@@ -80,7 +81,7 @@ def test_without_a_login_it_records_offline_and_asks_nothing(run, monkeypatch, c
     assert b"train/loss" in offline_bytes(run)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_outage_at_the_start_records_offline(run, wandb_server, capsys):
     wandb_server.down = True
     attempt(run, [1], timeout_seconds=1)
@@ -88,7 +89,7 @@ def test_an_outage_at_the_start_records_offline(run, wandb_server, capsys):
     assert b"train/loss" in offline_bytes(run)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_outage_in_the_middle_blocks_neither_logging_nor_the_end(run, wandb_server):
     logger = Wandb(timeout_seconds=5)
     logger.start(run)
@@ -99,7 +100,7 @@ def test_an_outage_in_the_middle_blocks_neither_logging_nor_the_end(run, wandb_s
     assert b"train/loss" in next(run.folder.glob("wandb/run-*/*.wandb")).read_bytes()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_training_on_two_ranks_and_resuming_gives_one_run_with_the_folders_metrics(lmexp, wandb_server):
     (lmexp.folder / "text.txt").write_text(TEXT)
     lmexp(*TINY, "data.path=text.txt", "parallel=ddp", "logger=wandb", "train.stop_at=2", "run.dir=a")
@@ -113,7 +114,7 @@ def test_training_on_two_ranks_and_resuming_gives_one_run_with_the_folders_metri
     assert [{key: line[key] for key in each} for line, each in zip(sent["history"], records, strict=True)] == records
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_after_a_crash_a_new_run_holds_the_repeated_steps_own_values(lmexp, small, wandb_server):
     command = [*faults.overrides(small), "train.steps=8", "logger=wandb", "run.dir=run"]
     lmexp(*command, "train.stop_at=6")
@@ -126,8 +127,10 @@ def test_after_a_crash_a_new_run_holds_the_repeated_steps_own_values(lmexp, smal
     assert crashed[:4] == successor[:4] and crashed[4] != successor[4]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_monitors_reach_both_trackers_and_only_samples_the_terminal(lmexp, small, wandb_server):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     monitors = ["monitor=[gradients,samples]", "monitor.gradients.every=2", "monitor.samples.prompts=['<b>']"]
     done = lmexp(*small, *monitors, "logger=[wandb,tensorboard]", "train.steps=3", "train.log_every=9", "run.dir=run")
     key, records = "grad_norm/head.norm.weight", read_metrics(lmexp.folder / "run")

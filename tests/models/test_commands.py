@@ -12,8 +12,6 @@ from lmexp.models import materialise
 from tests.harness import CommandWithTransformers, read_checkpoint, read_metrics
 from tests.models.helpers import GPT2, load_hf, meta_decoder, token_ids, transformers_model
 
-pytestmark = pytest.mark.slow
-
 SMALL = ["model.width=32", "model.layers=2"]
 QUICK = ["train.steps=2", "train.batch_size=4", "precision=fp32", "run.sample_tokens=0", "run.dir=run"]
 
@@ -51,6 +49,7 @@ def test_a_sharded_run_exports_to_transformers_and_generates_the_same_there(lmex
     assert "new or empty folder" in lmexp("export", "run", "out", status=2).output
 
 
+@pytest.mark.full
 def test_an_earlier_step_of_a_gpt2_exports(lmexp, train, tmp_path):
     train("model=gpt2_124m", *SMALL, "model.heads=4", "tokenizer=bytes", "checkpoint.every=1")
     report = lmexp("export", "run", "out", "--step", 1, "--json").json
@@ -60,6 +59,7 @@ def test_an_earlier_step_of_a_gpt2_exports(lmexp, train, tmp_path):
     torch.testing.assert_close(logits_in_transformers(tmp_path / "out"), expected)
 
 
+@pytest.mark.full
 def test_another_shape_loads_back_in_lmexp(lmexp, train):
     train("model=shakespeare", *SMALL, "tokenizer=chars")
     assert "lmexp's own format" in lmexp("export", "run", "out").output
@@ -68,12 +68,14 @@ def test_another_shape_loads_back_in_lmexp(lmexp, train):
     assert "no chat template" in lmexp("generate", "out", "--chat", "--prompt", "one", status=2).output
 
 
+@pytest.mark.full
 def test_a_bitnet_run_exports_its_ternary_weights(lmexp, train, tmp_path):
     train(*SMALL, "quantize=bitnet", "quantize.input_norms=false")
     assert "ternary" in lmexp("export", "run", "out").output
     assert len(load_hf(tmp_path / "out").blocks["0"].mlp.up.weight.unique()) == 3
 
 
+@pytest.mark.full
 def test_a_wrapped_model_is_tuned_on_chats_then_resumed_and_exported_without_its_original(lmexp, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -97,6 +99,7 @@ def test_a_wrapped_model_is_tuned_on_chats_then_resumed_and_exported_without_its
     assert model.generation_config.eos_token_id[-1] == 2  # the original's
 
 
+@pytest.mark.full
 def test_the_sources_companion_files_reach_the_export_of_a_later_run(lmexp, train, tmp_path):
     from transformers import AutoTokenizer, GenerationConfig
 
@@ -121,6 +124,7 @@ def test_the_sources_companion_files_reach_the_export_of_a_later_run(lmexp, trai
     assert AutoTokenizer.from_pretrained(tmp_path / "out")("a" * 9 + "b" * 300, truncation=True).input_ids == [98] * 300
 
 
+@pytest.mark.full
 def test_no_export_goes_without_the_settings_that_came_with_the_weights(lmexp, small, tmp_path):
     transformers_model("llama", base := tmp_path / "base")
     (base / "tokenizer_config.json").write_text("{\n,")
@@ -138,9 +142,10 @@ def test_no_export_goes_without_the_settings_that_came_with_the_weights(lmexp, s
     assert json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == [256, 10]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "layout",
-    [["parallel=fsdp"], pytest.param(["parallel=deepspeed", "parallel.zero_stage=3"], marks=pytest.mark.full)],
+    [["parallel=fsdp"], ["parallel=deepspeed", "parallel.zero_stage=3"]],
     ids=["fsdp", "zero3"],
 )
 def test_a_wrapped_model_with_frozen_embeddings_trains_the_same_when_sharded(train, tmp_path, layout):
@@ -162,6 +167,7 @@ def test_a_wrapped_model_with_frozen_embeddings_trains_the_same_when_sharded(tra
     assert unchanged == ["transformer.word_embeddings.weight"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("spare_rows", [0, 7])
 def test_frozen_embeddings_cannot_learn_a_templates_tokens(train, tmp_path, spare_rows):
     transformers_model("llama", tmp_path / "base", vocab_size=257 + spare_rows)
@@ -175,6 +181,7 @@ def test_frozen_embeddings_cannot_learn_a_templates_tokens(train, tmp_path, spar
     tune(*data, "data.template=plain.jinja")
 
 
+@pytest.mark.full
 def test_a_model_with_a_short_context_generates_but_refuses_longer_rows(lmexp, train, tmp_path):
     transformers_model("gpt2", tmp_path / "base", max_position_embeddings=8)
     Bytes().save(tmp_path / "base")
@@ -183,6 +190,7 @@ def test_a_model_with_a_short_context_generates_but_refuses_longer_rows(lmexp, t
     assert "use data.seq_len=8" in train("model=hf", "model.name=base", status=2).output
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -84,7 +84,7 @@ def test_long_packed_rows_have_the_loss_and_gradients_of_their_documents_alone(s
         assert (ours - alone).norm() < tolerance * alone.norm()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_compiled_block_has_one_graph_wherever_the_documents_end():
     model, ids, graphs = decoder(seq_len=640, layers=1), token_ids(rows=1, length=640), []
     compiled = copy.deepcopy(model)
@@ -139,7 +139,7 @@ def packed_positions(length, device="cpu"):
     return torch.stack([torch.cat([torch.arange(size) for size in row])[:length] for row in rows]).to(device)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("length", [4 * FLEX_BLOCK, 3 * FLEX_BLOCK + 5])
 def test_the_tiles_for_flex_attention_are_those_torch_finds_from_the_dense_mask(length):
     from torch.nn.attention.flex_attention import create_block_mask, create_mask

@@ -52,7 +52,7 @@ def test_a_wrapped_mixture_adds_transformers_balancing_loss_of_each_row_and_laye
         torch.testing.assert_close(ours.transformer.get_parameter(name).grad, weight.grad, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_wrapped_mixture_trains_as_the_built_in_one_under_any_layout(lmexp, small):
     transformers_model("mixtral", lmexp.folder / "hub", **FAMILIES["mixtral"])
     command = hub_run("hub", small, *SGD, "train.steps=3")

@@ -17,7 +17,7 @@ from tests.models.helpers import (
     transformers_model,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 FACTORS = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [2.0, 3.0, 4.0, 5.0]}
 LONG = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 7, **FACTORS}

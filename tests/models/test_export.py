@@ -38,7 +38,7 @@ def assert_loads_in_transformers(folder, model):
     torch.testing.assert_close(theirs(token_ids()).logits, model(token_ids()), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("options", "architecture"),
     [
@@ -62,7 +62,7 @@ def test_an_export_has_the_models_logits(tmp_path, options, architecture):
         assert_loads_in_transformers(tmp_path, model)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["qwen2", "gpt2", "gemma", "gpt_neox", "mixtral"])
 def test_a_hub_model_leaves_in_the_form_it_came_with_its_added_tokens(tmp_path, kind):
     theirs = transformers_model(kind, tmp_path / "in")
@@ -73,7 +73,7 @@ def test_a_hub_model_leaves_in_the_form_it_came_with_its_added_tokens(tmp_path, 
     assert_loads_in_transformers(tmp_path / "out", model)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_large_model_is_written_in_shards(tmp_path, monkeypatch):
     monkeypatch.setattr("lmexp.models.hub.export.SHARD_BYTES", 40_000)
     model = decoder()
@@ -169,7 +169,7 @@ def tie_blocks(model):
     model.blocks["1"].mlp = model.blocks["0"].mlp
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("shape", ["llama", "gpt2", "vanilla"])
 @pytest.mark.parametrize("change", [swap_layer, add_hook, change_option, tie_blocks])
 def test_a_changed_decoder_is_not_passed_off_as_a_stock_one(tmp_path, shape, change):
@@ -181,7 +181,7 @@ def test_a_changed_decoder_is_not_passed_off_as_a_stock_one(tmp_path, shape, cha
     assert again(token_ids()).equal(model(token_ids()))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_hook_on_a_hub_model_matters_only_if_it_changes_the_logits(tmp_path):
     transformers_model("gemma", tmp_path / "in")
     model = load_hf(tmp_path / "in")
@@ -205,7 +205,7 @@ def test_the_check_holds_two_weights_at_most():
     assert max(most) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("trust", [False, True])
 @pytest.mark.parametrize("tokenizer", [Bytes(), Chars("cafe\u0301 12")], ids=["bytes", "chars"])
 def test_a_qwen2_export_splits_text_as_the_run_did(tmp_path, tokenizer, trust):
@@ -221,7 +221,7 @@ def test_a_qwen2_export_splits_text_as_the_run_did(tmp_path, tokenizer, trust):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_tokenizer_that_transformers_would_misread_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(Bytes, "encode", lambda _, texts: [np.zeros(3, int) for _ in texts])
     with pytest.raises(UserError, match="into other tokens"):

@@ -93,7 +93,7 @@ def test_models_that_the_rule_does_not_hold_for(options):
         built(**BASE, **options)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("overrides", ["optimizer=adamw model.tie_embeddings=true", "optimizer=muon model/mlp=moe"])
 def test_the_coordinate_check(lmexp, overrides):
     rule = ["model.base_width=64", "model.base_layers=2"]
@@ -102,7 +102,7 @@ def test_the_coordinate_check(lmexp, overrides):
     assert report["spread"] < 2.5 and report["plain_spread"] > 4
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("overrides", "advice"),
     [
@@ -114,7 +114,7 @@ def test_the_coordinate_check_fails(lmexp, overrides, advice):
     assert advice in lmexp("verify", "--only", "transfer", *overrides, status=1).output
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_layouts_agree_and_the_export_is_plain(lmexp, small):
     from transformers import AutoModelForCausalLM
 

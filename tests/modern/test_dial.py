@@ -59,7 +59,7 @@ def test_a_ladders_lengths_and_sizes_keep_the_batch_and_the_decay(small):
         assert job[key] == pytest.approx(flatten(run.config)[key], rel=1e-3)  # a ladder writes rates to four figures
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_frozen_config_holds_the_values(lmexp, small):
     lmexp("experiment=modern", *small, "tokenizer=bytes", "train.steps=1", "run.dir=run")
     frozen = (lmexp.folder / "run" / "config.yaml").read_text()

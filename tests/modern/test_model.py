@@ -85,12 +85,12 @@ def one_process(tmp_path_factory, experiment):
     return run
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     "layout",
     [
         "parallel=tp parallel.sequence_parallel=true train.activation_checkpointing=true",
-        pytest.param("parallel=fsdp parallel.cp=2", marks=pytest.mark.full),
+        "parallel=fsdp parallel.cp=2",
     ],
 )
 def test_a_layout_equals_one_process(lmexp, experiment, one_process, layout):
@@ -108,7 +108,7 @@ def test_its_optimizer_resumes_across_layouts(lmexp, experiment, one_process):
     assert_close(lmexp.folder / "run", one_process(*muon), 1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_its_weights_export_and_start_another_run(lmexp, small, one_process):
     lmexp("export", one_process(), "out")
     generated = lmexp("generate", "out", "--prompt", "the q", "--max-tokens", 5, "--temperature", 0).stdout
@@ -119,7 +119,7 @@ def test_its_weights_export_and_start_another_run(lmexp, small, one_process):
     assert before == pytest.approx(read_metrics(one_process(), "val/loss")[-1], rel=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_export_brings_its_settings_and_its_bpe_to_a_new_run(lmexp, small):
     data = [each for each in small if not each.startswith("model.")]
     recipe = ["experiment=modern", *small, "tokenizer.size=270", "train.steps=2"]

@@ -12,8 +12,6 @@ MODELS = {
 }
 TEN_STEPS = [*SGD, "train.steps=10", "eval.loss.every=5"]
 
-pytestmark = pytest.mark.slow
-
 
 # seams/test_everything.py ties the embeddings under every layout.
 MAIN = [(layout, "tied") for layout in ("ddp", "fsdp", "tp", "1f1b")]
@@ -31,6 +29,7 @@ def test_ten_steps_equal_one_process(lmexp, small, one_process, layout, model):
     assert_close(lmexp.folder / "run", reference, 1e-5)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("optimizer", "tour"),
     [
@@ -48,7 +47,8 @@ def test_one_run_passes_through_the_layouts(lmexp, small, one_process, optimizer
     assert_close(lmexp.folder / "run", one_process(*experiment), 1e-4)
 
 
-@pytest.mark.parametrize("layout", ["pipeline_fsdp", pytest.param("tp_ddp", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("layout", ["pipeline_fsdp", "tp_ddp"])
 def test_resume_with_dropout_repeats_every_bit(lmexp, small, layout):
     experiment = [*small, *LAYOUTS[layout].split(), "model.dropout=0.2", "precision=bf16_mixed", "train.steps=4"]
     lmexp(*experiment, "run.dir=whole")
@@ -57,6 +57,7 @@ def test_resume_with_dropout_repeats_every_bit(lmexp, small, layout):
     assert_identical(lmexp.folder / "parts", lmexp.folder / "whole")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("layout", ["hsdp", "pipeline_ddp", "zero3"])
 def test_ranks_without_rows_still_evaluate(lmexp, small, one_process, layout):
     experiment = [*SGD, "train.steps=1", "eval.loss.limit=1"]

@@ -30,7 +30,7 @@ from tests.parallel.own_parts import (
     SkippingBlocks,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 LAYOUTS = {
     "ddp": Mesh,
@@ -67,10 +67,10 @@ def train_whole_and_resumed(layouts, experiment, folder):
     [
         (2, partial(OwnGroups), ["ddp", "fsdp", "pipeline", "zero0", "zero2", "deepspeed_pipeline"]),
         (2, ADAMW, ["zero1", "zero3"]),
-        pytest.param(2, partial(OwnGroups), ["tp", "zero1", "zero2_offload", "zero3"], marks=pytest.mark.full),
-        pytest.param(2, partial(torch.optim.Adagrad, eps=1e-3), ["zero2", "zero3"], marks=pytest.mark.full),
-        pytest.param(2, partial(Muon, weight_decay=0.1), ["ddp", "fsdp", "zero0"], marks=pytest.mark.full),
-        pytest.param(4, partial(OwnGroups), list(ON_FOUR_RANKS), marks=pytest.mark.full),
+        (2, partial(OwnGroups), ["tp", "zero1", "zero2_offload", "zero3"]),
+        (2, partial(torch.optim.Adagrad, eps=1e-3), ["zero2", "zero3"]),
+        (2, partial(Muon, weight_decay=0.1), ["ddp", "fsdp", "zero0"]),
+        (4, partial(OwnGroups), list(ON_FOUR_RANKS)),
     ],
     ids=["sgd", "adamw", "sgd_others", "adagrad", "muon", "four_ranks"],
 )
@@ -85,7 +85,6 @@ def test_layouts_equal_one_process_and_resume_bit_for_bit(tmp_path, ranks, optim
         assert_same_state(resumed.state, whole.state, name, tolerance=0)
 
 
-@pytest.mark.full
 def test_gradients_of_two_dtypes_meet_in_a_sharded_pipeline(tmp_path):
     experiment = Routing(partial(OwnGroups))
     layout = ON_FOUR_RANKS["pipeline_fsdp"]()

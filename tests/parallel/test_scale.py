@@ -7,20 +7,15 @@ from tests.experiments import SGD, assert_close, assert_identical
 from tests.harness import read_checkpoint, read_metrics
 from tests.parallel.cases import MODELS
 
-pytestmark = pytest.mark.slow
-
 SP = "parallel.tp=2 parallel.sequence_parallel=true"
 RECOMPUTE = "train.activation_checkpointing=true"
-QUICK = [
-    ("row", "parallel=ep"),
+MAIN = [("row", "parallel=ep"), ("row", "parallel=cp")]
+OTHERS = [
     ("bias", f"parallel=fsdp parallel.ep=2 hw.devices=4 {RECOMPUTE}"),
     ("previous_step", "parallel=ep parallel.stages=2"),
-    ("row", "parallel=cp"),
     ("gemma", "parallel=fsdp parallel.cp=4"),
     ("olmo", f"parallel=cp {SP}"),
     ("gpt2", f"{SP} {RECOMPUTE}"),
-]
-FULL = [
     ("previous_step", "parallel=ep hw.devices=4"),
     ("row", "parallel=fsdp parallel.ep=2 train.activation_checkpointing=selective"),
     ("row", "parallel=hsdp parallel.ep=2 parallel.offload=true parallel.zero_stage=2"),
@@ -45,7 +40,7 @@ def assert_same_values(run, reference, prefixes):
         assert wanted and {key: ours[key] for key in wanted} == pytest.approx(wanted, rel=1e-4, abs=1e-6)
 
 
-@pytest.mark.parametrize(("model", "layout"), QUICK + [pytest.param(*each, marks=pytest.mark.full) for each in FULL])
+@pytest.mark.parametrize(("model", "layout"), MAIN + [pytest.param(*each, marks=pytest.mark.full) for each in OTHERS])
 def test_it_equals_one_process(lmexp, small, one_process, model, layout):
     experiment = [*STEPS, *MODELS[model].split()]
     lmexp(*small, *experiment, *layout.split(), "train.micro_batch_size=2", "run.dir=run")
@@ -53,7 +48,8 @@ def test_it_equals_one_process(lmexp, small, one_process, model, layout):
     assert_same_values(lmexp.folder / "run", one_process(*experiment), ("train/", "expert_load"))
 
 
-@pytest.mark.parametrize("model", ["previous_step", pytest.param("bias", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("model", ["previous_step", "bias"])
 def test_a_mixture_passes_through_the_layouts_with_muon(lmexp, small, one_process, model):
     tour = ["parallel=ep", "parallel=fsdp parallel.ep=2 hw.devices=4", "parallel=cp parallel.tp=2", "parallel=single"]
     experiment = [*MODELS[model].split(), "train.steps=6", "train.ema_decay=0.5", "train.skip_steps=[3]"]
@@ -63,6 +59,7 @@ def test_a_mixture_passes_through_the_layouts_with_muon(lmexp, small, one_proces
     assert_close(lmexp.folder / "run", one_process(*experiment), 1e-4)
 
 
+@pytest.mark.full
 def test_a_resume_in_mixed_precision_repeats_every_bit(lmexp, small):
     experiment = [*small, *MODELS["bias"].split(), "parallel=fsdp", "parallel.ep=2", "parallel.cp=2", "train.steps=4"]
     experiment += ["precision=bf16_mixed", "model.dropout=0.1"]
@@ -72,6 +69,7 @@ def test_a_resume_in_mixed_precision_repeats_every_bit(lmexp, small):
     assert_identical(lmexp.folder / "parts", lmexp.folder / "whole")
 
 
+@pytest.mark.full
 def test_the_bias_moves_against_the_load_of_the_whole_step(lmexp, small):
     lmexp(*small, *MODELS["bias"].split(), "model.mlp.experts=2", "model.mlp.top_k=1", "train.steps=1", "run.dir=run")
     (record,), weights = read_metrics(lmexp.folder / "run"), read_checkpoint(lmexp.folder / "run")
@@ -135,6 +133,7 @@ def parts(tmp_path_factory):
     return f"--config-dir={folder}"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("layout", ["parallel=ep", "parallel=fsdp parallel.ep=2"])
 def test_a_rank_may_receive_no_token(lmexp, small, one_process, parts, layout):
     experiment = [*STEPS, parts, "model.mlp._target_=scale_parts.Lopsided"]
@@ -143,6 +142,7 @@ def test_a_rank_may_receive_no_token(lmexp, small, one_process, parts, layout):
     assert_close(lmexp.folder / "run", one_process(*experiment), 1e-5)
 
 
+@pytest.mark.full
 def test_own_parts_train_on_slices(lmexp, small, one_process, parts):
     experiment = [
         *STEPS,
@@ -159,6 +159,7 @@ def test_own_parts_train_on_slices(lmexp, small, one_process, parts):
     )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -183,6 +184,7 @@ def test_what_cannot_work_is_refused(lmexp, small, parts, overrides, message):
     assert not (lmexp.folder / "run").exists()
 
 
+@pytest.mark.full
 def test_no_tensor_parallel_rank_holds_the_whole_vocabulary(lmexp, small):
     import torch.distributed.checkpoint as dcp
 

@@ -8,7 +8,7 @@ from lmexp.parallel import Mesh
 from tests.harness import on_ranks
 from tests.parallel.deepspeed.training import LENGTH, Experiment, assert_same, train, train_plainly
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 def all_reduces_of_hidden_states(experiment):
@@ -24,7 +24,7 @@ def all_reduces_of_hidden_states(experiment):
     return sum(shape[-1:] == [32] and len(shape) > 1 for shape in shapes), strategy.bytes_per_step
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize("compiled", [False, True])
 def test_a_block_makes_four_all_reduces_and_each_end_one(compiled):
     experiment = Experiment(micro_batch_size=8, shape={"layers": 2}, compile=compiled)
     hidden_bytes = 8 * LENGTH * 32 * 4  # of which each of two ranks sends half, twice

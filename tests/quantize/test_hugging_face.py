@@ -8,7 +8,7 @@ from lmexp.quantize import BitNet, Int8Mixed, Int8Weights
 from tests.models.helpers import meta_hf, token_ids, transformers_model
 from tests.quantize.support import Products, filled
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 TRANSPOSED = {"scale_attn_by_inverse_layer_idx": True}  # keeps GPT-2 from becoming the built-in decoder
 

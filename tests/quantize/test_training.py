@@ -5,9 +5,8 @@ import torch
 
 from tests.harness import read_checkpoint, read_metrics
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
-full = pytest.mark.full
 INT8_WEIGHTS = ["quantize=int8_weights", "quantize.head=true", "optimizer=adamw_4bit"]
 
 
@@ -29,8 +28,8 @@ def assert_same_curve(run, reference, tolerance):
     [
         [*INT8_WEIGHTS, "precision=bf16", "parallel=fsdp"],
         ["quantize=int8_mixed", "quantize.stochastic=true", "optimizer=adamw_bf16_sr", "parallel=ddp"],
-        pytest.param(["quantize=bitnet", "quantize.input_norms=true", "optimizer=adamw_8bit"], marks=full),
-        pytest.param([*INT8_WEIGHTS, "quantize.activations=stochastic", "parallel=ddp"], marks=full),
+        ["quantize=bitnet", "quantize.input_norms=true", "optimizer=adamw_8bit"],
+        [*INT8_WEIGHTS, "quantize.activations=stochastic", "parallel=ddp"],
     ],
 )
 def test_a_stop_resumes_bit_for_bit(lmexp, tmp_path, experiment, method):
@@ -47,8 +46,8 @@ def test_a_stop_resumes_bit_for_bit(lmexp, tmp_path, experiment, method):
     [
         [*INT8_WEIGHTS, "optimizer=adamw_8bit"],
         # In fp32, since bf16's rounding differs between layouts and flips ternary values.
-        pytest.param(["quantize=bitnet", "quantize.input_norms=true", "precision=fp32"], marks=full),
-        pytest.param(["quantize=int8_mixed", "quantize.head=true", "model.tie_embeddings=true"], marks=full),
+        ["quantize=bitnet", "quantize.input_norms=true", "precision=fp32"],
+        ["quantize=int8_mixed", "quantize.head=true", "model.tie_embeddings=true"],
     ],
 )
 def test_a_run_moves_between_layouts(lmexp, tmp_path, experiment, method):
@@ -65,7 +64,6 @@ def test_a_checkpoint_of_int8_weights_scores_as_the_run_did(lmexp, tmp_path, exp
     assert scored["val/loss"] == pytest.approx(read_metrics(tmp_path / "run", "val/loss")[-1], rel=1e-6)
 
 
-@full
 def test_modes_sweep_from_the_same_weights_with_the_default_optimizer(lmexp, tmp_path, experiment):
     lmexp("-m", *experiment, "quantize=none,int8_mixed,bitnet", "optimizer.lr=0", "run.dir=sweep")
     runs = [config.parent for config in tmp_path.glob("sweep/*/config.yaml")]
@@ -74,7 +72,6 @@ def test_modes_sweep_from_the_same_weights_with_the_default_optimizer(lmexp, tmp
     assert all(torch.equal(first, other) for other in others)
 
 
-@full
 @pytest.mark.parametrize(
     "method", [["quantize=int8_mixed", "quantize.stochastic=true"], ["quantize=bitnet"], INT8_WEIGHTS]
 )

@@ -42,6 +42,7 @@ def test_a_size_beyond_its_limit_is_refused(lmexp, small, overrides, words):
     assert words in lmexp(*small, *overrides.split(), status=2).stderr
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("text", ["a: " + "[" * 100_000 + "]" * 100_000, "a: " + "{a: " * 500 + "}" * 500], ids=len)
 def test_deeply_nested_files_are_refused(lmexp, small, text):
     (lmexp.folder / "own" / "optimizer").mkdir(parents=True)
@@ -62,7 +63,7 @@ def test_so_is_a_hugging_face_config_with_endless_layers(lmexp):
     assert "1,000,000 layers" in lmexp("model=hf", "model.name=.", "tokenizer=bytes", status=2).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_weights_beyond_the_machines_memory_are_refused_and_can_be_planned(tmp_path, small):
     refused = capped(tmp_path, *small, *LLAMA_405B.split(), "run.dir=run")
     assert refused.returncode == 2 and "the weights alone" in refused.stderr, refused.stderr

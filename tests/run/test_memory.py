@@ -48,7 +48,7 @@ def test_a_gpu_compiles_by_default(lmexp, overrides, compiles):
     assert lmexp(*LLAMA, *overrides.split(), "--json").json["compile"] is compiles
 
 
-@pytest.mark.parametrize("layout", ["fsdp", "deepspeed"])
+@pytest.mark.parametrize("layout", ["fsdp", pytest.param("deepspeed", marks=pytest.mark.full)])
 def test_a_chosen_micro_batch_trains_the_same_model(lmexp, small, layout):
     experiment = [*small, *SGD, "train.steps=2"]
     lmexp(*experiment, "run.dir=whole")

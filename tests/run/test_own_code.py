@@ -60,6 +60,7 @@ def advised(done, choice):
     return shlex.split(re.search(f"To {choice}: lmexp (.*)", done.stderr)[1])
 
 
+@pytest.mark.full
 def test_after_an_edit_a_run_goes_on_with_its_copy_unless_it_is_given_other_code(lmexp, command):
     lmexp(*command, "run.dir=whole")
     lmexp(*command, "run.dir=half", "train.stop_at=1")
@@ -137,6 +138,7 @@ def test_the_copy_stands_in_for_code_that_is_gone(lmexp, command):
     assert_identical(lmexp.folder / "moved", lmexp.folder / "whole")
 
 
+@pytest.mark.full
 def test_a_sweep_widened_after_an_edit_stops_and_is_not_pooled(lmexp, command):
     lmexp("-m", *command, "seed=0,1", "run.dir=sweep")
     edit(lmexp)
@@ -153,6 +155,7 @@ def test_a_sweep_widened_after_an_edit_stops_and_is_not_pooled(lmexp, command):
     assert sorted([run["seed"] for run in group["runs"]] for group in groups) == [[0, 1, 3], [2]]
 
 
+@pytest.mark.full
 def test_an_export_of_ones_own_class_generates_once_its_code_is_named(lmexp, command):
     lmexp(*command, "run.dir=run")
     expected = lmexp("generate", "run", "--max-tokens", 8).stdout
@@ -167,7 +170,7 @@ def test_an_export_of_ones_own_class_generates_once_its_code_is_named(lmexp, com
     assert lmexp(*printed, "--max-tokens", 8).stdout == expected
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(("model", "cause"), [("random", "other logits each time"), ("file", "FileNotFoundError")])
 def test_an_export_that_would_not_be_the_trained_model_is_refused(lmexp, command, model, cause):
     lmexp(*command, f"model={model}", "run.dir=run")
@@ -175,6 +178,7 @@ def test_an_export_that_would_not_be_the_trained_model_is_refused(lmexp, command
     assert not (lmexp.folder / "out").exists()
 
 
+@pytest.mark.full
 def test_a_function_that_returns_a_decoder_resumes_generates_and_exports(lmexp, command):
     lmexp(*command, "model=made", "run.dir=run", "train.stop_at=1", "parallel=ddp")
     lmexp("resume", "run")
@@ -188,7 +192,7 @@ def test_a_fork_may_change_a_key_of_ones_own_model(lmexp, command):
     assert "model.width: 16 -> 32" in lmexp("fork", "run", "model.width=32", status=2).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_another_model_is_refused_with_overrides_that_match_it(lmexp, small):
     lmexp(*small, "model.layers=1", "model.activation=relu", "train.steps=1", "run.dir=run")
     refusal = lmexp("plan", *small, "init_from=run", status=2).stderr

@@ -40,7 +40,7 @@ def test_the_report(lmexp, table):
     assert "Did you mean Baseline?" in lmexp("scaling", table, "--baseline", "Baselin", status=2).output
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
 def test_the_page_in_a_browser(lmexp, table, tmp_path):
     lmexp("scaling", table, "--html", "page.html")
@@ -159,7 +159,7 @@ def test_a_bad_table(table, text, message):
         read_results(table)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_folder_of_runs_is_sorted_into_variants(lmexp, small):
     def train(name, *overrides):
         lmexp(*small, "train.steps=2", "optimizer=sgd", *overrides, f"run.dir=runs/{name}")

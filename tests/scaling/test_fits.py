@@ -97,7 +97,7 @@ def test_a_variant_pays_for_its_real_flops(draw):
     assert (same["compute_multiplier"], same["verdict"]) == (pytest.approx(1), "within noise")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("noise", [{"noise": 0.003}, {"noise": 0.001, "seed_noise": 0.005, "seeds": 3}], ids=str)
 def test_intervals_cover_the_truth_and_equal_variants_are_rarely_told_apart(draw, noise):
     trials, counts = 50, Counter()

@@ -83,7 +83,7 @@ def copied(trained, tmp_path):
     return Command(shutil.copytree(trained[0].folder, tmp_path / "copy"))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_ladder_tunes_at_the_judged_length_and_trains_what_it_planned(trained):
     lmexp, before, done = trained
     (model,) = done.json["plan"]["variants"][0]["models"]
@@ -111,7 +111,7 @@ def test_a_ladder_tunes_at_the_judged_length_and_trains_what_it_planned(trained)
     assert_identical(longest, lmexp.folder / "whole")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_one_more_variant_trains_alone_and_pays_for_its_work(trained):
     lmexp, before, done = trained
     folder = lmexp.folder / "ladder"
@@ -137,7 +137,7 @@ def test_one_more_variant_trains_alone_and_pays_for_its_work(trained):
     assert len(plan["variants"][0]["models"]) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_nothing_is_mixed_with_runs_of_other_code_or_settings(copied):
     record = (copied.folder / "ladder" / "ladder.json").read_bytes()
     (copied.folder / "mine" / "ideas.py").write_text(IDEAS.replace("/ 2", "/ 3"))
@@ -155,7 +155,7 @@ def test_nothing_is_mixed_with_runs_of_other_code_or_settings(copied):
     assert (copied.folder / "ladder" / "ladder.json").read_bytes() == record
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_idea_that_crashes_is_reported_and_costs_the_others_nothing(copied):
     (copied.folder / "mine" / "broken.py").write_text(CRASHES_IN_TRAINING)
     _, twice, broken = copied(*COMMAND, "--variant", BROKEN, "--json", status=1).json["fits"]
@@ -183,7 +183,7 @@ def test_another_idea_in_the_same_file_is_no_edit(tmp_path, change, is_edited):
     assert _is_edited(tmp_path / "after.py", before) == is_edited
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_whole_model_of_ones_own_against_another_tokenizer(lmexp):
     (lmexp.folder / "mine" / "model").mkdir(parents=True)
     (lmexp.folder / "mine" / "own.py").write_text(OWN_MODEL)
@@ -197,7 +197,7 @@ def test_a_whole_model_of_ones_own_against_another_tokenizer(lmexp):
     assert report["fits"][1]["compute_multiplier"] > 1.5 and 2 < size["loss"] < 8  # fewer tokens, of a smaller table
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_variants_come_from_a_sweep_and_from_flags(lmexp):
     added = "model/mlp=moe model.mlp_width=192"
     overrides = ["optimizer=adamw,muon", "seed=3,4", "--variant", added, "--variant", "schedule=cosine"]
@@ -220,7 +220,6 @@ def test_variants_come_from_a_sweep_and_from_flags(lmexp):
     assert not list(lmexp.folder.glob("runs/*"))
 
 
-@pytest.mark.slow
 def test_a_plan_counts_the_flops_that_a_frozen_matrix_saves(lmexp):
     frozen = ["--variant", "train.freeze=[blocks.*.mlp.*]"]
     plan = lmexp("ladder", *SMALL, *frozen, "--budget", "1e10", "--dry-run", "--json").json["plan"]
@@ -228,7 +227,7 @@ def test_a_plan_counts_the_flops_that_a_frozen_matrix_saves(lmexp):
     assert ours - theirs == 2 * 3 * 32 * 96  # the gradients of the MLP's three matrices
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_ladder_reads_its_data_at_most_four_times(lmexp):
     (lmexp.folder / "text.txt").write_text(text := Path(json.decoder.__file__).read_text())
     plan = lmexp("ladder", *SMALL, "data=text", "data.path=text.txt", "--budget", "1e14", "--dry-run", "--json").json
@@ -236,13 +235,13 @@ def test_a_ladder_reads_its_data_at_most_four_times(lmexp):
     assert 3 * len(text) < model["tokens"][-1] < 4 * len(text) and "more data" in plan["plan"]["second_size"]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_minutes_are_planned_from_timed_steps(lmexp):
     plan = lmexp("ladder", *SMALL, "--dry-run", "--json").json["plan"]
     assert 0 < plan["minutes"] <= 10 and not list(lmexp.folder.iterdir())
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

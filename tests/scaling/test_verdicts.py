@@ -133,7 +133,7 @@ def test_a_rate_that_is_never_bracketed_is_no_best_rate():
         assert tuned(tries) is None
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_whole_ladders_on_measured_losses():
     """A small sample of the benchmark's."""
     equal, gain = (rates(name, 0.5, 40) for name in ("1 everywhere", "1.1 everywhere"))

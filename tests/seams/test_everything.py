@@ -15,8 +15,6 @@ from tests.harness import Command, read_checkpoint, read_metrics
 from tests.parallel.cases import LAYOUTS
 from tests.seams import reference
 
-pytestmark = pytest.mark.slow
-
 HERE = str(Path(__file__).parent)
 SIZES = [4, 4, 12, 12, 8, 8]  # of the steps
 PARTS = [
@@ -91,10 +89,8 @@ def test_one_process_equals_plain_torch(one_process, expected):
     assert_as_expected(one_process, expected)
 
 
-QUICK = ("fsdp", "tp", "1f1b", "zero3", "deepspeed_pipeline")
-
-
-@pytest.mark.parametrize("layout", [pytest.param(n, marks=() if n in QUICK else pytest.mark.full) for n in LAYOUTS])
+@pytest.mark.full
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_equals_plain_torch(lmexp, experiment, expected, one_process, layout):
     recompute = f"train.activation_checkpointing={['selective', True][list(LAYOUTS).index(layout) % 2]}"
     done = lmexp(*experiment, *MONITORS, *LAYOUTS[layout].split(), "train.micro_batch_size=2", recompute, "run.dir=run")
@@ -103,6 +99,7 @@ def test_each_layout_equals_plain_torch(lmexp, experiment, expected, one_process
     assert read_metrics(lmexp.folder / "run", "samples/0") == read_metrics(one_process, "samples/0") != []
 
 
+@pytest.mark.full
 def test_one_run_passes_through_the_layouts(lmexp, experiment, expected):
     lmexp(*experiment, *MONITORS, *LAYOUTS["zero2"].split(), "train.stop_at=1", "run.dir=run")
     for step, layout in enumerate(("tp_fsdp", "zero3", "gpipe", "deepspeed_pipeline_ddp", "ddp"), start=2):
@@ -110,7 +107,8 @@ def test_one_run_passes_through_the_layouts(lmexp, experiment, expected):
     assert_as_expected(lmexp.folder / "run", expected)
 
 
-@pytest.mark.parametrize("layout", ["fsdp", pytest.param("zero3", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("layout", ["fsdp", "zero3"])
 def test_monitors_and_a_resume_leave_every_bit_as_it_was(lmexp, experiment, layout):
     noisy = [*experiment, *LAYOUTS[layout].split(), "model.dropout=0.2", "precision=bf16_mixed"]
     lmexp(*noisy, "run.dir=plain")
@@ -130,6 +128,7 @@ def test_compiled_and_recomputed_blocks_count_each_value_once(lmexp, experiment,
     assert_as_expected(lmexp.folder / "run", expected)
 
 
+@pytest.mark.full
 def test_auxiliary_losses_carry_the_loss_scale(lmexp, experiment, expected):
     lmexp(*experiment, *MONITORS, "precision=fp16_mixed", "train.stop_at=1", "run.dir=run")
     (record,) = read_metrics(lmexp.folder / "run")
@@ -137,6 +136,7 @@ def test_auxiliary_losses_carry_the_loss_scale(lmexp, experiment, expected):
         assert record[key] == pytest.approx(expected[0][0][key], rel=5e-3)
 
 
+@pytest.mark.full
 def test_verify_covers_it_all(lmexp, experiment):
     cases = ["--only=tp", "--only=deepspeed_pipeline", "--only=resume_fsdp_as_single"]
     report = lmexp("verify", *experiment, *MONITORS, *cases, "--json").json

@@ -96,7 +96,7 @@ def test_a_wrong_objective_is_refused(wrong, message):
         try_objective(as_objective(wrong), VOCABULARY, 16)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_z_loss_is_logged_in_its_parts_and_leaves_validation_alone(lmexp, small):
     for name, z_loss in (("plain", 0), ("z", 0.01)):
         lmexp(*small, *SGD, "optimizer.lr=0", "train.steps=1", f"objective.z_loss={z_loss}", f"run.dir={name}")

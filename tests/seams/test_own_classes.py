@@ -159,7 +159,7 @@ def one_process(tmp_path_factory, experiment):
     return lmexp.folder / "run"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_objectives_parameters_take_the_step_that_plain_torch_gives_them(tmp_path, experiment):
     plain = ["schedule=constant", "schedule.warmup_steps=0", "optimizer.momentum=0", "train.clip_norm=0"]
     start = api.train(*experiment, "optimizer.lr=0", "train.steps=1", f"run.dir={tmp_path / 'start'}").path
@@ -192,10 +192,8 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [pytest.param(each, marks=() if each == "cp" else pytest.mark.full) for each in LAYOUTS]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("name", LAYOUTS)
 def test_each_layout_equals_one_process(lmexp, experiment, one_process, name):
     lmexp(*experiment, *LAYOUTS[name].split(), "train.micro_batch_size=2", "run.dir=run")
     assert_close(lmexp.folder / "run", one_process, 1e-5)
@@ -204,7 +202,7 @@ def test_each_layout_equals_one_process(lmexp, experiment, one_process, name):
     assert read_metrics(lmexp.folder / "run", "samples/0") == read_metrics(one_process, "samples/0") != []
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_they_resume_and_stay_out_of_the_model(tmp_path, small, experiment, one_process):
     half = api.train(*experiment, "train.stop_at=1", f"run.dir={tmp_path / 'run'}")
     assert_identical(api.resume(half.path).path, one_process)
@@ -217,7 +215,7 @@ def test_they_resume_and_stay_out_of_the_model(tmp_path, small, experiment, one_
     assert api.evaluate(one_process)["val/loss"] == pytest.approx(read_metrics(one_process, "val/loss")[-1])
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_they_train_beside_an_adapter(lmexp, small):
     command = [*small, *SGD, f"objective._target_={__name__}.Probed", "adapter=lora", "train.steps=2"]
     lmexp(*command, "run.dir=whole")

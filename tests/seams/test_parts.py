@@ -226,7 +226,7 @@ def test_a_subclass_keeps_its_plan_only_if_the_split_changes_nothing(mlp):
     assert [note.split()[0] for note in check_tensor_parallel(model, 2, whole_parts)] == [mlp.__name__] * (not splits)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_declared_and_an_undeclared_shared_weight_train_as_in_one_process(lmexp, small):
     (lmexp.folder / "mixed.py").write_text(
         f"from {__name__} import DeclaredSlope, LearnedSlope\n"
@@ -256,7 +256,7 @@ LEAKS = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(("overrides", "leaks"), LEAKS)
 def test_a_leak_fails_verify(lmexp, small, overrides, leaks):
     done = lmexp(
@@ -280,7 +280,7 @@ class Recurrent(nn.GRU):
         return super().forward(hidden)[0]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_recurrent_layer_trains(lmexp, small):
     experiment = [
         *small,
@@ -299,14 +299,14 @@ class Same(Attention):
     pass
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_unchanged_subclass_repeats_the_baseline_bit_for_bit(tmp_path, small):
     for name, parts in (("plain", []), ("own", [f"model.attention._target_={__name__}.Same"])):
         api.train(*small, *parts, "model.zero_init_outputs=true", "train.steps=3", f"run.dir={tmp_path / name}")
     assert_identical(tmp_path / "own", tmp_path / "plain")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_export_with_parts_loads_from_its_own_code(lmexp, small):
     parts = ["model.mlp._target_=ideas.mlp", "model.norm._target_=ideas.Tanh"]
     (lmexp.folder / "unexported.py").write_text("from lmexp.objectives import CrossEntropy as Loss")
@@ -322,7 +322,7 @@ def test_an_export_with_parts_loads_from_its_own_code(lmexp, small):
     assert ours(torch.arange(9)[None]).equal(theirs(torch.arange(9)[None]))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_sweep_over_a_part_runs_with_several_threads_and_is_named_by_the_option(lmexp, small):
     (lmexp.folder / "model" / "mlp").mkdir(parents=True)
     (lmexp.folder / "model" / "mlp" / "same.yaml").write_text("_target_: lmexp.models.MLP")

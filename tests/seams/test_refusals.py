@@ -489,7 +489,7 @@ def test_an_objective_may_hold_frozen_layers_and_a_reward_model():
     assert try_objective(objective, 37, 16) == ({"cross_entropy", "z_loss"}, [])
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_score_is_plain_cross_entropy_whatever_the_model_adds(small, tmp_path):
     plain, with_term = (
         api.train(
@@ -505,7 +505,7 @@ def test_a_score_is_plain_cross_entropy_whatever_the_model_adds(small, tmp_path)
     assert with_term["val/loss"] == plain["val/loss"] and with_term["train/loss"] > plain["train/loss"] + 0.2
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_plan_a_sweep_and_eval_refuse_a_leak_too(lmexp, small):
     leaky = [f"model.mlp._target_={__name__}.Shifts"]
     lmexp(*small, *leaky, "data.isolate_documents=false", "train.steps=1", "run.dir=run")
@@ -513,7 +513,7 @@ def test_plan_a_sweep_and_eval_refuse_a_leak_too(lmexp, small):
         assert f"a token sees {DOCUMENTS}" in lmexp(*command, status=2).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_run_that_has_begun_goes_on_despite_a_value_that_mixes_rows(small, tmp_path, monkeypatch, capsys):
     command = [*small, f"model.mlp._target_={__name__}.BatchMean", "train.steps=2", f"run.dir={tmp_path / 'run'}"]
     with monkeypatch.context() as patch:

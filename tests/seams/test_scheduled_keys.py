@@ -95,7 +95,7 @@ def moving(tmp_path_factory):
     return overrides, folder / "run"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_run_is_the_script_that_sets_each_value_by_hand(moving):
     overrides, run = moving
     spec, batches = prepared(compose(overrides), STEPS)
@@ -119,13 +119,13 @@ def test_a_run_is_the_script_that_sets_each_value_by_hand(moving):
     assert read_metrics(run, "train/lr") == pytest.approx([0.02, 0.04, 0.04, 0.1, 0.1, 0.1])
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("first", "then"),
     [
         ("parallel=pipeline train.activation_checkpointing=true", "parallel=tp"),
         ("parallel=deepspeed parallel.zero_stage=3", "parallel=cp"),
-        pytest.param("parallel=fsdp train.micro_batch_size=2", "parallel=deepspeed_pipeline", marks=pytest.mark.full),
+        ("parallel=fsdp train.micro_batch_size=2", "parallel=deepspeed_pipeline"),
     ],
 )
 def test_layouts_agree_through_a_resume(lmexp, moving, first, then):
@@ -135,7 +135,7 @@ def test_layouts_agree_through_a_resume(lmexp, moving, first, then):
     assert_close(lmexp.folder / "run", reference, 1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_resume_is_exact_and_a_fork_can_hold_the_values(lmexp, moving):
     overrides, reference = moving
     lmexp(*overrides, "parallel=single", "train.stop_at=3", "run.dir=run")
@@ -147,7 +147,7 @@ def test_a_resume_is_exact_and_a_fork_can_hold_the_values(lmexp, moving):
     assert not [name for name in RunFolder(reference).checkpoint().tensors.stored_names if "group." in name]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_checkpoint_opens_as_the_model_that_it_was(lmexp, moving):
     _, run = moving
     checkpoint, ids = RunFolder(run).checkpoint(3), torch.arange(40, 56)[None]
@@ -167,7 +167,7 @@ def test_a_checkpoint_opens_as_the_model_that_it_was(lmexp, moving):
         assert (model.config.windows, model.blocks["0"].mlp.shift.item()) == ([4] * 3, pytest.approx(0.03))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_growing_window_counts_its_flops_and_exports_its_window(lmexp, small):
     common = [*small, "experiment=growing_window", "train.steps=5"]
     lmexp("--config-dir", IDEAS, *common, "checkpoint.every=2", "checkpoint.keep=3", "run.dir=run")
@@ -223,7 +223,7 @@ def test_muon_has_at_each_step_the_groups_that_it_would_be_built_with(small):
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_optimizer_of_ones_own_follows_under_fsdp(lmexp, small):
     common = [*small, "train.steps=3", "optimizer=sgd", schedules(("optimizer.momentum", [1, 3], [0.9, 0.1]))]
     own = [f"optimizer._target_={OWN}.Heavy", "~optimizer.nesterov", "~optimizer.weight_decay"]
@@ -240,7 +240,7 @@ def test_a_built_in_key_that_is_kept_under_another_name_follows(small):
     assert (block.mlp.router.loss_weight, block.dropout.p) == pytest.approx((0.03 / 3, 0.15))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     "keys",
     [

@@ -202,7 +202,7 @@ def test_a_model_may_leave_every_value_to_the_rule():
     assert all(own.get_parameter(name).equal(weight) for name, weight in plain.named_parameters())
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_run_starts_from_them_under_any_layout(lmexp, small):
     command = [*small, f"model._target_={__name__}.Subclass", "model.width=16", "optimizer=sgd", "optimizer.lr=0"]
     assert "warning" not in lmexp(*command, "train.steps=1", "parallel=fsdp", "run.dir=run").stderr

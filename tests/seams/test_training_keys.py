@@ -47,7 +47,7 @@ def test_a_group_that_an_earlier_one_hides_is_pointed_out(small):
     assert "nothing to train under 'blocks.0.*'" in note
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_lr_scale_multiplies_the_first_update(tmp_path, small, optimizer):
     groups = "train.param_groups=[{match:blocks.1.*,lr_scale:0.25},{match:head.*,lr_scale:0}]"
@@ -59,7 +59,7 @@ def test_lr_scale_multiplies_the_first_update(tmp_path, small, optimizer):
         torch.testing.assert_close(ours[name] - initial(name), scale * (theirs - initial(name)), rtol=0, atol=2e-7)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_plan_shows_the_groups_and_charges_nothing_for_what_is_frozen(lmexp, small):
     common = ["plan", *small, "optimizer=adamw", "parallel=ddp", "train.ema_decay=0.9"]
     keys = ["train.freeze=[embedding.*,head.output.*]", "train.param_groups=[{match:*.mlp.*,lr_scale:0.5}]"]
@@ -86,7 +86,7 @@ def averaged(tmp_path_factory, small):
     return lmexp.folder / "run"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_commands_take_the_average(lmexp, small, averaged):
     last, average = read_metrics(averaged)[-1], read_checkpoint(averaged, "ema/")
     assert abs(last["ema/val/loss"] - last["val/loss"]) > 0.01
@@ -113,7 +113,7 @@ def test_the_commands_take_the_average(lmexp, small, averaged):
     assert "needs train.ema_decay" in lmexp("eval", "next", "--weights=ema", status=2).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_export_takes_the_mean_of_checkpoints(lmexp, averaged):
     for wanted, steps in (("3", [2, 3, 4]), ("3,1", [1, 3])):
         assert lmexp("export", averaged, wanted, "--average", wanted, "--json").json["steps"] == steps
@@ -125,7 +125,7 @@ def test_export_takes_the_mean_of_checkpoints(lmexp, averaged):
         assert message in lmexp("export", averaged, "out", "--average", wanted, status=2).output
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_replicas_save_the_mean_of_their_averages_and_resume_bit_for_bit(lmexp, small):
     experiment = [*small, "sync=diloco", "sync.diloco.every=3", "train.ema_decay=0.5", "train.steps=4"]
     experiment += [
@@ -147,7 +147,7 @@ def test_replicas_save_the_mean_of_their_averages_and_resume_bit_for_bit(lmexp, 
     assert last["train/loss"] == pytest.approx(last["train/cross_entropy"] + last["train/z_loss"])
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_average_takes_in_the_outer_step_and_a_fork_may_freeze_other_weights(lmexp, small):
     experiment = [*small, *SGD, "sync=diloco", "sync.diloco.every=2", "train.ema_decay=0", "eval.loss.every=1"]
     lmexp(*experiment, "train.freeze=[embedding.*]", "train.steps=4", "train.stop_at=3", "run.dir=run")
@@ -158,7 +158,7 @@ def test_the_average_takes_in_the_outer_step_and_a_fork_may_freeze_other_weights
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_wrapped_models_activations_leave_out_the_padding_of_its_documents(lmexp, small):
     (folder,) = Path(__file__).parents[1].glob("stored/v1/hub/*tiny-opt/snapshots/*")
     experiment = [each for each in small if not each.startswith("model.")]
@@ -195,7 +195,7 @@ class Spiking:
 """
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_all_ranks_skip_a_spike_that_one_has_seen_even_just_after_a_resume(lmexp, small):
 
     rows = [[random.Random(row).randrange(97, 123) for _ in range(17)] for row in range(96)]

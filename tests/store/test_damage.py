@@ -16,6 +16,8 @@ from lmexp.training.checkpointing import expired
 from tests.experiments import assert_identical, read_result
 from tests.harness import Command, read_metrics
 
+pytestmark = pytest.mark.full
+
 FIRST_RELEASE = Path(__file__).parents[1] / "stored" / "v1"
 
 

@@ -32,6 +32,7 @@ def paused(tmp_path_factory, small):
     return lmexp.folder / "parent"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", [*CHILDREN, "fork"])
 def test_a_run_survives_its_source_training_on_and_being_deleted(lmexp, small, paused, kind):
     shutil.copytree(paused, lmexp.folder / "parent")
@@ -75,6 +76,7 @@ def test_a_source_that_was_trained_anew_makes_another_experiment(lmexp, small, p
     assert "init_from now holds other weights" in lmexp(*command, status=2).output
 
 
+@pytest.mark.full
 def test_a_sweeps_new_jobs_start_where_its_others_did(lmexp, small, paused):
     shutil.copytree(paused, lmexp.folder / "parent")
     sweep = ["-m", *small, "train.steps=1", "init_from=parent", "run.dir=sweep"]
@@ -97,6 +99,7 @@ def test_a_fork_does_not_validate_on_what_its_parent_trained_on(lmexp, paused):
     assert "in its parent's training data" in lmexp("fork", paused, "data.val_fraction=0.5", status=2).output
 
 
+@pytest.mark.full
 def test_a_folder_that_was_saved_again_is_told_apart(lmexp, small):
     command = [*(each for each in small if not each.startswith("model.")), "model=hf", "model.name=folder"]
     saved_model(lmexp.folder / "folder")

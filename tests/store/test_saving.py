@@ -44,13 +44,14 @@ def events_of(folder, *arguments):
     return (folder / "events").read_text().splitlines()
 
 
+@pytest.mark.full
 def test_the_saving_thread_imports_nothing(tmp_path, small):
     events = events_of(tmp_path, *small, "train.steps=3", "checkpoint.every=1")
     assert [each for each in events if each.startswith("import torch")] == []
     assert sum(each.startswith("checksum") for each in events) == 3
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_parent_checkpoint_is_verified_once_for_all_ranks(lmexp, small):
     lmexp(*small, "train.steps=2", "train.stop_at=1", "run.dir=parent")
     events = events_of(lmexp.folder, "fork", "parent", "parallel=ddp")

@@ -174,6 +174,7 @@ class Keyed:
 """
 
 
+@pytest.mark.full
 def test_a_secret_reaches_the_workers_and_a_resume_asks_for_it(lmexp, small):
     (lmexp.folder / "own" / "schedule").mkdir(parents=True)
     (lmexp.folder / "own" / "keyed.py").write_text(KEYED)
@@ -190,6 +191,7 @@ def test_a_secret_reaches_the_workers_and_a_resume_asks_for_it(lmexp, small):
     assert not any(b"hunter2" in path.read_bytes() for path in (lmexp.folder / "run").glob("*.*"))
 
 
+@pytest.mark.full
 def test_no_secret_reaches_the_run_folder(lmexp, small):
     def git(*arguments):
         subprocess.run(

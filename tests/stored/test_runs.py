@@ -47,18 +47,21 @@ def test_it_resumes_to_the_same_curve(lmexp, name):
     assert_same_curve(lmexp, name, name)
 
 
+@pytest.mark.full
 @each_run
 def test_the_command_that_made_it_goes_on_with_it(lmexp, name):
     assert f"continuing after step {PAUSE}" in lmexp(*command(name), f"run.dir={name}").stdout
     assert_same_curve(lmexp, name, name)
 
 
+@pytest.mark.full
 @each_run
 def test_its_fork_has_the_same_curve(lmexp, name):
     lmexp("fork", name, moved_data(name), "run.dir=fork")
     assert_same_curve(lmexp, "fork", name)
 
 
+@pytest.mark.full
 @each_run
 def test_it_exports_the_same_tensors(lmexp, name):
     lmexp("export", name, "out")
@@ -80,6 +83,7 @@ def test_its_config_alone_reproduces_it(lmexp):
     assert_same_curve(lmexp, "again", "native")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("again", ["resume own/run data.path=tides.jsonl --config-dir own", "run.dir=own/run"])
 def test_a_model_that_a_function_made_goes_on(lmexp, again):
     lmexp("export", "own/run", "out", "--config-dir", "own")

@@ -39,6 +39,7 @@ def assert_same_curve(run, name):
             assert ours[key] == (value if isinstance(value, str) else pytest.approx(value, rel=2e-5, abs=1e-6)), key
 
 
+@pytest.mark.full
 @each_run
 def test_it_exports_forks_and_resumes_as_it_did(lmexp, name):
     lmexp("export", name, "out")
@@ -55,6 +56,7 @@ def test_the_command_that_made_it_goes_on_with_it(lmexp, name):
     assert_same_curve(lmexp.folder / name, name)
 
 
+@pytest.mark.full
 def test_a_ladder_is_read_whole_and_knows_its_runs(lmexp):
     shutil.unpack_archive(STORED / "ladder.tar.xz", lmexp.folder, filter="data")
     settle(lmexp.folder / "ladder", lmexp.folder)

@@ -13,7 +13,7 @@ from lmexp.run import Run
 from tests.harness import read_checkpoint, read_metrics
 from tests.sync.simulation import SimulatedDiLoCo, SimulatedSparta, mean
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 STEPS, LR = 10, 0.3
 SETTINGS = {"diloco": ["sync.diloco.every=3"], "sparta": ["sync.sparta.p=0.34", "sync.sparta.delay=2"]}
@@ -61,7 +61,7 @@ def simulate(experiment, names):
         (["diloco"], PIPELINES),
         (["sparta"], PIPELINES),
         (["diloco", "sparta"], FSDP_GROUPS),
-        pytest.param(["sparta", "diloco"], ["parallel=tp", "sync.replicas=2"], marks=pytest.mark.full),
+        (["sparta", "diloco"], ["parallel=tp", "sync.replicas=2"]),
     ],
 )
 def test_replicas_equal_the_simulation(lmexp, tmp_path, experiment, methods, layout):

@@ -21,7 +21,7 @@ from tests.harness import read_checkpoint, read_metrics
 from tests.tuning.adapters import IDS, LORA, edit_config, export, logits_of, saved_family
 from tests.tuning.support import assert_same_logits, made_by_peft, pairs, saved_model, stock, with_peft, write_lines
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning:peft"), pytest.mark.full]
 
 EMBEDDINGS = ["embed_tokens", "lm_head"]
 ALSO = "adapter.also_train=[embed_tokens,lm_head,input_layernorm,layers.0.mlp.down_proj]"
@@ -234,7 +234,6 @@ def test_a_mistake_is_refused_before_launch(hub, text, override, message):
         Run(compose([*hub, *text, *LORA, override]))
 
 
-@pytest.mark.slow
 def test_layouts_a_resume_and_a_fork_give_one_processs_run(lmexp, tied, hub, chats):
     experiment = [*hub, f"model.name={tied}", *chats, *LORA, ALSO, PER_LAYER, "adapter.base=int8", "train.steps=3"]
     experiment += ["optimizer.momentum=0.9"]
@@ -249,7 +248,6 @@ def test_layouts_a_resume_and_a_fork_give_one_processs_run(lmexp, tied, hub, cha
         assert_close(lmexp.folder / layout, lmexp.folder / "one", 1e-5)
 
 
-@pytest.mark.slow
 def test_dpos_reference_has_the_whole_parameters_as_they_started(lmexp, hub, train):
     first = train("first", *LORA, ALSO)
     export(first, merged := lmexp.folder / "merged")

@@ -204,6 +204,7 @@ def test_eval_gives_the_reward_that_a_grpo_run_logged(lmexp):
     assert lmexp("eval", "run", "--json").json == {"val/reward": logged} and logged > 0
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("metric", [None, "val/preference_accuracy"])
 def test_the_best_checkpoint_goes_by_the_runs_metric(lmexp, hub, files, metric):
     dpo = ["objective=dpo", "data=preference", f"data.path={files / 'preference.jsonl'}", "data.seq_len=128"]

@@ -21,7 +21,7 @@ class Recording(Distill):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(("direction", "kind"), [("forward", "llama"), ("reverse", "llama"), ("forward", "gemma2")])
 def test_a_step_is_that_of_trls_divergence(lmexp, hub, base, text, direction, kind):
     from trl.experimental.gkd import GKDTrainer
@@ -44,7 +44,7 @@ def test_a_step_is_that_of_trls_divergence(lmexp, hub, base, text, direction, ki
     assert read_metrics(lmexp.folder / "run", "train/kl") == pytest.approx([kl.item()], rel=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_on_policy_is_the_reverse_divergence_on_the_students_own_replies(lmexp, hub, base):
     from trl.experimental.gkd import GKDTrainer
 
@@ -65,7 +65,7 @@ def test_on_policy_is_the_reverse_divergence_on_the_students_own_replies(lmexp, 
     assert "set weight=1" in lmexp("plan", *experiment, "objective.weight=0.5", status=2).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_run_teaches_and_a_changed_teacher_is_refused(lmexp, small, hub, text):
     lmexp(*small, "train.steps=2", "run.dir=teacher")
     lmexp(*small, "model.width=16", "objective=distill", "objective.teacher=teacher", "train.steps=2", "run.dir=pupil")

@@ -45,7 +45,7 @@ def dpo(hub, path, *overrides):
     return [*hub, "objective=dpo", "data=preference", f"data.path={path}", "data.val_fraction=0", *overrides]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("variant", "loss_type", "form"),
     [
@@ -91,7 +91,7 @@ def test_a_step_is_trls(lmexp, hub, base, variant, loss_type, form):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_step_of_orpo_is_that_of_trls_odds_ratio(lmexp, hub, base):
     from trl.experimental.orpo import ORPOTrainer
 
@@ -109,7 +109,7 @@ def test_a_step_of_orpo_is_that_of_trls_odds_ratio(lmexp, hub, base):
     assert_same_update(stock(lmexp.folder / "out"), model, stock(base))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_simpo_and_its_validation_follow_the_formula(lmexp, hub, base):
     records, model, tokenizer = pairs(4), stock(base), load_tokenizer(str(base))
     path = write_lines(lmexp.folder / "pairs.jsonl", records)
@@ -138,7 +138,7 @@ def test_simpo_and_its_validation_follow_the_formula(lmexp, hub, base):
     assert record["val/preference_accuracy"] == (leads(others) > 0).float().mean().item()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("start", ["hub", "adapter of a run"])
 def test_forks_and_evals_keep_the_reference_on_new_pairs(lmexp, hub, text, start):
     paths = [write_lines(lmexp.folder / f"{seed}.jsonl", pairs(4, seed)) for seed in range(3)]
@@ -290,7 +290,7 @@ def test_an_objective_refuses_another_kind_of_data(tmp_path, overrides, message)
         Run(compose([*overrides.split(), f"data.path={write_lines(tmp_path / 'pairs.jsonl', pairs(99))}"])).check()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_compare_ranks_preference_runs_as_their_sweep_did(lmexp, hub):
     path = write_lines(lmexp.folder / "pairs.jsonl", list(map(as_messages, pairs(4))))
     held = write_lines(lmexp.folder / "held.jsonl", list(map(as_messages, reworded(pairs(4)))))
@@ -302,7 +302,7 @@ def test_compare_ranks_preference_runs_as_their_sweep_did(lmexp, hub):
     assert "val/loss may rise" in lmexp("compare", "sweep", "--metric=val/loss").output
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("form", [dict, as_messages])
 def test_the_next_command_chats_if_the_pairs_did(lmexp, hub, form):
     path = write_lines(lmexp.folder / "pairs.jsonl", list(map(form, pairs(4))))

@@ -78,7 +78,7 @@ def test_generate_reads_a_file_of_prompts_and_gives_transformers_text(lmexp, bas
     assert "bad.jsonl:2: prompt must be text" in lmexp("generate", base, "--prompts", "bad.jsonl", status=2).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_eval_of_ones_own_gets_the_same_replies_under_every_layout(lmexp, base):
     (lmexp.folder / "mine.py").write_text(OWN_EVAL)
     own = ["eval", base, "--config-dir", ".", "eval=none", "+eval.echo._target_=mine.Echo", "hw=cpu", "--json"]
@@ -107,7 +107,7 @@ def test_gsm8k_asks_and_marks_as_the_harness_does(tmp_path):
     assert metrics["gsm8k/exact_match_flexible_stderr"] == pytest.approx(0.25)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_gsm8k_has_the_stops_and_the_scores_of_the_harnesss_task(tmp_path):
     import lm_eval
     import yaml
@@ -157,7 +157,7 @@ def write_tasks(folder, records):
         (folder / f"{name}.yaml").write_text(json.dumps({"task": name, "test_split": "test"} | data | task))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_scores_in_training_equal_those_of_the_harness_on_the_export(lmexp, hub, text, monkeypatch):
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
@@ -197,7 +197,7 @@ def test_scores_in_training_equal_those_of_the_harness_on_the_export(lmexp, hub,
     assert 0 < ours["last_word/acc"] < 1 and 0 < ours["written/exact_match"] < 1 and "gsm8k/exact_match" in ours
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_task_that_cannot_run_is_refused_before_launch(tmp_path, small):
     write_tasks(tmp_path, pairs(3))
     for task, message in (("choise", "no task 'choise'. Did you mean choice"), ("last_word", "greedy")):
@@ -209,7 +209,7 @@ def test_a_task_that_cannot_run_is_refused_before_launch(tmp_path, small):
             ).check()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_eval_loads_no_data_again_and_asks_the_same(tmp_path, small, monkeypatch):
     write_tasks(tmp_path, pairs(5))
     tasks = ["eval.lm_eval.tasks=[choice]", f"eval.lm_eval.include_path={tmp_path}", "eval.lm_eval.shots=2"]
@@ -233,7 +233,7 @@ def test_sharding_keeps_the_kv_cache():
     assert on_ranks(1, cache_lengths_under_fsdp) == [float("inf")]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_rank_without_a_prompt_keeps_step_with_a_model_that_has_no_cache(lmexp, small):
     own = ["--config-dir", ROOT / "tests" / "seams", "model.attention._target_=ideas.RunningMean"]
     lmexp(

@@ -80,7 +80,7 @@ def grpo(hub, folder, *overrides, records=PROMPTS):
     return [*hub, "objective=grpo", *data, *sizes, *overrides]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(("overrides", "options"), VARIANTS.values(), ids=VARIANTS)
 def test_a_step_is_trls_on_the_same_replies(lmexp, hub, base, overrides, options):
     from datasets import Dataset
@@ -131,14 +131,14 @@ def test_a_step_is_trls_on_the_same_replies(lmexp, hub, base, overrides, options
     assert record["replies/length"] == sum(map(len, replies)) / 16
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_toy_task_is_learnt(lmexp):
     assert "samples/best_reply at step 200" in lmexp("experiment=grpo_toy", "hw=cpu", "run.dir=run").output
     rewards = read_metrics(lmexp.folder / "run", "rewards/mean")
     assert rewards[0] < 0.05 and sum(rewards[-20:]) / 20 >= 0.6
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("fault", "layout", "message"),
     [
@@ -243,7 +243,7 @@ def test_async_rewards_overlap_and_conversations_get_messages():
     assert rewards.totals(rewards(replies, 2)).tolist() == [11, 22]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_trls_own_rewards_grade_strings_under_the_template_and_a_fork_drops_one(lmexp, hub):
     (lmexp.folder / "mine.py").write_text("from trl.rewards import *\noverlong = get_soft_overlong_punishment(4, 2)")
     named = [
@@ -279,7 +279,7 @@ def test_passes_over_the_prompts_take_a_step_for_each_update(tmp_path, hub):
         assert Run(compose(grpo(hub, tmp_path, "objective.updates=3", "train.batch_size=2", *length))).steps == 6
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_reference_of_an_adapter_is_where_it_began(lmexp, hub, base):
     """A new one needs no second model. Each KL is of the weights after one step, against those before it."""
     (lmexp.folder / "mine.py").write_text(RECORDING)

@@ -46,7 +46,7 @@ def load(tmp_path, base):
     return load
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(("form", "pack"), [(dict, True), (as_messages, False)])
 def test_two_steps_are_trls(lmexp, hub, base, form, pack):
     """The KL estimate is 0 in the first step. TRL is given the order of the second, which decides the mismatches."""
@@ -80,7 +80,7 @@ def test_two_steps_are_trls(lmexp, hub, base, form, pack):
         assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-5), key
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_pairs_train_as_their_replies_do_and_validation_follows_the_formula(lmexp, hub, base):
     def unpaired(records):
         sides = [(each, side) for each in records for side in ("chosen", "rejected")]

@@ -9,7 +9,7 @@ from tests.harness import read_metrics
 from tests.models.helpers import token_ids
 from tests.tuning.support import assert_same_curve, labelled, pairs, saved_model, stock, write_lines
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 LAYOUTS = {
     "accumulation": "train.micro_batch_size=1 train.activation_checkpointing=true",

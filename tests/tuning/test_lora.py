@@ -21,7 +21,7 @@ LORA = ["adapter=lora", "adapter.rank=4", "adapter.alpha=6"]
 IDS = token_ids()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(("kind", "match"), [("llama", "*"), ("gemma2", "[q_proj,layers.1.mlp.*]"), ("gpt2", "mlp.*")])
 def test_an_export_gives_the_same_logits_merged_and_in_peft(lmexp, hub, text, kind, match):
     saved_model(base := lmexp.folder / "base", kind)
@@ -40,7 +40,7 @@ def test_an_export_gives_the_same_logits_merged_and_in_peft(lmexp, hub, text, ki
     )
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_adapter_of_pefts_goes_on_training_as_in_peft(lmexp, hub, base, text):
     made_by_peft(base, lmexp.folder / "theirs", target_modules=["q_proj", "o_proj", "down_proj"])
     experiment = [*hub, *text, "data.isolate_documents=false", "init_from=theirs", "train.steps=1"]
@@ -57,7 +57,7 @@ def test_an_adapter_of_pefts_goes_on_training_as_in_peft(lmexp, hub, base, text)
     assert_same_logits(api.load(lmexp.folder / "run")[0](IDS), model(IDS).logits)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_changed_base_is_refused_and_a_moved_one_is_found(lmexp, hub, base, text):
     shutil.copytree(base, lmexp.folder / "base")
     lmexp(*hub, "model.name=base", *text, *LORA, "train.steps=2", "train.stop_at=1", "run.dir=run")
@@ -72,7 +72,7 @@ def test_a_changed_base_is_refused_and_a_moved_one_is_found(lmexp, hub, base, te
     lmexp("export", "run", "out")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_adapter_on_a_run_is_continued_or_merged_by_the_next(lmexp, small):
     experiment = [*small, "optimizer=adamw", "optimizer.lr=0.01", "train.steps=2"]
     lmexp(*experiment, "run.dir=base")
@@ -98,7 +98,7 @@ def test_an_adapter_on_a_run_is_continued_or_merged_by_the_next(lmexp, small):
     assert "The adapter's base is gone" in lmexp("generate", "continued", status=2).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(("kind", "base_format"), [("gpt2", "bf16"), ("gemma2", "int8")])
 def test_a_packed_base_trains_as_its_floats_do(lmexp, hub, text, kind, base_format):
     saved_model(base := lmexp.folder / "base", kind)

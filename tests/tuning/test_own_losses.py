@@ -87,7 +87,7 @@ def alike(*models, overrides=()):
     return [each["metrics"] for each in report["models"]], report["left_out"]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_fork_with_the_same_formula_is_the_plain_fork(runs):
     folder, _ = runs
     for metric in ("train/loss", "val/preference_loss"):
@@ -96,7 +96,7 @@ def test_a_fork_with_the_same_formula_is_the_plain_fork(runs):
     assert scores["val/margin"] == pytest.approx(read_metrics(folder / "dpo", "val/margin")[-1], rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_only_runs_with_one_reference_have_their_preferences_side_by_side(runs, base, capfd):
     folder, _ = runs
     api.fork(folder / "dpo", "objective=kto", "train.steps=3", f"run.dir={folder / 'kto'}")
@@ -109,13 +109,13 @@ def test_only_runs_with_one_reference_have_their_preferences_side_by_side(runs, 
     assert [each["val/margin"] for each in scores] == pytest.approx([0, *logged], rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_reward_models_own_loss_trains_it(runs, hub, tmp_path):
     run = api.train(*hub, f"objective._target_={__name__}.Margin", *runs[1], "train.log_every=1", f"run.dir={tmp_path}")
     assert read_metrics(run.path, "train/loss")[0] == 3
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_grpo_forks_between_two_updates_and_lends_its_reward(runs, hub, base, tmp_path):
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": f"{number} is"} for number in range(16)])
     grpo = ["objective=grpo", "data=prompts", f"data.path={prompts}", "data.val_fraction=0.5", "train.batch_size=2"]

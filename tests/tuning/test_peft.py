@@ -25,6 +25,8 @@ from tests.tuning.adapters import (
 )
 from tests.tuning.support import assert_same_logits, made_by_peft, saved_model, stock, with_peft
 
+pytestmark = pytest.mark.full
+
 
 @pytest.mark.parametrize("start", [True, "gaussian", "orthogonal", "mica", "nora"])
 def test_a_start_that_leaves_the_base_alone_is_read(tmp_path, base, start):

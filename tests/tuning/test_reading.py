@@ -214,7 +214,7 @@ def as_of_an_earlier_release(run, **changes):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_run_whose_pairs_were_misread_says_so_and_forks(lmexp, hub):
     path = write_lines(lmexp.folder / "pairs.jsonl", [{"prompt": TEMPLATED, "chosen": "A", "rejected": "B"}])
     data = ["objective=dpo", "data=preference", f"data.path={path}", "data.val_fraction=0", "train.batch_size=1"]
@@ -228,7 +228,7 @@ def test_a_run_whose_pairs_were_misread_says_so_and_forks(lmexp, hub):
     assert "pairs.jsonl:1: the prompt is empty" in refusal and "lmexp fork" in refusal
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_replies_end_at_the_generation_configs_stop_tokens(lmexp, hub, theirs):
     saved_model(model := lmexp.folder / "model")
     ids = theirs(TEMPLATED, return_tensors="pt")["input_ids"]

@@ -8,7 +8,7 @@ from lmexp.run import Run
 from tests.harness import read_metrics
 from tests.tuning.support import as_messages, assert_same_update, one_step_options, pairs, reworded, write_lines
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 def classifier(folder):

@@ -206,6 +206,7 @@ spinning[0].join()
 """
 
 
+@pytest.mark.full
 def test_a_tool_that_hangs_meets_its_limit_and_lets_the_process_end():
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     printed = subprocess.check_output([sys.executable, "-c", HANGING], env=environment, text=True, timeout=120)
@@ -269,7 +270,7 @@ def lines_of(path):
     return path.read_text().splitlines()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_steps_are_those_of_trls_own_loop_on_the_same_turns(lmexp, hub, monkeypatch):
     from datasets import Dataset
     from transformers import AutoTokenizer
@@ -319,7 +320,7 @@ def single(tmp_path_factory):
     return tmp_path_factory.mktemp("tools") / "run"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("layout", ["single", "ddp", "fsdp", "tp"])
 def test_layouts_and_resumes_agree_and_make_each_call_once(lmexp, several_turns, single, layout):
     if not single.exists():
@@ -336,7 +337,7 @@ def test_layouts_and_resumes_agree_and_make_each_call_once(lmexp, several_turns,
     assert record["tools/calls"] and record["val/tools/calls"] and record["train/grad_norm"] > 0.01
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_toy_task_is_learnt(lmexp):
     lmexp("experiment=tools_toy", "hw=cpu", "run.dir=run")
     rewards, last = read_metrics(lmexp.folder / "run", "rewards/mean"), read_metrics(lmexp.folder / "run")[-1]

@@ -4,7 +4,7 @@ import pytest
 
 from tests.harness import read_metrics
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def tiny(real_data):
     "layout",
     [
         ["parallel=deepspeed"],
-        pytest.param(["parallel=deepspeed_pipeline", "train.micro_batch_size=16"], marks=pytest.mark.full),
+        ["parallel=deepspeed_pipeline", "train.micro_batch_size=16"],
     ],
 )
 def test_the_default_optimizer_trains_quietly(lmexp, tiny, tmp_path, layout):

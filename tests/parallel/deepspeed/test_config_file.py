@@ -10,6 +10,8 @@ from lmexp.optim import AdamW
 from lmexp.parallel.deepspeed import DeepSpeed, DeepSpeedPipeline
 from tests.parallel.deepspeed.training import Experiment
 
+pytestmark = pytest.mark.full
+
 EXPERIMENT = Experiment(partial(AdamW, lr=1e-3, betas=(0.9, 0.95)))
 CLEAN = '{\n"gradient_clipping": "auto",\n"zero_optimization": {"stage": 3, "reduce_bucket_size": 2e4}\n}\n'
 

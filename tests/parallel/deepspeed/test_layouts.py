@@ -12,6 +12,8 @@ from lmexp.optim import Muon
 from lmexp.parallel.deepspeed import DeepSpeed, DeepSpeedPipeline
 from tests.parallel.deepspeed.training import Experiment
 
+pytestmark = pytest.mark.full
+
 MUON = Experiment(partial(Muon))
 FIRST_BLOCK = [name for name, _ in Experiment().model().named_parameters() if name.startswith("blocks.0.")]
 
@@ -69,7 +71,6 @@ def test_a_missing_library_names_the_extra(monkeypatch):
         DeepSpeed()
 
 
-@pytest.mark.full
 def test_the_library_loads_only_when_used():
     code = "import sys, lmexp.parallel.deepspeed; assert 'deepspeed' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -14,7 +14,7 @@ from lmexp.parallel.deepspeed.library import load_deepspeed
 from tests.parallel.deepspeed.training import Experiment
 from tests.parallel.meta_device import Meta, Watch, apart, fake_job
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 RANKS, RANK, DEVICE_INDEX = 64, 1, 5
 LAYOUTS = {

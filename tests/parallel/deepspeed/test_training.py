@@ -14,7 +14,7 @@ from lmexp.shards import local
 from tests.harness import on_ranks
 from tests.parallel.deepspeed.training import Experiment, assert_same, assert_same_state, train, train_plainly
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 LAYOUTS = {
     "zero0": partial(DeepSpeed, 0),
@@ -66,7 +66,6 @@ def test_zero_0_runs_muon(tmp_path):
     check_against_plain_torch(layouts, [Experiment(partial(Muon), shape=TIED)], tmp_path, tolerance=1e-3)
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_zero_on_an_odd_number_of_ranks(tmp_path, ranks):
     layouts = {name: layout for name, layout in LAYOUTS.items() if name.startswith("zero")}
@@ -77,13 +76,11 @@ def test_zero_on_an_odd_number_of_ranks(tmp_path, ranks):
     check_against_plain_torch(layouts, [experiment, Experiment(rows=12, shape=TIED)], tmp_path, ranks)
 
 
-@pytest.mark.full
 def test_pipeline_with_data_parallelism(tmp_path):
     layouts = {name: layout for name, layout in LAYOUTS.items() if name.startswith("pipeline")}
     check_against_plain_torch(layouts, [Experiment(), Experiment(shape=TIED)], tmp_path, ranks=4)
 
 
-@pytest.mark.full
 def test_zero_3_gathers_for_compiled_blocks(tmp_path):
     layouts = {"zero3": LAYOUTS["zero3"]}
     experiment = Experiment(compile=True, activation_checkpointing=True)
@@ -109,7 +106,6 @@ def test_users_files_train_our_experiment(tmp_path, real_data):
     }
 
 
-@pytest.mark.full
 def test_tuning_keys_change_no_result(tmp_path):
     tunings = [
         {"stage": 1, "overlap_comm": True, "parameter_alignment": True, "allgather_bucket_size": 1000},
@@ -128,7 +124,6 @@ def test_tuning_keys_change_no_result(tmp_path):
     check_against_plain_torch(layouts, [Experiment(shape=TIED)], tmp_path)
 
 
-@pytest.mark.full
 def test_models_run_by_transformers_own_code(tmp_path):
     sizes = {"vocab_size": 37, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
     sizes |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
@@ -159,7 +154,6 @@ def shares_of_the_model_held(layout):
     return max(held) / total, saved_bytes / (3 * 4 * total)  # weights and two moments, in fp32
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("name", ["zero3", "pipeline0"])
 def test_each_of_two_ranks_holds_half(name):
     starting, saved = zip(*on_ranks(2, shares_of_the_model_held, LAYOUTS[name]()), strict=True)
@@ -182,7 +176,6 @@ def most_blocks_gathered(experiment):
     return max(counts)
 
 
-@pytest.mark.full
 def test_zero_3_gathers_a_few_blocks_at_a_time():
     assert set(on_ranks(2, most_blocks_gathered, Experiment(shape={"layers": 8}))) <= {1, 2, 3}
 
@@ -228,9 +221,9 @@ def train_whole_and_in_parts(layouts, experiment, folder):
     ("ranks", "precision", "names"),
     [
         (2, "bf16_mixed", ["zero0", "zero2_offload", "zero3", "pipeline1"]),
-        pytest.param(2, "bf16", list(RESIDENT), marks=pytest.mark.full),
-        pytest.param(3, "fp32", ["zero0", "zero1", "zero2", "zero3", "zero3_offload"], marks=pytest.mark.full),
-        pytest.param(6, "fp32", ["pipeline0", "pipeline1"], marks=pytest.mark.full),
+        (2, "bf16", list(RESIDENT)),
+        (3, "fp32", ["zero0", "zero1", "zero2", "zero3", "zero3_offload"]),
+        (6, "fp32", ["pipeline0", "pipeline1"]),
     ],
 )
 def test_a_resume_repeats_every_bit(tmp_path, ranks, precision, names):
@@ -267,7 +260,6 @@ def test_a_bad_gradient_on_one_rank_skips_the_update_on_all(tmp_path):
             assert_same_state(trained.state, expected.state, name, tolerance=1e-4)
 
 
-@pytest.mark.full
 def test_a_bad_gradient_in_16_bits(tmp_path):
     experiments = [Experiment(ADAMW, precision, poisoned_step=2) for precision in ("bf16", "fp16_mixed")]
     for (name, index), trained in on_ranks(2, train_each, RESIDENT, experiments, tmp_path)[0].items():
