@@ -134,7 +134,7 @@ def write_files_of(page, folder):
 
 @pytest.fixture(autouse=True)
 def a_readers_machine(request, tmp_path, monkeypatch):
-    """The files that the pages name, no GPU, and the hub only for the `full` tests."""
+    """The files that the pages name, no GPU, and the hub only for the tests that say so."""
     (tmp_path / "multirun_examples").symlink_to(ROOT / "multirun_examples")
     for name in ("book.txt", "tinyshakespeare.txt"):
         (tmp_path / name).write_text(f"{' '.join(WORDS)}\n" * 50)
@@ -149,23 +149,22 @@ def a_readers_machine(request, tmp_path, monkeypatch):
     draw, columns = np.random.default_rng(0), ["variant", "parameters", "tokens", "loss", "seed"]
     write_table(tmp_path / "results.csv", pairs("baseline", draw) + pairs("idea", draw), columns)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    if not request.node.get_closest_marker("full"):
+    if "_with_the_hub" not in request.node.name:
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
 def readings():
-    """Each page up to its first model from the hub, and then whole as a `full` test."""
+    """Each page up to its first model from the hub, and then whole."""
     for page in (page for page in PAGES if page != WORKED_EXAMPLE):
         commands = commands_in_blocks(page)
         offline = list(itertools.takewhile(lambda words: not HUB_MODEL.search(" ".join(words)), commands))
         if offline:
-            marks = [pytest.mark.full] * any(map(trains_a_ladder, offline))
-            yield pytest.param(page, offline, id=page.stem, marks=marks)
+            yield pytest.param(page, offline, id=page.stem)
         if offline != commands:
-            yield pytest.param(page, commands, id=f"{page.stem}_with_the_hub", marks=pytest.mark.full)
+            yield pytest.param(page, commands, id=f"{page.stem}_with_the_hub")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.usefixtures("wandb_server")
 @pytest.mark.parametrize(("page", "commands"), list(readings()))
 def test_a_pages_commands_run_in_order(lmexp, page, commands):
@@ -173,7 +172,7 @@ def test_a_pages_commands_run_in_order(lmexp, page, commands):
     follow(lmexp, commands)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_python_page_runs_as_a_script(tmp_path):
     blocks = BLOCK.findall((ROOT / "docs" / "guides" / "python.md").read_text())
     (tmp_path / "page.py").write_text("\n".join(text for language, text in blocks if language == "python"))
@@ -181,7 +180,7 @@ def test_the_python_page_runs_as_a_script(tmp_path):
     assert [read_result(folder)["status"] for folder in (tmp_path / "runs").iterdir()] == ["finished"] * 3
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_examples_of_extending(lmexp):
     write_files_of(WORKED_EXAMPLE, lmexp.folder)
     follow(lmexp, commands_in_blocks(WORKED_EXAMPLE))
@@ -192,7 +191,7 @@ def test_the_examples_of_extending(lmexp):
     assert lmexp("reproduce", folder, "--json").json["first_difference"] is None  # with no --config-dir
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("command", sorted({shlex.join(words) for page in PAGES for words in commands_in_text(page)}))
 def test_a_command_in_the_text_is_sound(lmexp, command):
     plan(lmexp, shlex.split(command))

@@ -147,7 +147,7 @@ def test_a_run_records_its_size_and_its_flops(small):
     assert longer.flops == run.flops + flops(32, longer.last_metrics["tokens"] - run.last_metrics["tokens"])
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_script_without_a_main_guard_starts_ranks_that_have_its_class(lmexp, small, tmp_path):
     overrides = [*small, "optimizer=sgd", "optimizer._target_=__main__.Scaled", "train.steps=3"]
     overrides += ["~schedule", "schedule._target_=__main__.flat"]

@@ -4,7 +4,6 @@ import os
 import sys
 
 import pytest
-from jupyter_client import KernelManager
 
 from lmexp import open_run
 from tests.experiments import assert_close, wait_for_step
@@ -50,6 +49,8 @@ class Notebook:
 
 @pytest.fixture
 def notebook(tmp_path):
+    from jupyter_client import KernelManager
+
     manager = KernelManager(transport="ipc", ip=str(tmp_path / "k"), connection_file=str(tmp_path / "kernel.json"))
     manager.kernel_spec.argv[0] = sys.executable
     manager.start_kernel(cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT), "IPYTHONDIR": str(tmp_path)})
@@ -59,7 +60,7 @@ def notebook(tmp_path):
     manager.shutdown_kernel(now=True)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_session(notebook, small, tmp_path, lmexp):
     notebook(f"import lmexp\nown = {[*small, 'optimizer=sgd', 'optimizer._target_=__main__.Signs', 'train.steps=3']}")
     notebook(CELL.format(scale=1))

@@ -10,7 +10,7 @@ import torch
 from lmexp.data import load_tokenizer
 from lmexp.evals import ArcEasy, HellaSwag, Perplexity
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 NAME = "distilbert/distilgpt2"
 
 

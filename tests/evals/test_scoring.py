@@ -115,7 +115,7 @@ def choices_under(layouts):
     return found
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_under_each_layout_they_score_as_they_would_alone():
     spec = Experiment().spec()
     model, ids = materialise(spec.model, spec.initial_weight), [torch.tensor(each) for each in CHOICES]

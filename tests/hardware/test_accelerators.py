@@ -68,7 +68,7 @@ def test_deepspeeds_launcher_may_not_take_other_devices_than_ours(monkeypatch):
         Cuda(launcher="deepspeed").require(2, compile=False)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_only_a_deterministic_run_sets_the_cublas_workspace_which_slows_each_product(monkeypatch, small, deterministic):
     pretend_gpus(monkeypatch, 1)

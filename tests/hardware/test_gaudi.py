@@ -76,7 +76,7 @@ def test_the_figures_and_the_trace_are_the_cards(lazy_run):
     assert only(calls, "profile") == [["profile", "CPU", "HPU"]]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_fsdp_workers_take_their_cards_before_they_meet(lmexp, gaudi):
     lmexp(*gaudi, "parallel=fsdp", "train.batch_size=8", env={"HABANA_VISIBLE_MODULES": "6,7"})
     launcher, *workers = sorted(read_calls(lmexp.folder), key=len)
@@ -88,7 +88,7 @@ def test_fsdp_workers_take_their_cards_before_they_meet(lmexp, gaudi):
         assert order(calls, *STEP_EVENTS) == ("forward backward " * 2 + "update ") * 2 + "forward"  # and no mark
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_auto_finds_the_cards_and_compiles_for_them(lmexp, gaudi):
     lmexp(*gaudi, "hw=auto", "hw.device_ids=[5]", "train.compile=true", "train.steps=1")
     (calls,) = read_calls(lmexp.folder)
@@ -100,7 +100,7 @@ def test_auto_takes_the_cpu_where_the_software_has_no_card(lmexp, gaudi):
     assert "on cpu" in lmexp("plan", *gaudi, "hw=auto", env={"STAND_IN_CARDS": "0"}).stdout
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("command", "mode"),
     [
@@ -144,7 +144,7 @@ def test_a_card_has_no_index():
         ("hw.lazy=true train.compile=true", {}, "hw.lazy=false"),
         ("hw.lazy=true parallel=fsdp", {}, "shards weights only in eager mode"),
         ("hw.lazy=true parallel=tp", {}, "shards weights only in eager mode"),
-        ("parallel=deepspeed", {}, "own fork"),
+        pytest.param("parallel=deepspeed", {}, "own fork", marks=pytest.mark.full),
         ("quantize=int8_mixed hw.devices=1", {}, "quantize=none"),
         ("hw.devices=4", {"HABANA_VISIBLE_MODULES": "0,1"}, "lower hw.devices"),
         ("", {"STAND_IN_FAULT": "Wrong torch."}, "Wrong torch. It needs the version"),

@@ -21,7 +21,7 @@ from lmexp.guest import as_guest
 from tests.experiments import is_alive, wait_until
 from tests.harness import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 SCRIPT = [sys.executable, str(ROOT / "benchmarks" / "gpu_report.py")]
 

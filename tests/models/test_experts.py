@@ -51,7 +51,7 @@ def balance_of(model, ids, targets):
     return balance * scale
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_balancing_loss_and_its_gradient_equal_transformers(tmp_path):
     theirs = transformers_model("mixtral", tmp_path, num_local_experts=4, num_hidden_layers=1, router_aux_loss_coef=0.3)
     ours, ids, real = load_hf(tmp_path), token_ids(1), torch.arange(16)[None] < 11

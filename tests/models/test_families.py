@@ -26,7 +26,7 @@ from tests.models.helpers import (
     transformers_model,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
 TWO_KINDS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}

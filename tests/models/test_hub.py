@@ -22,7 +22,7 @@ from tests.models.helpers import (
     transformers_model,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -92,7 +92,6 @@ def test_each_family_trusted_with_packed_rows_isolates_them(kind):
     assert_generates_as_without_a_cache(ours, ours)
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_a_real_checkpoint_has_its_logits(name):
     from transformers import AutoModelForCausalLM

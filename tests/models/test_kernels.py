@@ -67,7 +67,7 @@ def test_attention_by_strips_equals_torchs(documents, window, kv_heads):
         assert_same_with_gradients(StripAttention.apply(*inputs, None, []), for_torch(), inputs, 1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_short_rows_keep_off_flex_attentions_decoding_kernel_which_may_not_fit_grouped_heads(monkeypatch):
     """torch's own rule is asked, with the options that it would be given."""
     from torch._inductor.kernel.flex.flex_decoding import _use_flex_decoding

@@ -106,15 +106,15 @@ def weights_of(trained):
     return {name: value for name, value in trained.state.items() if name.startswith("model/")}
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("ranks", "experiment", "names"),
     [
         (2, Experiment(partial(Hoarder)), ["fsdp", "pipeline"]),
-        pytest.param(2, Experiment(partial(Hoarder)), ["ddp", "tp"], marks=pytest.mark.full),
-        pytest.param(2, Experiment(partial(ElementwiseHoarder)), ["fsdp", "zero3"], marks=pytest.mark.full),
+        (2, Experiment(partial(Hoarder)), ["ddp", "tp"]),
+        (2, Experiment(partial(ElementwiseHoarder)), ["fsdp", "zero3"]),
         (2, Experiment(partial(Prodigy, d0=1e-3, eps=1e-3)), ["fsdp", "cp"]),
-        pytest.param(4, Experiment(partial(Hoarder)), ["tp_fsdp", "pipeline_fsdp"], marks=pytest.mark.full),
+        (4, Experiment(partial(Hoarder)), ["tp_fsdp", "pipeline_fsdp"]),
     ],
     ids=["whole", "whole_others", "elementwise", "coupled", "four_ranks"],
 )
@@ -138,7 +138,7 @@ def under_fsdp(folder):
     }
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_ranks_share_the_work_unless_the_optimizer_was_written_for_shards(tmp_path):
     ((plain, *others), first), (_, second) = on_ranks(2, under_fsdp, tmp_path)
     for other in others:
@@ -188,7 +188,7 @@ def test_a_group_may_choose_adamw(kind, rate):
     assert "exp_avg_sq" in optimizer.state[chosen]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_soap_resumes_bit_for_bit_under_fsdp(lmexp, small):
     groups = "train.param_groups=[{match:embedding.*,optimizer:adamw}]"
     run = (
@@ -206,7 +206,7 @@ def test_soap_resumes_bit_for_bit_under_fsdp(lmexp, small):
     assert_identical(lmexp.folder / "stopped", lmexp.folder / "whole")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_schedule_free_is_read_at_its_eval_weights_and_resumes_at_its_own(lmexp, small):
     run = (*IDEAS, *small, "optimizer=schedule_free", "schedule=constant", "parallel=fsdp", "train.steps=6")
     lmexp(*run, "run.dir=whole")
@@ -224,7 +224,7 @@ def test_schedule_free_is_read_at_its_eval_weights_and_resumes_at_its_own(lmexp,
     assert scored["val/loss"] == pytest.approx(read_metrics(whole, "val/loss")[-1], rel=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_pipeline_refuses_an_optimizer_that_couples_its_parameters(lmexp, small):
     (lmexp.folder / "optimizer").mkdir()
     (lmexp.folder / "optimizer" / "prodigy.yaml").write_text("_target_: pytorch_optimizer.Prodigy\n")

@@ -190,7 +190,7 @@ def logical_matrices(family, weight):
     return [part.reshape(32, 32) for part in weight.view(4, 24, 32).chunk(3, dim=1)]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_fused_projections_are_taken_apart():
     import transformers
 

@@ -42,12 +42,12 @@ def watched(layout, ranks, holds_whole):
     return rollout, step
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_host_waits_once_a_token():
     assert apart(watched, Mesh(), 1, True)[0].waits == ["copy to cpu"] * TOKENS
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("holds_whole", [True, False])
 def test_weights_that_fit_are_gathered_once_for_a_rollout(holds_whole):
     rollout, step = (

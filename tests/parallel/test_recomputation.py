@@ -49,7 +49,7 @@ def test_no_product_is_repeated():
     assert flops(False) == flops("selective") < flops(True)
 
 
-@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_it_holds_less_than_none_and_more_than_all(compile):
     def held_and_gradients(recomputation):
         torch.compiler.reset()

@@ -10,7 +10,7 @@ from lmexp.parallel.deepspeed import DeepSpeed
 from tests.harness import on_ranks
 from tests.parallel.deepspeed.training import Experiment, assert_same, train, train_plainly
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 def start(layout):

@@ -15,7 +15,7 @@ from tests.experiments import SGD
 from tests.harness import read_metrics
 from tests.models.helpers import decoder, token_ids
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 def rounded_rows(matrix):
@@ -79,9 +79,7 @@ def test_by_default_experts_stay_in_float_but_not_in_an_older_run():
     assert migrate({"_target_": "lmexp.quantize.Fp8"})["experts"] is True
 
 
-@pytest.mark.parametrize(
-    "layout", ["parallel=fsdp parallel.ep=2", pytest.param("parallel=cp parallel.stages=3", marks=pytest.mark.full)]
-)
+@pytest.mark.parametrize("layout", ["parallel=fsdp parallel.ep=2", "parallel=cp parallel.stages=3"])
 def test_a_layout_changes_the_loss_far_less_than_fp8_does(lmexp, small, layout):
     experiment = [*small, *SGD, "model/mlp=moe", "model.mlp.experts=4", "train.steps=2", "schedule.warmup_steps=0"]
     lmexp(*experiment, "run.dir=float")
