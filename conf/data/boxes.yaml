@@ -1,9 +1,9 @@
-# A toy task for objective.tools that needs no files: the reply to "Kc" is the digit in that box.
+# A toy task for `objective.tools` that needs no files: the reply to "Kc" is the digit in that box.
 _target_: lmexp.toys.Boxes
 val_fraction: 0.1
 seq_len: null
 chat: true
-template: >- # short, so that a step is quick
+template: >- # a chat template that is kept short, so that a step is quick
   {% for tool in tools or [] %}<|system|>{{ tool.function.name }}<|end|>{% endfor -%}
   {% for message in messages %}<|{{ message.role }}|>{{ message.content -}}
   {% for call in message.tool_calls or [] %}<tool_call>{{ call.function.name -}}
@@ -11,5 +11,6 @@ template: >- # short, so that a step is quick
   <arg_key>{{ key }}</arg_key><arg_value>{{ value }}</arg_value>{% endfor %}</tool_call>{% endfor -%}
   <|end|>{% endfor %}{{ '<|assistant|>' if add_generation_prompt else '' }}
 special_tokens: [<|tool|>, <tool_call>, </tool_call>, <arg_key>, </arg_key>, <arg_value>, </arg_value>]
-transform: null # a function or class that changes or drops each training record
-val_transform: null # the same for validation, which otherwise stays as it is
+transform: null
+val_transform: null
+# unused: path val_path subset revision split val_split ignore_fields hold_out_first column

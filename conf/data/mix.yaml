@@ -1,10 +1,10 @@
+# Several sources of data, in fixed proportions.
 _target_: lmexp.data.Mix
-sources: {} # data nodes by name: +data@data.sources.web=text data.sources.web.path=web.jsonl
-weights: {} # shares of the rows by name: +data.weights.web=3; equal if there are none
-phases: null # other weights for the first steps: [{until: 1000, weights: {web: 1}}]
-# These replace the sources' own, unless null:
-seq_len: auto # 128, or what its conversations need
-isolate_documents: null
-streaming: null
-transform: null # a function or class that changes or drops each training record
-val_transform: null # the same for validation, which otherwise stays as it is
+sources: {} # the sources by name, each with its own `data` keys: `+data@data.sources.web=text data.sources.web.path=web.jsonl`
+weights: {} # each source's share of the rows, as in `+data.weights.web=3`. With no weights, the shares are equal
+phases: null # other weights for the first steps, such as `[{until: 1000, weights: {web: 1}}]`
+seq_len: auto # the length of a row in every source. `auto` is 128, or what the mix's conversations need
+isolate_documents: null # unless `null`, this value replaces each source's own
+streaming: null # unless `null`, this value replaces each source's own
+transform: null
+val_transform: null

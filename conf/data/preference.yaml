@@ -1,18 +1,18 @@
+# Pairs of a chosen and a rejected reply, for DPO and reward models; or labelled replies, for KTO.
 _target_: lmexp.data.Preference
-path: ??? # a file, folder, glob or hub name, or a list of them
+path: ???
 val_path: null
-val_fraction: 0.05 # the end of the data validates, unless val_path or val_split is set; 0 for no validation
-hold_out_first: true # val_fraction cuts before long pairs are dropped, so seq_len does not move the cut
-chat: false # true puts plain strings under the chat template too
-template: auto # for messages: the tokenizer's, or ChatML if it has none; or chatml, instructlab, a Jinja file
+val_fraction: 0.05
+hold_out_first: true
+chat: false # put plain strings under the chat template too, as messages are
+template: auto
 special_tokens: null
-seq_len: auto # of a row, which holds both sides of a pair; auto fits the longest that the model can take
-pack: true # false: one pair to a row, padded
-ignore_fields: null # names of columns and message fields to leave unread
-transform: null # a function or class that changes or drops each training record
-val_transform: null # the same for validation, which otherwise stays as it is
+seq_len: auto # the length of a row, which holds both sides of a pair. `auto` fits the longest pair that the model can take
+pack: true
+ignore_fields: null
+transform: null
+val_transform: null
 
-# For a hub data set, or one saved with its splits:
 subset: null
 revision: null
 split: train

@@ -1,12 +1,12 @@
+# Token ids that were made elsewhere: binary shards, or records with `input_ids`.
 _target_: lmexp.data.Tokens
-path: ??? # a file, folder, glob or hub name, or a list of them
+path: ???
 val_path: null
-val_fraction: 0.05 # the end of the data validates, unless val_path or val_split is set; 0 for no validation
-dtype: null # of headerless shards, uint16, uint32, int32 or int64; null: the smallest that holds the tokenizer's ids
-seq_len: 1024 # null, for rows of ids: the longest row's
-isolate_documents: false # in shards, attention stops at the tokenizer's separator
+val_fraction: 0.05
+dtype: null # the type of the ids in shards that have no header: `uint16`, `uint32`, `int32` or `int64`. `null` takes the smallest that holds the tokenizer's ids
+seq_len: 1024 # the length of a row. For records of ids, `null` takes the length of the longest
+isolate_documents: false # in shards, stop attention at each of the tokenizer's separators
 
-# For a hub data set, or one saved with its splits:
 subset: null
 revision: null
 split: train

@@ -1,8 +1,10 @@
+# Multiple choice on school science.
 arc_easy:
   _target_: lmexp.evals.ArcEasy
-  every: 500 # steps; null for only after the last one
-  path: null # a file, folder, glob or hub name; null for allenai/ai2_arc
-  split: test # of a hub or saved data set
-  window: auto # tokens that the model sees at once: the length that it was made for, up to 2048
-  limit: null # questions; null for all
-  answers_file: null # JSON lines to write, with each question's log-likelihoods
+  every: 500
+  path: null # the questions: a file, folder, glob or hub name. `null` is `allenai/ai2_arc`
+  split: test
+  window: auto
+  limit: null
+  answers_file: null
+  # unused: labels

@@ -1,9 +1,10 @@
+# Multiple choice: how does an everyday scene go on?
 hellaswag:
   _target_: lmexp.evals.HellaSwag
-  every: 500 # steps; null for only after the last one
-  path: null # a file, folder, glob or hub name; null for Rowan/hellaswag
-  labels: null # a file with a label on each line, if the questions have none
-  split: validation # of a hub or saved data set
-  window: auto # tokens that the model sees at once: the length that it was made for, up to 2048
-  limit: null # questions; null for all
-  answers_file: null # JSON lines to write, with each question's log-likelihoods
+  every: 500
+  path: null # the questions: a file, folder, glob or hub name. `null` is `Rowan/hellaswag`
+  labels: null # a file with one label on each line, in the order of the questions. It replaces their own labels
+  split: validation
+  window: auto
+  limit: null # score only the first so many questions
+  answers_file: null # a JSON lines file to write, with each question's answer, the model's choice and the log-likelihoods

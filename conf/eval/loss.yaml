@@ -1,5 +1,6 @@
+# The loss on the run's validation data. It stays on beside any other eval.
 loss:
   _target_: lmexp.evals.Loss
-  every: 500 # steps; null for only after the last one
-  limit: null # examples, or stretches of 128 tokens of running text; null for the whole validation split
-  limit_alike: true # false: limit counts rows, whose text depends on data.seq_len, from a mix's first source on
+  every: 500 # the steps between evaluations. `null` evaluates only after the last step
+  limit: null # score only this many examples, or stretches of 128 tokens of running text. `null` scores all the validation data
+  limit_alike: true # `false` makes `limit` count rows, starting with a mix's first source. The text that is scored then depends on `data.seq_len`

@@ -1,1 +1,2 @@
+# No eval, not even the validation loss.
 loss: null

@@ -1,5 +1,5 @@
 # @package _global_
-# GRPO with the loss of DAPO (arXiv 2503.14476): a higher upper clip, and no cut replies. It does not resample equal groups.
+# GRPO with the loss of DAPO (arXiv 2503.14476): a higher upper clip, and no loss on truncated replies. Groups with equal rewards are not resampled.
 defaults:
   - grpo
 

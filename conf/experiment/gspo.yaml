@@ -1,5 +1,5 @@
 # @package _global_
-# GRPO with the ratio of GSPO (arXiv 2507.18071): one for each reply, and so a far narrower clip.
+# GRPO with the probability ratio of GSPO (arXiv 2507.18071): one ratio for each reply, and so a far narrower clip.
 defaults:
   - grpo
 

@@ -1,5 +1,5 @@
 # @package _global_
-# Tiny Shakespeare by characters: lmexp experiment=shakespeare data.path=tinyshakespeare.txt
+# A character model of Tiny Shakespeare. Give the text as data.path.
 defaults:
   - override /model: shakespeare_bigrams
   - override /tokenizer: chars

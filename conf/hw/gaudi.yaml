@@ -1,3 +1,4 @@
+# Intel Gaudi cards.
 defaults: [auto, _self_]
 _target_: lmexp.hardware.Gaudi
-lazy: false # the legacy mode, which neither compiles nor shards
+lazy: false # use Gaudi's legacy lazy mode, which can neither compile nor shard

@@ -1,1 +1,1 @@
-# The console and metrics.jsonl are always on.
+# No tracker. The console and `metrics.jsonl` are always on.

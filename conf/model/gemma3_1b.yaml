@@ -1,4 +1,4 @@
-# 999,885,952 parameters.
+# Gemma 3 1B: 999,885,952 parameters.
 defaults:
   - family/llama@_here_
   - _self_

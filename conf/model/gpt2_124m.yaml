@@ -1,4 +1,4 @@
-# 124,439,808 parameters.
+# GPT-2: 124,439,808 parameters.
 defaults:
   - family/gpt2@_here_
   - _self_

@@ -1,4 +1,4 @@
-# 774,030,080 parameters.
+# GPT-2 Large: 774,030,080 parameters.
 defaults:
   - family/gpt2@_here_
   - _self_

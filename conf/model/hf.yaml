@@ -4,13 +4,13 @@ default_tokenizer:
   name: ${..name}
   size: null
 name: ??? # a hub name or a folder
-revision: null # a branch, tag or commit on the hub; frozen as the commit
-pretrained: true # false draws new weights
-freeze_embeddings: false # the token embeddings, and with them a tied head
+revision: null # the branch, tag or commit on the hub. The run stores the commit
+pretrained: true # load the model's weights. `false` draws new weights
+freeze_embeddings: false # do not train the token embeddings, nor a head that is tied to them
 dropout: null # replaces every dropout rate in the model's config
-trust_remote_code: false
-vocab_size: null # a lower bound: the embeddings grow for added tokens
-config: null # frozen as the model's config.json
-wrapped: null # true runs it in transformers' own code, even where the built-in decoder computes the same
-balance: auto # of a mixture of experts: row, which auto means, previous_step or none
-balance_weight: null # its router_aux_loss_coef times the experts of a token
+trust_remote_code: false # allow the Python files in the model's repository to run
+vocab_size: null # the least number of rows in the embedding table. The table also grows for added tokens
+config: null # the model's `config.json`. lmexp fills this key in, so that the run stores it
+wrapped: null # `true` runs the model in transformers' own code, even where the built-in decoder computes the same
+balance: auto # how a mixture of experts keeps its load even: `row`, `previous_step` or `none`. `auto` is `row`
+balance_weight: null # the weight of the balancing loss. `null` is the model's `router_aux_loss_coef` times its experts for each token

@@ -1,4 +1,4 @@
-# 13,015,864,320 parameters.
+# Llama 13B: 13,015,864,320 parameters.
 defaults:
   - family/llama@_here_
   - _self_

@@ -1,4 +1,4 @@
-# 32,528,943,616 parameters.
+# Llama 30B: 32,528,943,616 parameters.
 defaults:
   - family/llama@_here_
   - _self_

@@ -1,4 +1,4 @@
-# 468,239,360 parameters.
+# A small Llama: 468,239,360 parameters.
 defaults:
   - family/llama@_here_
   - _self_

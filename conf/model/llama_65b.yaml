@@ -1,4 +1,4 @@
-# 65,285,660,672 parameters.
+# Llama 65B: 65,285,660,672 parameters.
 defaults:
   - family/llama@_here_
   - _self_

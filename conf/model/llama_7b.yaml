@@ -1,4 +1,4 @@
-# 6,738,415,616 parameters.
+# Llama 7B: 6,738,415,616 parameters.
 defaults:
   - family/llama@_here_
   - _self_

@@ -1,4 +1,4 @@
-# The model of experiment=modern. Its shape follows from layers.
+# The model of `experiment=modern`. Its shape follows from `model.layers`.
 defaults:
   - family/llama@_here_
   - _self_
@@ -18,3 +18,7 @@ attention:
 default_tokenizer:
   name: bytes
   size: null
+# key embedding.bigram_rows: the size of a hashed table of token pairs that is added to the embedding, in rows for each token of the vocabulary. 0 turns the table off
+# key embedding.bigram_gain: the factor on that table's rows
+# key attention.key_offset: take half of each key's features from the token before
+# key attention.value_gain: the factor on the value embeddings, which every second layer adds to its values. 0 turns them off

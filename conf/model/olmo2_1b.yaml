@@ -1,4 +1,4 @@
-# 1,484,916,736 parameters.
+# OLMo 2 1B: 1,484,916,736 parameters.
 defaults:
   - family/llama@_here_
   - _self_

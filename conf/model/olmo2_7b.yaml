@@ -1,4 +1,4 @@
-# 7,298,617,344 parameters.
+# OLMo 2 7B: 7,298,617,344 parameters.
 defaults:
   - family/llama@_here_
   - _self_

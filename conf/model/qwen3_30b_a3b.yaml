@@ -1,4 +1,4 @@
-# 30,532,122,624 parameters.
+# Qwen3 30B-A3B, a mixture of 128 experts: 30,532,122,624 parameters.
 defaults:
   - family/llama@_here_
   - _self_

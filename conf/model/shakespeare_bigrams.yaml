@@ -1,4 +1,4 @@
-# A table of character pairs does what the wider layers would take many steps to learn.
+# A narrower `shakespeare` with a table of character pairs, which does what wider layers would take many steps to learn.
 defaults: [shakespeare, _self_]
 heads: 2
 head_width: 32

@@ -1,4 +1,4 @@
-# 134,515,008 parameters.
+# SmolLM2: 134,515,008 parameters.
 defaults:
   - family/llama@_here_
   - _self_

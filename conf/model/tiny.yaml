@@ -1,4 +1,4 @@
-# A Llama of under a million parameters that reads bytes. family/llama.yaml lists every option.
+# A Llama of under a million parameters that reads bytes.
 defaults:
   - family/llama@_here_
   - _self_

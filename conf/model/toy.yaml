@@ -1,4 +1,4 @@
-# For tasks that are learnt in seconds.
+# A smaller `tiny`, for tasks that are learnt in seconds.
 defaults: [tiny, _self_]
 width: 64
 layers: 2

@@ -1,3 +1,4 @@
+# Logs the norm of each parameter's gradient, before clipping.
 gradients:
   _target_: lmexp.monitors.Gradients
-  every: 100 # steps
+  every: 100 # the steps between measurements

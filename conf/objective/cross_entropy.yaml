@@ -1,2 +1,4 @@
-# Its key z_loss (0.0) is not listed, so that objective._target_=... can name a class without it.
+# Next-token prediction.
 _target_: lmexp.objectives.CrossEntropy
+# The next key has no value here, so that objective._target_=... can name a class without it.
+# key z_loss: adds this factor times the squared log-sum-exp of the logits to each target's loss, which keeps the logits from drifting

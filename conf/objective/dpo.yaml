@@ -1,5 +1,5 @@
-# With data=preference.
+# Direct preference optimisation and its variants, on pairs from `data=preference`.
 _target_: lmexp.objectives.Dpo
-variant: dpo # or normalised, ipo, simpo, orpo
-beta: null # null is 0.1, and 2 for simpo
-gamma: 0.5 # the margin of simpo
+variant: dpo # the loss: `dpo`, `normalised` (by length), `ipo`, `simpo` or `orpo`
+beta: null # the scale of the loss. A higher value keeps the model nearer to the reference; under `orpo` it weighs the odds ratio. `null` is 0.1, and 2 for `simpo`
+gamma: 0.5 # the margin of `simpo`

@@ -1,2 +1,2 @@
-# With data=preference. It exports as a sequence classifier, which lmexp.objectives.Classifier turns into a reward.
+# A reward model, trained on pairs from `data=preference`. Its export can be a reward for GRPO.
 _target_: lmexp.objectives.RewardModel

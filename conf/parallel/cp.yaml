@@ -1,2 +1,3 @@
+# Context parallelism.
 defaults: [auto, _self_]
 cp: 2

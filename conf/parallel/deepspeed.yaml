@@ -1,4 +1,5 @@
+# DeepSpeed's ZeRO engine.
 _target_: lmexp.parallel.DeepSpeed
-zero_stage: null # 0 to 3. null: the file's; without one 2, or 0 for an optimizer that needs whole matrices
-offload: null # true keeps optimizer state, and under ZeRO 3 the weights, in host memory. null: as the file says
-config: null # a DeepSpeed JSON file of your own
+zero_stage: null # what is sharded: nothing (0), optimizer state (1), gradients too (2), or the weights too (3). `null` follows `config`; with no file it is 2, or 0 for an optimizer that needs whole matrices
+offload: null # keep the optimizer state in host memory, and under ZeRO 3 the weights too. `null` follows `config`
+config: null # a DeepSpeed JSON file of your own, or its contents as a mapping

@@ -1,2 +1,3 @@
+# Expert parallelism.
 defaults: [auto, _self_]
 ep: 2

@@ -1,2 +1,3 @@
+# Pipeline parallelism.
 defaults: [auto, _self_]
 stages: 2

@@ -1,2 +1,3 @@
+# Tensor parallelism.
 defaults: [auto, _self_]
 tp: 2

@@ -1,3 +1,4 @@
+# BitNet: ternary weights and int8 activations in the forward pass.
 _target_: lmexp.quantize.BitNet
 head: false
-input_norms: false # an RMSNorm in each projection instead of the block's two; not for pretrained weights
+input_norms: false # give each projection an RMSNorm of its own, in place of the block's two norms. It cannot be used with pretrained weights

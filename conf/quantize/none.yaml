@@ -1,2 +1,3 @@
 # @package _global_
+# No quantization.
 quantize: null

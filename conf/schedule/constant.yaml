@@ -1,3 +1,4 @@
+# Warm-up, then a constant rate.
 _target_: lmexp.optim.Constant
 warmup_steps: null
-warmup_fraction: null # with neither set, 2% of the run
+warmup_fraction: null

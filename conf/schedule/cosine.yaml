@@ -1,4 +1,5 @@
+# Warm-up, then half a cosine down to the floor.
 _target_: lmexp.optim.Cosine
 warmup_steps: null
-warmup_fraction: null # with neither set, 2% of the run
-floor: 0.1 # a share of the peak rate
+warmup_fraction: null
+floor: 0.1

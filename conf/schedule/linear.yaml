@@ -1,4 +1,5 @@
+# Warm-up, then a straight line down to the floor.
 _target_: lmexp.optim.Linear
 warmup_steps: null
-warmup_fraction: null # with neither set, 2% of the run
-floor: 0.0 # a share of the peak rate
+warmup_fraction: null
+floor: 0.0

@@ -1,3 +1,3 @@
-# For runs of a few hundred steps: most of the run decays.
+# For runs of a few hundred steps, in which most of the run decays.
 defaults: [wsd, _self_]
 decay_fraction: 0.6

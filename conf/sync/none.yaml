@@ -1,0 +1,1 @@
+# Ordinary training: the ranks exchange gradients at every step.

@@ -1,2 +1,3 @@
+# A token for each character, and a separator.
 _target_: lmexp.data.Chars
-alphabet: null # null: the characters of the data
+alphabet: null # the characters. `null` takes those of the data; a stream, a mix and `data=tokens` need them given

@@ -20,8 +20,8 @@ PART_OF_A_CHARACTER = "\ufffd"  # as it decodes, until its other bytes have come
 
 def main(argv: list[str]) -> None:
     command = common.parser("chat", __doc__)
-    command.add_argument("model", metavar="MODEL")
-    command.add_argument("--system", help="a system message")
+    command.add_argument("model", metavar="MODEL", help=common.MODEL)
+    command.add_argument("--system", help="a system message that opens the conversation")
     common.add_sampling(command)
     common.add_step(command)
     common.add_weights(command)

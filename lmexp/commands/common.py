@@ -14,6 +14,8 @@ from lmexp.errors import UserError
 from lmexp.store.files import to_json
 from lmexp.store.folder import Step, is_run
 
+RUN, MODEL = "a run's folder", "a run, a Hugging Face folder or a hub name"
+
 
 class Parser(argparse.ArgumentParser):
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
@@ -26,14 +28,20 @@ def parser(name: str, doc: str | None) -> Parser:
 
 
 def add_overrides(command: argparse.ArgumentParser) -> None:
-    command.add_argument("overrides", nargs="*", help="key=value or group=option")
+    command.add_argument("overrides", nargs="*", help="changes to the config, as key=value or group=option")
     command.add_argument(
-        "--config-dir", "-cd", dest="config_dirs", action="append", default=[], help="your own YAML and Python"
+        "--config-dir",
+        "-cd",
+        dest="config_dirs",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="a folder with your own YAML and Python files; may repeat",
     )
 
 
 def add_models(command: argparse.ArgumentParser) -> None:
-    command.add_argument("model", metavar="MODEL", help="further models may follow, to compare them")
+    command.add_argument("model", metavar="MODEL", help=f"{MODEL}. Further models may follow, to compare them")
     add_overrides(command)
 
 
@@ -48,12 +56,27 @@ def models_of(args: argparse.Namespace) -> tuple[list[tuple[str, Step]], list[st
 
 
 def add_sampling(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--max-tokens", type=int, default=200, help="default: %(default)s")
-    command.add_argument("--temperature", type=float, default=0.8, help="0 is greedy; default: %(default)s")
-    command.add_argument("--top-k", type=int, default=50, help="0 is every token; default: %(default)s")
-    command.add_argument("--top-p", type=float, default=1.0, help="default: %(default)s")
-    command.add_argument("--stop", action="append", default=[], help="end the text before this; may repeat")
-    command.add_argument("--seed", type=int, default=0)
+    command.add_argument("--max-tokens", type=int, default=200, help="the most tokens to write; default: %(default)s")
+    command.add_argument(
+        "--temperature",
+        type=float,
+        default=0.8,
+        help="the sampling temperature; 0 takes the likeliest token; default: %(default)s",
+    )
+    command.add_argument(
+        "--top-k",
+        type=int,
+        default=50,
+        help="sample from this many of the likeliest tokens, or from all if 0; default: %(default)s",
+    )
+    command.add_argument(
+        "--top-p",
+        type=float,
+        default=1.0,
+        help="sample from the likeliest tokens that together have this probability; default: %(default)s",
+    )
+    command.add_argument("--stop", action="append", default=[], help="end the text before this string; may repeat")
+    command.add_argument("--seed", type=int, default=0, help="the random seed of sampling; default: %(default)s")
 
 
 def sampling_of(args: argparse.Namespace) -> Sampling:
@@ -69,16 +92,23 @@ def add_step(command: argparse.ArgumentParser) -> None:
         return text if text == "best" else int(text)
 
     command.add_argument(
-        "--step", type=step, help="of the run's checkpoint, or best, by run.metric; default: the latest"
+        "--step",
+        type=step,
+        help="the step of the checkpoint to use, or 'best' for the best by run.metric; default: the latest",
     )
 
 
 def add_weights(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--weights", choices=["model", "ema"], default="model", help="ema is a run's moving average")
+    command.add_argument(
+        "--weights",
+        choices=["model", "ema"],
+        default="model",
+        help="use the trained weights (the default), or their moving average",
+    )
 
 
 def add_json(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--json", action="store_true", help="print one JSON object")
+    command.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 
 def print_json(report: Any) -> None:

@@ -13,7 +13,7 @@ from lmexp.errors import UserError
 from lmexp.store.outputs import check_output
 
 FILES = {
-    "--html": "a page with curves",
+    "--html": "a self-contained page with the table and the curves",
     "--csv": "the table as CSV",
     "--latex": "the table as LaTeX",
     "--figure": "the curves, as .pdf, .png or .svg",
@@ -23,10 +23,15 @@ FILES = {
 def main(argv: list[str]) -> None:
     command = parser("compare", __doc__)
     command.add_argument("folders", nargs="+", metavar="DIR", help="a run, a sweep or a folder of them")
-    command.add_argument("--metric", action="append", help="may repeat; by default the runs' run.metric, or val/loss")
-    for flag, higher in (("--higher-is-better", True), ("--lower-is-better", False)):
+    command.add_argument(
+        "--metric",
+        action="append",
+        help="the metric to rank by; may repeat; default: the runs' run.metric, or else val/loss",
+    )
+    for way in ("higher", "lower"):
+        meaning = f"{way} values of the --metric before this flag win; by default the metric's name decides"
         command.add_argument(
-            flag, dest="metric", action="append_const", const=higher, help="for the --metric before it"
+            f"--{way}-is-better", dest="metric", action="append_const", const=way == "higher", help=meaning
         )
     for option, what in FILES.items():
         command.add_argument(option, type=Path, metavar="FILE", help=f"also write {what}")

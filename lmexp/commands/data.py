@@ -23,7 +23,9 @@ from lmexp.run.resolving import resolve_data
 
 def main(argv: list[str]) -> None:
     command = parser("data", __doc__)
-    command.add_argument("--step", type=int, default=1, help="counting from 1; default: %(default)s")
+    command.add_argument(
+        "--step", type=int, default=1, help="the step whose rows to show, counting from 1; default: %(default)s"
+    )
     add_json(command)
     add_overrides(command)
     args = command.parse_args(argv)

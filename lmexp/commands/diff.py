@@ -14,12 +14,12 @@ from lmexp.store import RunFolder
 
 def main(argv: list[str]) -> None:
     command = parser("diff", __doc__)
-    command.add_argument("runs", nargs=2, metavar="RUN")
+    command.add_argument("runs", nargs=2, metavar="RUN", help="the two runs' folders")
     command.add_argument(
         "--tolerance",
         type=float,
         default=ROUNDING,
-        help="the relative difference that is rounding; default: %(default)s",
+        help="the largest relative difference between losses that counts as rounding; default: %(default)s",
     )
     add_json(command)
     args = command.parse_args(argv)

@@ -3,7 +3,16 @@
 import shlex
 from pathlib import Path
 
-from lmexp.commands.common import add_json, add_overrides, add_step, add_weights, parser, print_json, stdout_reserved
+from lmexp.commands.common import (
+    RUN,
+    add_json,
+    add_overrides,
+    add_step,
+    add_weights,
+    parser,
+    print_json,
+    stdout_reserved,
+)
 from lmexp.console import say
 from lmexp.weights.exporting import DTYPES, export_run
 from lmexp.weights.loading import CODE
@@ -11,12 +20,14 @@ from lmexp.weights.loading import CODE
 
 def main(argv: list[str]) -> None:
     command = parser("export", __doc__)
-    command.add_argument("run", metavar="RUN")
-    command.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+    command.add_argument("run", metavar="RUN", help=RUN)
+    command.add_argument("out", metavar="OUT", type=Path, help="the folder to write, which must be new or empty")
     add_step(command)
-    command.add_argument("--average", help="the mean of checkpoints: the last so many, steps such as 100,200, or all")
-    command.add_argument("--dtype", choices=DTYPES, help="by default as trained")
-    command.add_argument("--adapter", action="store_true", help="write the adapter alone, in peft's format")
+    command.add_argument(
+        "--average", help="write the mean of checkpoints: a count of the latest, steps such as 100,200, or 'all'"
+    )
+    command.add_argument("--dtype", choices=DTYPES, help="the dtype of the written weights; default: as trained")
+    command.add_argument("--adapter", action="store_true", help="write only the LoRA adapter, in peft's format")
     add_weights(command)
     add_json(command)
     add_overrides(command)

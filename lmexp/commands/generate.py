@@ -20,10 +20,15 @@ def main(argv: list[str]) -> None:
     command = common.parser("generate", __doc__)
     common.add_models(command)
     command.add_argument(
-        "--prompt", action="append", default=[], help="the text to continue, by default none; may repeat"
+        "--prompt",
+        action="append",
+        default=[],
+        help="the text to continue; may repeat; by default a new document starts",
     )
-    command.add_argument("--prompts", metavar="FILE", help="records, each with a `prompt` of text or messages")
-    command.add_argument("--chat", action="store_true", help="reply to the prompt, under the chat template")
+    command.add_argument(
+        "--prompts", metavar="FILE", help="a file of records, each with a `prompt` of text or messages"
+    )
+    command.add_argument("--chat", action="store_true", help="apply the chat template, and print only the reply")
     command.add_argument("--system", help="a system message; implies --chat")
     common.add_sampling(command)
     common.add_step(command)

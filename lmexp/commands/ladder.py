@@ -62,12 +62,19 @@ def _parse(argv: list[str]) -> Namespace:
         action="append",
         default=[],
         metavar="OVERRIDES",
-        help="a change to the baseline, in one string; may repeat. In key=a,b the first value is the baseline's",
+        help="a variant's changes to the baseline, in one string; may repeat. To compare the values of one key, "
+        "list them in an override instead, as in optimizer=adamw,muon. The first value is the baseline's",
     )
     budget = command.add_mutually_exclusive_group()
-    budget.add_argument("--minutes", type=float, metavar="N", help="of all runs, on this hardware; default: 10")
-    budget.add_argument("--budget", type=float, metavar="FLOPS", help="of all runs, in place of --minutes")
-    command.add_argument("--sizes", type=int, metavar="N", help="at most so many; by default it plans three")
+    budget.add_argument(
+        "--minutes", type=float, metavar="N", help="the time for all runs together, on this hardware; default: 10"
+    )
+    budget.add_argument(
+        "--budget", type=float, metavar="FLOPS", help="the training FLOPs of all runs together, in place of --minutes"
+    )
+    command.add_argument(
+        "--sizes", type=int, metavar="N", help="the most model sizes to train; by default the plan aims for three"
+    )
     command.add_argument("--dry-run", action="store_true", help="check the plan and print it, but keep no run")
     add_outputs(command)
     add_overrides(command)

@@ -43,8 +43,16 @@ class UnreadRun(Run):
 
 def main(argv: list[str]) -> None:
     command = parser("plan", __doc__)
-    command.add_argument("--download", action="store_true", help="fetch hub data, and a preset's tokenizer")
-    command.add_argument("--fit", action="store_true", help="list the layouts that fit hw.devices of hw.memory_gb")
+    command.add_argument(
+        "--download",
+        action="store_true",
+        help="download hub data and a preset's tokenizer, which a plan otherwise does without",
+    )
+    command.add_argument(
+        "--fit",
+        action="store_true",
+        help="list the layouts that fit on hw.devices devices with hw.memory_gb of memory each",
+    )
     add_json(command)
     add_overrides(command)
     args = command.parse_args(argv)

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from lmexp.commands.common import add_json, add_overrides, parser, print_json, stdout_reserved
+from lmexp.commands.common import RUN, add_json, add_overrides, parser, print_json, stdout_reserved
 from lmexp.compare.settings import show
 from lmexp.console import counted, say, warn
 from lmexp.errors import UserError
@@ -28,8 +28,8 @@ SAME_LOSS = 1e-3  # relative
 
 def main(argv: list[str]) -> None:
     command = parser("replay", __doc__)
-    command.add_argument("run", metavar="RUN")
-    command.add_argument("--step", type=int, required=True, help="counting from 1")
+    command.add_argument("run", metavar="RUN", help=RUN)
+    command.add_argument("--step", type=int, required=True, help="the step to repeat, counting from 1")
     add_json(command)
     add_overrides(command)
     args = command.parse_args(argv)

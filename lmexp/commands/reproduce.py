@@ -25,7 +25,7 @@ NOT_ARITHMETIC = ("perf/", "sync/bytes")
 
 def main(argv: list[str]) -> None:
     command = parser("reproduce", __doc__)
-    command.add_argument("source", metavar="RUN_OR_YAML")
+    command.add_argument("source", metavar="RUN_OR_YAML", help="a run's folder, or its config.yaml")
     add_json(command)
     add_overrides(command)
     args = command.parse_args(argv)

@@ -16,8 +16,8 @@ from lmexp.store import RunFolder
 
 def main(argv: list[str]) -> None:
     command = parser("runs", __doc__)
-    command.add_argument("folder", metavar="DIR", nargs="?", default="runs", help="default: runs")
-    command.add_argument("--metric", help="by default each run's run.metric, or else its train/loss")
+    command.add_argument("folder", metavar="DIR", nargs="?", default="runs", help="the folder to search; default: runs")
+    command.add_argument("--metric", help="the metric to show; default: each run's run.metric, or else its train/loss")
     add_json(command)
     args = command.parse_args(argv)
     runs = list_runs(args.folder, args.metric)

@@ -14,10 +14,18 @@ from lmexp.scaling.report import print_study, write_page
 
 def main(argv: list[str]) -> None:
     command = parser("scaling", __doc__)
-    command.add_argument("source", metavar="DIR_OR_CSV", help="a CSV has parameters, tokens, loss and perhaps variant")
-    command.add_argument("--baseline", metavar="NAME", help="by default the variant named baseline, or else the first")
     command.add_argument(
-        "--budget", type=float, metavar="FLOPS", help="give the best size and length for a run of so many"
+        "source",
+        metavar="DIR_OR_CSV",
+        help="a ladder, a folder of runs, or a CSV with the columns parameters, tokens, loss and perhaps variant",
+    )
+    command.add_argument(
+        "--baseline",
+        metavar="NAME",
+        help="the variant to judge the others against; default: the one named baseline, or else the first",
+    )
+    command.add_argument(
+        "--budget", type=float, metavar="FLOPS", help="give the best size and length for a run of this many FLOPs"
     )
     add_outputs(command)
     args = command.parse_args(argv)

@@ -103,7 +103,9 @@ def _plan_on_device(config: Config, real: Setup, info: RankInfo) -> Plan:
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     command = parser("verify", __doc__)
-    command.add_argument("--on-device", action="store_true", help="use the devices and nodes of the real run")
+    command.add_argument(
+        "--on-device", action="store_true", help="run on the devices and nodes of the real run, and not on this CPU"
+    )
     names = [*layout_cases(), *DEVICE_ONLY, TRANSFER]
     command.add_argument("--only", action="append", choices=names, help="run just this case; may repeat")
     add_json(command)

@@ -1,2 +1,3 @@
 # @package data
+# No transform of the records.
 transform: null

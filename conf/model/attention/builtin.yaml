@@ -1,2 +1,3 @@
 # @package model
+# The built-in attention, in place of a preset's own.
 attention: null

@@ -1,2 +1,3 @@
 # @package model
+# The built-in block, in place of a preset's own.
 block: null

@@ -1,2 +1,3 @@
 # @package model
+# The built-in embedding, in place of a preset's own.
 embedding: null

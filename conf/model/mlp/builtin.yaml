@@ -1,2 +1,3 @@
 # @package model
+# The built-in MLP, in place of a preset's own.
 mlp: null

@@ -1,2 +1,3 @@
 # @package model
+# LayerNorm.
 norm: layer
