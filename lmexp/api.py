@@ -9,13 +9,13 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lmexp import guest
 from lmexp.config.composition import Composer, choices_of
 from lmexp.config.keys import key_of
 from lmexp.config.overrides import quote
 from lmexp.console import say
 from lmexp.contracts import Metrics, Tokenizer
-from lmexp.errors import UserError
-from lmexp.guest import as_guest
+from lmexp.errors import UserError, advice_in_python, for_the_caller
 from lmexp.launch import jobs
 from lmexp.launch.inheriting import inherited_config, inherited_tokenizer
 from lmexp.launch.session import is_leader
@@ -112,7 +112,7 @@ def export(
     with _call(overrides, config_dir, step) as dirs:
         folder, mean_of = Path(_expanded(out)), None if average is None else str(average)
         if note := export_run(_expanded(path), folder, overrides, dirs, step, weights, mean_of, dtype, adapter)["note"]:
-            say(note)
+            say(for_the_caller(note))
         return folder
 
 
@@ -124,7 +124,7 @@ def _call(overrides: Sequence[str] = (), config_dir: ConfigDirs = None, step: St
         raise UserError(f"Give each override as a string of its own, such as 'train.steps=20', not as {wrong[0]!r}.")
     given = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir or []
     dirs = [str(Path(each).expanduser()) for each in given]
-    with as_guest(dirs):
+    with guest.as_guest(dirs), advice_in_python(not guest.owns_process):
         yield dirs
 
 

@@ -12,13 +12,15 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from lmexp.errors import for_the_caller
+
 
 def say(text: str = "") -> None:
     print(text, flush=True)
 
 
 def warn(text: str) -> None:
-    print(f"warning: {text}", file=sys.stderr, flush=True)
+    print(f"warning: {for_the_caller(text)}", file=sys.stderr, flush=True)
 
 
 warn_once = cache(warn)  # a launch looks at its inputs more than once

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lmexp import guest
 from lmexp.compare.gaps import Gap, gaps_from_first
 from lmexp.compare.measurement import PER_BYTE, check_alike, comparable
 from lmexp.compare.settings import (
@@ -23,7 +24,7 @@ from lmexp.compare.settings import (
     starting_weights,
 )
 from lmexp.compare.trials import Trial, find_trials, is_number
-from lmexp.errors import UserError
+from lmexp.errors import UserError, advice_in_python
 from lmexp.store.metrics import HIGHER_IS_BETTER
 
 # Rows of chat data vary in length, so seeds alone move the token count a little.
@@ -155,7 +156,8 @@ def compare_runs(
     folders: Iterable[str | Path], metric: str | None = None, higher_is_better: bool | None = None
 ) -> Comparison:
     """Compare the runs in or below `folders` by the last value of `metric`."""
-    return compare_by_each(folders, {metric: higher_is_better})[0]
+    with advice_in_python(not guest.owns_process):
+        return compare_by_each(folders, {metric: higher_is_better})[0]
 
 
 def compare_by_each(folders: Iterable[str | Path], metrics: Mapping[str | None, bool | None]) -> list[Comparison]:

@@ -237,7 +237,7 @@ def explained() -> Iterator[None]:
 
 def _check_config_dir(folder: Path) -> None:
     if not folder.is_dir():
-        raise UserError(f"--config-dir {folder} is not a folder.")
+        raise UserError(f"{folder} is not a folder. Give an existing one as --config-dir.")
     for file in (*folder.glob("*/*.yaml"), *folder.glob("*/*/*.yaml")):
         if (BUILT_IN / file.relative_to(folder)).exists() and folder.resolve() != BUILT_IN.resolve():
             raise UserError(f"{file} has a built-in option's name, so Hydra would ignore it: rename the file.")

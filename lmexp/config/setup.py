@@ -81,7 +81,7 @@ def _refuse_adapter_as_model(model: Config) -> None:
     if isinstance(name, str) and not read_json_of(name, "config.json") and read_json_of(name, "adapter_config.json"):
         raise UserError(
             f"{name} is an adapter in peft's format, and not a whole model. To train from it, give it as init_from "
-            "in place of model.name. lmexp eval and generate take its folder."
+            "in place of model.name. `lmexp eval` and `lmexp generate` take its folder."
         )
 
 

@@ -15,7 +15,7 @@ from lmexp.config import Config
 from lmexp.config.setup import Setup, inherit_choices, resolve_setup
 from lmexp.console import say
 from lmexp.contracts import Metrics
-from lmexp.errors import UserError, explain
+from lmexp.errors import UserError, explain, for_the_caller
 from lmexp.guest import keep_torch_settings
 from lmexp.hardware import Hardware
 from lmexp.hardware.host import RankInfo
@@ -174,7 +174,7 @@ def _launch(config: Config, prepare: Prepare, fresh_workers: bool = False, alone
             if outcome.get("signalled") and job.folder and launchers.leads:
                 command = shlex.join(["lmexp", "resume", outcome["folder"]])
                 advice = "Repeat the command to go on." if fresh_workers else f"Continue with: {command}"
-                say(f"Saved step {outcome['step']} and stopped. {advice}")
+                say(for_the_caller(f"Saved step {outcome['step']} and stopped. {advice}"))
         if outcome.get("signalled"):
             signals.exit_stopped()
         return outcome

@@ -200,7 +200,7 @@ def opening_id(tokenizer: Tokenizer) -> int:
     for token in (tokenizer.start_id, tokenizer.separator_id):
         if token is not None:
             return token
-    raise UserError("This tokenizer has no token to start from: give a --prompt that is not empty.")
+    raise UserError("This tokenizer has no token to start from: give a prompt that is not empty.")
 
 
 def _continue(batch: "_Batch", rows: list[_Row], refills: bool, watch: Callable[[_Row], None]) -> None:

@@ -141,7 +141,7 @@ class Opener:
                 raise UserError(f"{folder.path} holds another model than this run's: add model=hf model.name={name}")
             raise UserError(
                 f"{folder.path} holds another model than this run's. Override the model to match, or, where a "
-                "change is meant and keeps every shape, give its key on the command line. From its value to this "
+                "change is meant and keeps every shape, give its key as an override. From its value to this "
                 "run's:\n" + "\n".join(f"  model.{change}" for change in changes[:10]) + _to_match(before, after)
             )
         old, new = load_tokenizer(str(folder.tokenizer_path)), self.tokenizer

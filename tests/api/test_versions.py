@@ -77,7 +77,7 @@ def test_starting_from_weights_whose_class_was_edited_needs_a_choice(own):
     api.train(*own, "run.dir=base", config_dir="mine")
     api.train(*own, "init_from=base", "run.dir=expected", config_dir="mine")
     set_scale(9)
-    with pytest.raises(UserError, match=r"own_scale\.py.*\n.*--config-dir .*base/code.*\n.*--config-dir .*helpers"):
+    with pytest.raises(UserError, match=r"own_scale\.py.*\n.*config_dir=.*base/code.*\n.*config_dir=.*helpers"):
         api.train(*own, "init_from=base", config_dir="mine")
     api.train(*own, "init_from=base", "run.dir=old", config_dir=["mine", *Path("base/code").iterdir()])
     assert_identical("old", "expected")

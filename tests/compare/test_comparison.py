@@ -308,7 +308,7 @@ def test_a_fork_into_dpo_has_its_parent_as_the_reference(write_run, stage, sweep
     stage("dpo/b", 0.7, parent=base, key="fork_from")
     assert len(report(sweep / "dpo", metric="val/preference_accuracy")["groups"]) == 2
     stage("dpo/c", 0.8, parent=later, key="fork_from")
-    with pytest.raises(UserError, match=r"differ in their reference.*\n  a, b\n  c\n.*--metric\.$"):
+    with pytest.raises(UserError, match=r"differ in their reference.*\n  a, b\n  c\n.*`metric`\.$"):
         report(sweep / "dpo", metric="val/preference_accuracy")
 
 

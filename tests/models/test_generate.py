@@ -70,7 +70,7 @@ def test_a_stop_token_ends_the_text():
 def test_an_empty_prompt_starts_a_document():
     model = decoder()
     assert sample(model, prompt=[], max_tokens=5) == sample(model, prompt=[0], max_tokens=5)
-    with pytest.raises(UserError, match="--prompt"):
+    with pytest.raises(UserError, match="a prompt that is not empty"):
         sample(model, Numbers(separator_id=None), prompt=[])
 
 

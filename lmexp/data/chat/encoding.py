@@ -36,7 +36,7 @@ class TokenizedChat(NamedTuple):
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         if not isinstance(tokenizer, Vocabulary) or tokenizer.template is None:
-            raise UserError("This tokenizer has no chat template: leave out --chat, or tune with data=chat.")
+            raise UserError("This tokenizer has no chat template: prompt it with plain text, or tune with data=chat.")
         self.tokenizer, self.template = tokenizer, tokenizer.template
         special = {id_: token for id_, token in tokenizer.added_tokens.items() if token.special}
         self.aliases = {token.content: f"{ALIAS}{id_}{ALIAS}" for id_, token in special.items()}
