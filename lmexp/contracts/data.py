@@ -42,11 +42,13 @@ class Batch:
     tokens: int
     rows: Sequence[Row] = ()  # as the data source gave them
     usual_len: int | None = None  # to which a micro-batch is cut, if it has only padding beyond
+    host_targets: Tensor | None = None  # as `to` found them, to be counted without a wait for the device
 
     def to(self, where: device) -> Batch:
         positions = None if self.positions is None else self.positions.to(where, non_blocking=True)
         input_ids, targets = (ids.to(where, non_blocking=True) for ids in (self.input_ids, self.targets))
-        return Batch(input_ids, targets, positions, self.tokens, self.rows, self.usual_len)
+        on_host = self.targets if self.targets.is_cpu else self.host_targets
+        return Batch(input_ids, targets, positions, self.tokens, self.rows, self.usual_len, on_host)
 
     def split(self, size: int) -> list[Batch]:
         """Micro-batches of `size` rows. Tokens are counted for the whole step, so theirs are left at 0."""
@@ -56,7 +58,8 @@ class Batch:
             index = rows, slice(self.usual_len if is_usual else None)
             positions = None if self.positions is None else self.positions[index].contiguous()
             input_ids, targets = (ids[index].contiguous() for ids in (self.input_ids, self.targets))
-            return Batch(input_ids, targets, positions, 0, self.rows[rows])
+            on_host = None if self.host_targets is None else self.host_targets[index]
+            return Batch(input_ids, targets, positions, 0, self.rows[rows], host_targets=on_host)
 
         return [part(slice(start, start + size)) for start in range(0, len(self.input_ids), size)]
 

@@ -2,46 +2,64 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from lmexp.contracts import IGNORED
 from lmexp.errors import UserError
 from lmexp.models.kernels import loss
+from lmexp.models.kernels.cross_entropy import Scale, at_columns, fusable_cross_entropy_, tiled_cross_entropy_
 from lmexp.models.layers import compute_dtype
 from lmexp.models.reports import LOGGED_BY_THE_LOOP, check_values
 
 OfTokens = Callable[..., Mapping[str, Tensor]]
 """From fp32 logits `[n, vocabulary]`, valid targets `[n]` and perhaps more about each token, `[n]` values by name."""
 
+MOST_GRAPHS = 32  # of one function: for each length of a chunk, and for each way in which the objective calls it
+
 
 class Logits:
     """Through any head. Each chunk is computed again in the backward pass."""
 
     positions: Tensor | None = None  # where rows have several documents
+    compile_backend: str | None = None
+    _bound: tuple[Tensor, int, int] | None = None  # targets, their version, and the most of them that count
 
     def __init__(self, features: Tensor, head: Callable[[Tensor], Tensor], targets: Any, vocab_size: int) -> None:
         self.features, self.head, self.targets, self.vocab_size = features, head, targets, vocab_size
 
     def map(self, function: OfTokens, *per_token: Tensor) -> dict[str, Tensor]:
         """Each result is `[rows, length]`, and zero where there is no target."""
-        size = loss.chunk_tokens(self.vocab_size, self.targets.device.type)
-        return self._map(function, per_token, max(size // 4, 1))  # since a function keeps several fp32 tensors
+        return self._map(function, per_token, loss.tile_tokens(self.vocab_size, self.targets.device.type))
 
     def log_probabilities(self, features: Tensor | None = None, ahead: int = 0) -> Tensor:
         """In the same form: of the target `ahead` places further on in the same document, from these features."""
         features = self.features if features is None else features
-        return self.of(features, targets_ahead(self.targets, self.positions, ahead))._log_probabilities()
+        targets = targets_ahead(self.targets, self.positions, ahead)
+        return self.of(features, targets, self.most_targets)._log_probabilities()
 
-    def of(self, features: Tensor, targets: Tensor) -> "Logits":
+    def of(self, features: Tensor, targets: Tensor, most_targets: int | None = None) -> "Logits":
         other = copy.copy(self)
         other.features, other.targets = features, targets
+        if most_targets is not None:
+            other.most_targets = most_targets
         return other
+
+    @property
+    def most_targets(self) -> int | None:
+        """As the host has counted them, unless an objective has changed them since."""
+        targets, version, count = self._bound or (None, 0, None)
+        return count if targets is self.targets and self.targets._version == version else None
+
+    @most_targets.setter
+    def most_targets(self, count: int) -> None:
+        self._bound = self.targets, self.targets._version, count
 
     def _log_probabilities(self) -> Tensor:
         size = loss.chunk_tokens(self.vocab_size, self.targets.device.type)
@@ -64,63 +82,91 @@ class Logits:
         return self.sums(partial(z_loss_terms, weight))
 
     def _map(self, function: OfTokens, per_token: tuple[Tensor, ...], size: int) -> dict[str, Tensor]:
-        def of_chunk(features: Tensor, targets: Tensor, *others: Tensor) -> dict[str, Tensor]:
-            return _counted(function, self.head(features), targets, *others)
-
-        kept = loss.with_targets(self.targets.flatten())
-        tokens = [each.flatten(0, 1)[kept] for each in (self.features, self.targets, *per_token)]
-        chunks = zip(*(each.split(size) for each in tokens), strict=True)
-        parts = [checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]
+        kept, (features, of_chunk) = self._kept(), self._through_head(function)
+        tokens = [loss.taken(each, kept) for each in (features, self.targets, *per_token)]
+        parts = [of_chunk(*chunk) for chunk in zip(*(each.split(size) for each in tokens), strict=True)]
         return {
             name: loss.in_place_of(torch.cat([each[name] for each in parts]), kept, self.targets) for name in parts[0]
         }
 
+    def _through_head(self, function: OfTokens) -> tuple[Tensor, OfTokens]:
+        """The features, and the same function of a chunk of those."""
+        return self.features, partial(self._compiled(_recomputed), function, self.head)
+
+    def _kept(self) -> Tensor | None:
+        """Whole tiles if compiled, so that a chunk has one of a few lengths."""
+        multiple = loss.tile_tokens(self.vocab_size, self.targets.device.type) if self.compile_backend else 1
+        return loss.with_targets(self.targets, self.most_targets, multiple)
+
+    def _compiled(self, function: Callable) -> Callable:
+        return _compiled(function, self.compile_backend) if self.compile_backend else function
+
 
 class LinearLogits(Logits):
-    """Of a head that is one matrix. Gradients are found while a chunk's logits are at hand, so none is made twice."""
+    """Of a head that is one matrix. Gradients are found while a chunk's logits are at hand, wherever they can be."""
 
-    def __init__(self, features: Tensor, head: Any, targets: Any, vocab_size: int, kernel: loss.Kernel) -> None:
+    def __init__(self, features: Tensor, head: Any, targets: Any, vocab_size: int) -> None:
         super().__init__(features, head, targets, vocab_size)
-        self.weight, self.kernel = head.output.weight, kernel
+        self.weight = head.output.weight
 
     def _log_probabilities(self) -> Tensor:
-        # A token's weight in the objective only scales its features' gradient. The matrix's would need all weights.
-        needs_weights = self.weight.requires_grad or compute_dtype(self.features) == torch.float16
-        if torch.is_grad_enabled() and needs_weights:
-            return super()._log_probabilities()
-        return -loss.token_losses(*self._operands(), self.targets, self.kernel, self.vocab_size)
+        return -loss.token_losses(*self._operands(), self.targets, self._kernel, self.vocab_size, self._kept())
 
     def cross_entropy(self) -> Tensor:
-        return loss.summed_loss(*self._operands(), self.targets, self.kernel, self.vocab_size)
+        return self._summed(self._kernel)
 
     def sums(self, token_losses: OfTokens) -> dict[str, Tensor]:
         found: list[dict[str, Tensor]] = []
 
         def losses_of(logits: Tensor, targets: Tensor) -> Tensor:
-            values = _counted(checked(token_losses), logits, targets)
-            found.append({name: each.detach().sum() for name, each in values.items() if name != "loss"})
-            return values["loss"]
+            losses, others = self._compiled(_loss_and_sums)(token_losses, logits, targets)
+            found.append(others)
+            return losses
 
-        total = loss.summed_loss(
-            *self._operands(), self.targets, partial(loss.by_autograd_, losses_of), self.vocab_size
-        )
+        tokens = loss.tile_tokens(self.vocab_size, self.targets.device.type, in_cache=not self.compile_backend)
+        total = self._summed(partial(loss.by_autograd_, losses_of, tokens))
         return {"loss": total} | {name: torch.stack([each[name] for each in found]).sum() for name in found[0]}
 
     def with_z_loss(self, weight: float) -> dict[str, Tensor]:
         found, z_loss = [], torch.full((), weight, device=self.targets.device)  # a number would be compiled in
 
-        def kernel(logits: Tensor, targets: Tensor, scale: Any) -> Tensor:
-            chosen = logits.gather(1, targets.clamp(min=0)[:, None])[:, 0] * (targets != IGNORED)
-            nats = self.kernel(logits, targets, scale, z_loss)
+        def kernel(logits: Tensor, targets: Tensor, scale: Scale) -> Tensor:
+            chosen = self._of_targets(logits, targets)
+            nats = self._kernel(logits, targets, scale, z_loss)
             terms = torch.stack([nats, z_loss * (chosen + nats).square()])
             found.append(terms.sum(dim=1))
             return terms.sum(dim=0)
 
-        total = loss.summed_loss(*self._operands(), self.targets, kernel, self.vocab_size)
+        total = self._summed(kernel)
         return dict(zip(("loss", "cross_entropy", "z_loss"), (total, *torch.stack(found).sum(dim=0)), strict=True))
+
+    def _summed(self, kernel: loss.Kernel) -> Tensor:
+        return loss.summed_loss(*self._operands(), self.targets, kernel, self.vocab_size, self._kept())
+
+    def _through_head(self, function: OfTokens) -> tuple[Tensor, OfTokens]:
+        features, weight = self._operands()
+        product = loss.tile_products(weight, features.dtype, loss.chunk_tokens(self.vocab_size, features.device.type))
+
+        def of_tile(features: Tensor, *others: Tensor) -> Mapping[str, Tensor]:
+            with loss.never_saved(lambda: self._whole(product(features))) as logits:
+                return self._compiled(_recomputed)(function, None, logits, *others)
+
+        return features, of_tile
+
+    # A rank that has only some of the matrix's rows overrides these.
 
     def _operands(self) -> tuple[Tensor, Tensor]:
         return self.features.to(compute_dtype(self.features)), self.weight
+
+    def _kernel(self, logits: Tensor, targets: Tensor, scale: Scale, z_loss: Tensor | None = None) -> Tensor:
+        kernel = self._compiled(fusable_cross_entropy_) if self.compile_backend else tiled_cross_entropy_
+        return kernel(logits, targets, scale, z_loss)
+
+    def _of_targets(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return at_columns(logits, targets.clamp(min=0)) * (targets != IGNORED)
+
+    def _whole(self, logits: Tensor) -> Tensor:
+        return logits
 
 
 class OwnLogits(Logits):
@@ -140,7 +186,7 @@ class OwnLogits(Logits):
 
 def z_loss_terms(weight: float, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
     normaliser = logits.logsumexp(dim=1)
-    cross_entropy = normaliser - logits.gather(1, targets[:, None])[:, 0]
+    cross_entropy = normaliser - at_columns(logits, targets)
     z_loss = weight * normaliser.square()
     return {"loss": cross_entropy + z_loss, "cross_entropy": cross_entropy, "z_loss": z_loss}
 
@@ -168,6 +214,33 @@ def checked(token_losses: OfTokens) -> OfTokens:
         return values
 
     return call
+
+
+@cache
+def _compiled(function: Callable, backend: str) -> Callable:
+    """A number that a schedule moves becomes an input of the second graph. Shapes stay fixed, since the rounding of
+    a dynamic graph would depend on those that a resumed run meets first."""
+    call = torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS)(torch.compile(function, backend=backend))
+
+    def with_fixed_shapes(*inputs: Any) -> Any:
+        tree_map_only(Tensor, torch._dynamo.mark_static, inputs)
+        return call(*inputs)
+
+    return with_fixed_shapes
+
+
+def _recomputed(function: OfTokens, head: Callable | None, *tokens: Tensor) -> dict[str, Tensor]:
+    """It saves only its inputs, compiled or not."""
+
+    def of_chunk(features: Tensor, *others: Tensor) -> dict[str, Tensor]:
+        return _counted(function, features if head is None else head(features), *others)
+
+    return checkpoint(of_chunk, *tokens, use_reentrant=False)
+
+
+def _loss_and_sums(token_losses: OfTokens, logits: Tensor, targets: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    values = _counted(checked(token_losses), logits, targets)
+    return values["loss"], {name: each.detach().sum() for name, each in values.items() if name != "loss"}
 
 
 def _counted(function: OfTokens, logits: Tensor, targets: Tensor, *others: Tensor) -> dict[str, Tensor]:

@@ -12,7 +12,6 @@ from torch.nn import functional
 from lmexp.errors import UserError
 from lmexp.models.config import DecoderConfig, LayerConfig
 from lmexp.models.context import Context
-from lmexp.models.kernels.cross_entropy import tiled_cross_entropy_
 from lmexp.models.kernels.fused import RMSNorm, ZeroCenteredRMSNorm, squared_relu
 from lmexp.models.layers import class_of, compute_dtype, hooks_of, inherits
 from lmexp.models.logits import LinearLogits, Logits
@@ -154,9 +153,11 @@ class MLP(nn.Module):
 
 
 class Head(nn.Module):
+    compile_backend: str | None = None  # a layout sets it
+
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        self.config, self.vocab_size, self.cross_entropy_ = config, config.vocab_size, tiled_cross_entropy_
+        self.config, self.vocab_size = config, config.vocab_size
         self.norm = nn.Identity() if config.post_norm else make_norm(config)
         self.output = nn.Linear(config.width, config.vocab_size, bias=False)
 
@@ -173,9 +174,9 @@ class Head(nn.Module):
         return cap * (logits.float() / cap).tanh() if cap else logits
 
     def in_chunks(self, features: Tensor, targets: Tensor | None) -> Logits:
-        if self.is_matrix:
-            return LinearLogits(features, self, targets, self.vocab_size, self.cross_entropy_)
-        return Logits(features, self, targets, self.vocab_size)
+        logits = (LinearLogits if self.is_matrix else Logits)(features, self, targets, self.vocab_size)
+        logits.compile_backend = self.compile_backend
+        return logits
 
     @property
     def is_matrix(self) -> bool:

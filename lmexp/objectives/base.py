@@ -114,8 +114,7 @@ class Objective:
 
     def losses(self, logits: Logits, *inputs: Any, **named: Any) -> Mapping[str, Tensor]:
         """Values that are summed. `loss` is minimised. Each is logged, under `train/` unless its name has a slash."""
-        per_token = self.component.token_losses
-        values = logits.map(per_token) if self.has_parameters else logits.sums(per_token)
+        values = logits.map(self.component.token_losses) if self.has_parameters else self._sums(logits)
         return {name if name == "loss" else f"train/{name}": each for name, each in values.items()}
 
     def report(self) -> Mapping[str, Any]:
@@ -147,6 +146,9 @@ class Objective:
 
     def overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Objective, method)
+
+    def _sums(self, logits: Logits) -> Mapping[str, Tensor]:
+        return logits.sums(self.component.token_losses)
 
     def _changed(self, batch: Batch, step: int) -> Batch:
         (first, stride), rows = self.policy.strategy.share, []

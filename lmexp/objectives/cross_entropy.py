@@ -30,3 +30,8 @@ class CrossEntropy(Objective):
         from lmexp.models.logits import z_loss_terms
 
         return z_loss_terms(self.z_loss, logits, targets)
+
+    def _sums(self, logits: Logits) -> Mapping[str, Tensor]:
+        """A subclass that only adds to `losses` keeps the fused kernel."""
+        is_ours = getattr(self.token_losses, "__func__", None) is CrossEntropy.token_losses
+        return logits.with_z_loss(self.z_loss) if is_ours else super()._sums(logits)

@@ -51,12 +51,14 @@ class Distill(Objective):
         return logits.map(self._token_losses, taught)
 
     def _token_losses(self, logits: Tensor, targets: Tensor, taught: Tensor) -> dict[str, Tensor]:
+        from torch.nn import functional
+
         ours, theirs = (
             (each[:, : self.vocab_size].float() / self.temperature).log_softmax(dim=1)
             for each in (logits, self.policy.teacher.project(taught))
         )
         first, second = (theirs, ours) if self.direction == "forward" else (ours, theirs)
         kl = (first.exp() * (first - second)).sum(dim=1)
-        cross_entropy = logits.logsumexp(dim=1) - logits.gather(1, targets[:, None])[:, 0]
+        cross_entropy = functional.cross_entropy(logits, targets, reduction="none")
         loss = (1 - self.weight) * cross_entropy + self.weight * self.temperature**2 * kl
         return {"loss": loss, "cross_entropy": cross_entropy, "kl": kl}

@@ -197,7 +197,9 @@ class Grpo(Objective):
 
 
 def _at_temperature(temperature: float, logits: Logits) -> Tensor:
+    from torch.nn import functional
+
     def of_chunk(logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        return {"log_p": (logits / temperature).log_softmax(dim=1).gather(1, targets[:, None])[:, 0]}
+        return {"log_p": -functional.cross_entropy(logits / temperature, targets, reduction="none")}
 
     return logits.log_probabilities() if temperature == 1 else logits.map(of_chunk)["log_p"]

@@ -83,6 +83,8 @@ class BaseStrategy(Inference, ABC):
         ends = boundaries(self.model, spec.findings.carried, dims.stages, self.hidden_dtype)
         self.module = TrainModule(self.model, self.objective, autocast, *ends[groups.stage : groups.stage + 2])
         self.module.tensor_rank, self.module.tensor_ranks = groups.tp_rank, dims.tp
+        self.module.compile_backend = spec.hardware.compile_backend if spec.compile else None
+        self.module.static_shapes = spec.hardware.static_shapes
         self.module.train(self.objective.dropout)
         if isinstance(self.objective.component, torch.nn.Module) and not self.objective.has_parameters:
             self.objective.component.to(self.device)

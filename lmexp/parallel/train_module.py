@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from lmexp.contracts import Batch
+from lmexp.contracts import IGNORED, Batch
 from lmexp.models import Context, LanguageModel
 from lmexp.models.cache import Cache
 from lmexp.models.logits import Logits
@@ -37,6 +37,8 @@ class TrainModule(nn.Module):
         self.tensor_rank, self.tensor_ranks = 0, 1
         vars(self)["objective"] = objective  # no submodule: the model holds its parameters, if it has any to train
         self.slicing: Callable[[Batch], SlicedRows] | None = None  # under context parallelism
+        self.compile_backend: str | None = None  # for the head and the objective's functions of the logits
+        self.static_shapes = False  # whether the head takes every token, since each count would cost a compilation
         self.start_step()
 
     def start_step(self, scale: float = 1.0, loss_divisor: int = 1, weight: float = 1.0) -> None:
@@ -71,7 +73,9 @@ class TrainModule(nn.Module):
         inputs, context.carry = self.received.unpacked(inputs) if self.received else (batch.input_ids, {})
         with self.autocast:
             logits = self.model.chunked_logits(inputs, context)
-            logits.positions = batch.positions
+            logits.positions, logits.compile_backend = batch.positions, None if read else self.compile_backend
+            if batch.host_targets is not None and logits.targets is batch.targets and not self.static_shapes:
+                logits.most_targets = int((batch.host_targets != IGNORED).sum())
             if self.sent:
                 outputs = self.sent.packed(logits.features, context.carry)
             else:

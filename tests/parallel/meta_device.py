@@ -52,6 +52,7 @@ class Watch(TorchDispatchMode):
         self.waits, self.collectives, self.in_backward = [], Counter(), Counter()
         self.host_collectives, self.groups, self.host_products = 0, set(), 0
         self.bytes_sent = Counter()  # by the members of the group
+        self.product_rows = Counter()  # by the product's columns
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if FakeTensor in types:  # DTensor works out a shape
@@ -70,6 +71,8 @@ class Watch(TorchDispatchMode):
             return operator(*_on_host(args), **kwargs)
         if packet in COPIES:
             return self.copy(operator, args, kwargs)
+        if packet is aten.mm:
+            self.product_rows[args[1].size(1)] += len(args[0])
         if not on_device:
             self.host_products += packet in (aten.mm, aten.bmm, aten.baddbmm)
         elif packet is aten._local_scalar_dense:

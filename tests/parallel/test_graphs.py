@@ -5,11 +5,15 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn import functional
 
-from lmexp.models import MoE
+from lmexp.contracts import IGNORED
+from lmexp.models import MoE, materialise
+from lmexp.models.kernels import loss
+from lmexp.objectives import CrossEntropy, Objective
 from lmexp.parallel import Mesh
 from tests.harness import on_ranks
-from tests.parallel.deepspeed.training import Experiment
+from tests.parallel.deepspeed.training import VOCABULARY, Experiment
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +37,6 @@ def breaks_and_graphs(layout, shape, tamper=None):
     strategy = layout.start(spec, layout.arrange(spec, 2), None)
     for step in (1, 2, 3):
         batch = experiment.batch(step, slice(strategy.share.first, None, strategy.share.stride))
-        batch.targets.clamp_(min=0)  # a CPU leaves ignored targets out, and so changes the loss's shapes
         strategy.train_step(replace(batch, positions=batch.positions % (step + 3)), step, 1.0)
         seen.append((list(counters["graph_break"]), counters["stats"]["unique_graphs"]))
     return seen[0], seen[-1]
@@ -44,6 +47,43 @@ def test_blocks_share_one_unbroken_graph(name):
     for first, last in on_ranks(2, breaks_and_graphs, *LAYOUTS[name]):
         assert first == last, "a later step was compiled anew"
         assert last in (([], 1), ([], 2)), "one graph for all blocks, and one for the loss if the rank has the head"
+
+
+class EveryWay(Objective):
+    def losses(self, logits):
+        by_token = logits.map(CrossEntropy(z_loss=0.2).token_losses)["loss"] - logits.log_probabilities()
+        weights = torch.arange(by_token.size(1)).cos()
+        return {"loss": (weights * by_token).sum() + logits.with_z_loss(0.1)["loss"]}
+
+
+def update_of_the_split_head(experiment, compiles):
+    loss.CHUNK_LOGITS_ON_CPU = 16 * VOCABULARY
+    spec, layout = replace(experiment.spec(), objective=EveryWay()), Mesh(tp=2)
+    strategy = layout.start(spec, layout.arrange(spec, 2), None)
+    strategy.module.compile_backend = "aot_eager" if compiles else None
+    weight = strategy.parameters["head.output.weight"]
+    before, result = weight.full_tensor().detach().clone(), strategy.train_step(experiment.batch(1), 1, 1.0)
+    counters = torch._dynamo.utils.counters
+    assert not counters["graph_break"] and bool(counters["stats"]["unique_graphs"]) == compiles
+    return result.loss_sum, result.grad_norm, before - weight.full_tensor().detach()
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_split_vocabulary_gives_plain_torchs_gradient_by_every_way(compiles):
+    experiment = Experiment(partial(torch.optim.SGD, lr=1), clip_norm=None, micro_batch_size=8, shape={"layers": 1})
+    spec, batch = experiment.spec(), experiment.batch(1)
+    model, counts = materialise(spec.model, spec.initial_weight), batch.targets != IGNORED
+    logits, weights = model(batch.input_ids, batch.positions), torch.arange(counts.size(1)).cos()
+    nats, z = (
+        functional.cross_entropy(logits.mT, batch.targets, reduction="none"),
+        logits.logsumexp(2).square() * counts,
+    )
+    total = (weights * (2 * nats + 0.2 * z) + nats + 0.1 * z).sum()
+    (total / counts.sum()).backward()
+    norm = torch.cat([each.grad.flatten() for each in model.parameters()]).norm()
+    for loss_sum, grad_norm, update in on_ranks(2, update_of_the_split_head, experiment, compiles):
+        assert (loss_sum, grad_norm) == pytest.approx((total.item(), norm.item()), rel=1e-5)
+        torch.testing.assert_close(update, model.head.output.weight.grad)
 
 
 def break_the_graph(mlp, inputs, hidden):

@@ -7,8 +7,9 @@ from functools import partial
 import pytest
 import torch
 
+from lmexp.contracts import IGNORED
 from lmexp.models import MLP, MoE
-from lmexp.objectives import CrossEntropy
+from lmexp.objectives import CrossEntropy, Objective
 from lmexp.optim import AdamW, Muon
 from lmexp.parallel import Mesh
 from lmexp.sync import DiLoCo, Replicas, Sparta
@@ -120,9 +121,10 @@ def expected_collectives(job):
     add("all_reduce", "pipeline replicate shard tensor", 1)  # the loss and the norm
     add("all_reduce", "tensor", job.shape.get("qk_norm", False) or layout.sequence_parallel)  # whole weights' gradients
     # The embedding's output; and the loss's maxima, its sums, and the gradient of the head's input.
-    # Another objective gathers the logits instead of the first two, and again in the backward pass.
-    is_last, gathers = stage == layout.stages - 1, "objective" in job.training
-    add("all_reduce", "tensor", passes * ((stage == 0) + (1 if gathers else 3) * is_last))
+    # Z-loss adds the targets' logits. A function of the logits gathers them instead of the first two, in both passes.
+    is_last, objective = stage == layout.stages - 1, job.training.get("objective")
+    gathers, has_z_loss = isinstance(objective, Squared), isinstance(objective, CrossEntropy)
+    add("all_reduce", "tensor", passes * ((stage == 0) + (1 if gathers else 3 + has_z_loss) * is_last))
     add("all_gather", "tensor", 2 * passes * is_last * gathers)
     if layout.sequence_parallel:
         add("all_gather", "tensor", (4 * blocks + 2) * passes)
@@ -184,13 +186,31 @@ class Penalised(MLP):
         return super().forward(hidden), {"penalty": hidden.square().mean(-1)}
 
 
-@pytest.mark.parametrize("name", ["fsdp", "first_stage_ddp", "last_stage_tp_hsdp"])
-def test_own_ideas_send_no_more_than_split_logits_and_wait_once_more_for_their_values(name):
-    training = {"objective": CrossEntropy(z_loss=0.1), "ema_decay": 0.9, "skip_spikes": 6}
+class Squared(Objective):
+    def token_losses(self, logits, targets):
+        return {"loss": logits.square().mean(dim=1)}
+
+
+Z_LOSS = CrossEntropy(z_loss=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "objective"),
+    [("fsdp", Squared()), ("first_stage_ddp", Z_LOSS), *(("last_stage_tp_hsdp", each) for each in (Z_LOSS, Squared()))],
+)
+def test_own_ideas_send_no_more_than_split_logits_and_wait_once_more_for_their_values(name, objective):
+    training = {"objective": objective, "ema_decay": 0.9, "skip_spikes": 6}
     job = replace(JOBS[name], shape=JOBS[name].shape | {"mlp": Penalised}, training=training)
     second = apart(take_steps, job)[-1]
     assert second.waits == ["copy to cpu"] * 2
     assert second.collectives == expected_collectives(job)
+
+
+@pytest.mark.parametrize("cp", [1, 2])
+def test_the_head_takes_only_the_tokens_that_have_a_target(cp):
+    first = apart(take_steps, Job(cp, cp - 1, Mesh(cp=cp), shape={"vocab_size": 200}))[-2]
+    own = Experiment(rows=2).batch(1).targets.chunk(cp, dim=1)[-1]
+    assert first.product_rows[200] == (own != IGNORED).sum(dim=1).clamp(min=1).sum() < own.numel()
 
 
 def add_a_host_tensor(block, inputs, hidden):

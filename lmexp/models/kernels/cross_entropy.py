@@ -7,7 +7,22 @@ from lmexp.contracts import IGNORED
 
 TILE_LOGITS_ON_CPU = 2**19  # taken to fp32 at once: few enough to stay in the cache
 
-Scale = Tensor | float | None
+Scale = Tensor | float | None  # one number, or `[tokens, 1]`
+
+
+def scale_of(tokens: slice, scale: Scale) -> Scale:
+    return scale[tokens] if isinstance(scale, Tensor) and scale.ndim else scale
+
+
+def at_columns(logits: Tensor, columns: Tensor) -> Tensor:
+    """One of each row. A compiler would store the gradient of a gather, in fp32."""
+    if torch.compiler.is_compiling():
+        return logits.where(one_hot(logits, columns), 0).sum(dim=1)
+    return logits.gather(1, columns[:, None])[:, 0]
+
+
+def one_hot(logits: Tensor, columns: Tensor) -> Tensor:
+    return torch.arange(logits.size(1), device=logits.device) == columns[:, None]
 
 
 def cross_entropy_(logits: Tensor, targets: Tensor, scale: Scale, z_loss: Tensor | None = None) -> Tensor:
@@ -32,7 +47,7 @@ def fusable_cross_entropy_(logits: Tensor, targets: Tensor, scale: Scale, z_loss
     """The same for a compiler. With no gather or scatter, it never has to store the fp32 probabilities."""
     exact, counted = logits.float(), (targets != IGNORED)[:, None]
     normaliser = exact.logsumexp(dim=1, keepdim=True)
-    chosen = torch.arange(exact.size(1), device=exact.device) == targets[:, None]
+    chosen = one_hot(exact, targets)
     losses = (normaliser - exact.where(chosen, 0).sum(dim=1, keepdim=True)) * counted
     if scale is not None:
         gain = 1 if z_loss is None else 1 + 2 * z_loss * normaliser
@@ -45,8 +60,8 @@ def tiled_cross_entropy_(logits: Tensor, targets: Tensor, scale: Scale, z_loss: 
     if not logits.is_cpu or IGNORED in targets:
         return cross_entropy_(logits, targets, scale, z_loss)
     tokens = max(TILE_LOGITS_ON_CPU // logits.size(1), 1)
-    tiles = zip(logits.split(tokens), targets.split(tokens), strict=True)
-    return torch.cat([_tile_cross_entropy_(*tile, scale, z_loss) for tile in tiles])
+    tiles = (slice(start, start + tokens) for start in range(0, len(logits), tokens))
+    return torch.cat([_tile_cross_entropy_(logits[at], targets[at], scale_of(at, scale), z_loss) for at in tiles])
 
 
 def _tile_cross_entropy_(logits: Tensor, targets: Tensor, scale: Scale, z_loss: Tensor | None) -> Tensor:
@@ -60,5 +75,5 @@ def _tile_cross_entropy_(logits: Tensor, targets: Tensor, scale: Scale, z_loss: 
             gain = 1 + 2 * z_loss * (logits.gather(1, targets[:, None]) + losses)
             probabilities, chosen = probabilities.mul_(gain), chosen * gain
         probabilities.scatter_(1, targets[:, None], chosen - 1)
-        logits.copy_(probabilities if scale == 1 else probabilities.mul_(scale))
+        logits.copy_(probabilities.mul_(scale) if isinstance(scale, Tensor) or scale != 1 else probabilities)
     return losses[:, 0]

@@ -35,7 +35,8 @@ class SlicedRows:
         places = (
             torch.arange(self.length, device=batch.targets.device)[None] if self.positions is None else self.positions
         )
-        return Batch(self.own(batch.input_ids), self.own(batch.targets), self.own(places), 0)
+        on_host = None if batch.host_targets is None else self.own(batch.host_targets)
+        return Batch(self.own(batch.input_ids), self.own(batch.targets), self.own(places), 0, host_targets=on_host)
 
     def gathered(self, tokens: Tensor) -> Tensor:
         """Whole rows. Every rank makes its own use of them, so the backward pass sums their gradients."""
@@ -97,7 +98,9 @@ class GatheredLogits:
     def log_probabilities(self, features: Tensor | None = None, ahead: int = 0) -> Tensor:
         own = self.logits.features if features is None else self.rows.own(features)
         targets = self.rows.own(targets_ahead(self.targets, self.rows.positions, ahead))
-        return self.rows.gathered(self.logits.of(own, targets).log_probabilities())
+        if (most := self.logits.most_targets) is not None:
+            most += ahead * len(targets)  # which may come from the next slice
+        return self.rows.gathered(self.logits.of(own, targets, most).log_probabilities())
 
     # These are only added up, so a rank's own sum stands for each of the others', and nothing travels.
 

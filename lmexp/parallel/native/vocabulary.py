@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from lmexp.contracts import IGNORED
 from lmexp.models import compute_dtype, mix_in
+from lmexp.models.kernels.cross_entropy import Scale, at_columns, one_hot
 from lmexp.models.logits import LinearLogits, Logits
 from lmexp.parallel.native.collectives import shared_out, summed
 
@@ -48,22 +49,36 @@ class SplitEmbedding(SplitRows):
 
 
 class SplitHead(nn.Module):
-    output: Any
     vocab_size: int
 
     def in_chunks(self, features: Tensor, targets: Tensor | None) -> Logits:
-        return SplitLogits(features, self, targets, self.vocab_size, self.output.split_cross_entropy_)
+        return SplitLogits(features, self, targets, self.vocab_size)
 
 
 class SplitLogits(LinearLogits):
-    """Only cross-entropy can do without the other ranks' logits."""
+    """Only cross-entropy and z-loss can do without the other ranks' logits."""
 
     head: Any
-    sums, with_z_loss = Logits.sums, Logits.with_z_loss
+    sums = Logits.sums
 
     def _operands(self) -> tuple[Tensor, Tensor]:
         features = shared_out(self.features, self.head.output.mesh)
         return features.to(compute_dtype(features)), self.weight.to_local()
+
+    def _kernel(self, logits: Tensor, targets: Tensor, scale: Scale, z_loss: Tensor | None = None) -> Tensor:
+        output = self.head.output
+        own = output.own_rows(targets, logits.size(1))
+        return self._compiled(split_cross_entropy_)(logits, targets, scale, z_loss, *own, output.mesh.get_group())
+
+    def _of_targets(self, logits: Tensor, targets: Tensor) -> Tensor:
+        columns, is_own = self.head.output.own_rows(targets, logits.size(1))
+        chosen = at_columns(logits, columns).float() * is_own
+        dist.all_reduce(chosen, group=self.head.output.mesh.get_group())
+        return chosen
+
+    def _whole(self, logits: Tensor) -> Tensor:
+        whole: Any = {"shape": torch.Size([len(logits), self.vocab_size]), "stride": (self.vocab_size, 1)}
+        return DTensor.from_local(logits, self.head.output.mesh, [Shard(1)], run_check=False, **whole).full_tensor()
 
 
 class SplitOutput(SplitRows):
@@ -73,14 +88,22 @@ class SplitOutput(SplitRows):
         )
         return logits.full_tensor()
 
-    def split_cross_entropy_(self, logits: Tensor, targets: Tensor, scale: Tensor | float | None) -> Tensor:
-        """As `cross_entropy_`, from this rank's columns. Only three numbers a token travel."""
-        largest = logits.amax(dim=1, keepdim=True).float()
-        dist.all_reduce(largest, dist.ReduceOp.MAX, self.mesh.get_group())
-        exact, (columns, is_own) = logits - largest, self.own_rows(targets[:, None], logits.size(1))
-        sums = torch.stack([exact.gather(1, columns) * is_own, exact.exp_().sum(dim=1, keepdim=True)])
-        dist.all_reduce(sums, group=self.mesh.get_group())
-        (chosen, total), counted = sums, (targets != IGNORED)[:, None]
-        if scale is not None:
-            logits.copy_(exact.div_(total).scatter_add_(1, columns, -is_own.float()).mul_(counted * scale))
-        return ((total.log() - chosen) * counted)[:, 0]
+
+def split_cross_entropy_(
+    logits: Tensor, targets: Tensor, scale: Scale, z_loss: Tensor | None, columns: Tensor, is_own: Tensor, group: Any
+) -> Tensor:
+    """As `cross_entropy_`, from this rank's columns. Only three numbers a token travel."""
+    largest = logits.amax(dim=1, keepdim=True).float()
+    dist.all_reduce(largest, dist.ReduceOp.MAX, group)
+    exact = logits - largest
+    sums = torch.stack([at_columns(exact, columns) * is_own, exact.exp_().sum(dim=1)])
+    dist.all_reduce(sums, group=group)
+    (chosen, total), counted, ones = sums[..., None], (targets != IGNORED)[:, None], is_own[:, None].float()
+    if scale is not None:
+        exact.div_(total if z_loss is None else total / (1 + 2 * z_loss * (largest + total.log())))
+        if torch.compiler.is_compiling():  # a scatter would have it store the fp32 probabilities
+            exact.sub_(one_hot(exact, columns) * ones)
+        else:
+            exact.scatter_add_(1, columns[:, None], -ones)
+        logits.copy_(exact.mul_(counted * scale))
+    return ((total.log() - chosen) * counted)[:, 0]
