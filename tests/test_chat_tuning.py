@@ -17,7 +17,7 @@ def test_smollm2_learns_gsm8ks_style_under_fsdp(lmexp, real_data):
 
     train, validation = (real_data / "chat" / f"gsm8k_chat_{split}.jsonl" for split in ("train", "validation"))
     data = ["data=chat", f"data.path={train}", f"data.val_path={validation}", "data.seq_len=384", "eval.loss.limit=8"]
-    tuning = ["optimizer=adamw", "optimizer.lr=3e-4", "train.steps=24", "train.batch_size=2"]
+    tuning = ["optimizer=adamw", "optimizer.lr=3e-4", "train.steps=12", "train.batch_size=2"]
     before = lmexp("eval", MODEL, *data, "--json").json["val/loss"]
     lmexp("model=hf", f"model.name={MODEL}", *data, *tuning, "parallel=fsdp", "hw.devices=2", "run.dir=run")
     after = read_result(lmexp.folder / "run")["metrics"]["val/loss"]
