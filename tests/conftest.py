@@ -24,7 +24,7 @@ collect_ignore = ["test_imports.py"]  # `make lint` runs it
 @pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "real_data" in item.fixturenames:
+        if "real_data" in item.fixturenames or item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.full)
 
 

@@ -46,7 +46,9 @@ REFUSALS = {
 }
 
 
-@pytest.mark.parametrize("overrides", REFUSALS)
+@pytest.mark.parametrize(
+    "overrides", [pytest.param(each, marks=[pytest.mark.full] * ("deepspeed" in each)) for each in REFUSALS]
+)
 def test_refusal(lmexp, small, overrides):
     (lmexp.folder / "empty.txt").touch()
     done = lmexp(*small, *overrides.split(), status=2)

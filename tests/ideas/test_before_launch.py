@@ -48,7 +48,11 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("overrides", REFUSED, ids=lambda each: each.replace(CARRIES, "carry").replace(__file__, ""))
+@pytest.mark.parametrize(
+    "overrides",
+    [pytest.param(each, marks=[pytest.mark.full] * ("deepspeed" in each)) for each in REFUSED],
+    ids=lambda each: each.replace(CARRIES, "carry").replace(__file__, ""),
+)
 def test_what_cannot_work_is_refused(small, overrides):
     with pytest.raises(UserError, match=REFUSED[overrides]):
         run_of(small, overrides).check()

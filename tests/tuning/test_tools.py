@@ -30,7 +30,6 @@ from tests.tuning.support import (
     write_lines,
 )
 
-TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 CHATML = ["<|im_start|>", "<|im_end|>"]
 LLAMA = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 GLM = ["<|user|>", "<|assistant|>", "<|observation|>"]
@@ -73,8 +72,12 @@ def call(name="repeat", **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
+def trls_template(name):
+    return Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja"
+
+
 def tokenizer_with(template, tokens):
-    return Bytes().extended((TEMPLATES / f"{template}.jinja").read_text(), tokens, bos_token=tokens[0])
+    return Bytes().extended(trls_template(template).read_text(), tokens, bos_token=tokens[0])
 
 
 def played(folder, texts, tokenizer=None, max_tokens=600, max_turns=8, record=()):
@@ -94,6 +97,7 @@ def played(folder, texts, tokenizer=None, max_tokens=600, max_turns=8, record=()
     return episode, dataset.tokenizer.decode(given)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("template", "tokens", "text"),
     [
@@ -125,6 +129,7 @@ def test_calls_and_results_follow_the_template(tmp_path, template, tokens, text)
     assert "1212" in found and not after and before.endswith(tuple(tokens))
 
 
+@pytest.mark.full
 def test_a_rows_options_reach_later_turns(tmp_path):
     record = {"chat_template_kwargs": {"enable_thinking": False}}
     _, given = played(tmp_path, [call(text="a"), "b"], tokenizer_with("qwen3", CHATML), record=record)
@@ -356,7 +361,6 @@ def checked(hub, folder, overrides="", record=()):
     ("overrides", "record", "message"),
     [
         ("data.template=auto", {}, "prompts.jsonl:1: .*does not show tools"),
-        pytest.param(f"data.template={TEMPLATES / 'lfm2_2_5.jinja'}", {}, "cannot read back, as .*made_up", id="lfm2"),
         (f"objective.tools=[{__name__}.undescribed]", {}, "tools.undescribed cannot be described.*docstring"),
         (f"objective.tools=[{__name__}.twice]", {}, "tools.twice cannot be described"),
         ("objective.tools=[a.add,b.add]", {}, "two of the same name"),
@@ -368,6 +372,12 @@ def checked(hub, folder, overrides="", record=()):
 def test_bad_input_is_refused_before_launch(tmp_path, hub, overrides, record, message):
     with pytest.raises(UserError, match=message):
         checked(hub, tmp_path, overrides, record)
+
+
+@pytest.mark.full
+def test_a_template_whose_calls_cannot_be_read_back_is_refused(tmp_path, hub):
+    with pytest.raises(UserError, match=r"cannot read back, as .*made_up"):
+        checked(hub, tmp_path, f"data.template={trls_template('lfm2_2_5')}")
 
 
 def test_a_key_beside_tools_can_be_scheduled_and_a_fork_can_list_others(tmp_path, hub):
