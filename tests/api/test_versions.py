@@ -62,7 +62,7 @@ def test_two_versions_side_by_side_and_the_hosts_own(own):
     assert sys.modules["own_scale"] is hosts and hosts.SCALE == 1 and "own_mlp" not in sys.modules
 
 
-@pytest.mark.parametrize("layout", ["single", pytest.param("ddp", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layout", ["single", pytest.param("ddp", marks=pytest.mark.full)])
 def test_a_teacher_keeps_its_version_beside_the_students(own, layout):
     api.train(*own, "run.dir=teacher", config_dir="mine")
     Path("mine/frozen_mlp.py").write_text(MLP.replace("import own_scale", "pass").replace("own_scale.SCALE", "9"))
@@ -114,7 +114,7 @@ def test_an_inline_class_that_has_changed_is_refused_unless_its_folder_is_given(
     assert api.resume("run", config_dir=".").status == "finished"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_edit_while_a_sweep_runs_reaches_none_of_its_jobs(own, lmexp):
     Path("mine/own_scale.py").write_text("SCALE = 1")
     Path("mine/editor.py").write_text(

@@ -34,7 +34,7 @@ def test_the_cache_changes_nothing(options):
     assert_generates_as_without_a_cache(model, model)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(("kind", "options"), [("mistral", {"sliding_window": 4}), ("bloom", {})])
 def test_a_wrapped_model_generates_what_transformers_does(tmp_path, kind, options):
     theirs = transformers_model(kind, tmp_path, **options)

@@ -16,7 +16,7 @@ from lmexp.sync import DiLoCo, Replicas, Sparta
 from tests.parallel.deepspeed.training import Experiment
 from tests.parallel.meta_device import Meta, MixedDevices, Watch, apart, fake_job
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 @dataclass
