@@ -102,6 +102,10 @@ class Schedules:
             if owner == group:
                 self._hold(component, path, place, compiled_on)
 
+    def moves_numbers_of(self, group: str) -> bool:
+        """Plain ones, which a compiled graph takes for constants."""
+        return any(owner == group and place.kind in (int, float) for (owner, _), place in self.places.items())
+
     def attach_optimizer(self, state: "NamedOptimizerState") -> None:
         """It has only this rank's parameters. What is a function of the step is kept out of its checkpoints."""
         component = by_parameter(state.optimizer, {name: weight for weight, name in state.names.items()})

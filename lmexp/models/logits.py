@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from lmexp.contracts import IGNORED
@@ -29,6 +28,7 @@ class Logits:
 
     positions: Tensor | None = None  # where rows have several documents
     compile_backend: str | None = None
+    has_moving_numbers = False  # whether the objective does, so that each step would compile its functions anew
     _bound: tuple[Tensor, int, int] | None = None  # targets, their version, and the most of them that count
 
     def __init__(self, features: Tensor, head: Callable[[Tensor], Tensor], targets: Any, vocab_size: int) -> None:
@@ -54,8 +54,8 @@ class Logits:
     @property
     def most_targets(self) -> int | None:
         """As the host has counted them, unless an objective has changed them since."""
-        targets, version, count = self._bound or (None, 0, None)
-        return count if targets is self.targets and self.targets._version == version else None
+        targets, version, count = self._bound or (self.targets, -1, None)
+        return count if targets is self.targets and targets._version == version else None
 
     @most_targets.setter
     def most_targets(self, count: int) -> None:
@@ -91,15 +91,16 @@ class Logits:
 
     def _through_head(self, function: OfTokens) -> tuple[Tensor, OfTokens]:
         """The features, and the same function of a chunk of those."""
-        return self.features, partial(self._compiled(_recomputed), function, self.head)
+        return self.features, partial(self._compiled(_recomputed, function), function, self.head)
 
     def _kept(self) -> Tensor | None:
         """Whole tiles if compiled, so that a chunk has one of a few lengths."""
         multiple = loss.tile_tokens(self.vocab_size, self.targets.device.type) if self.compile_backend else 1
         return loss.with_targets(self.targets, self.most_targets, multiple)
 
-    def _compiled(self, function: Callable) -> Callable:
-        return _compiled(function, self.compile_backend) if self.compile_backend else function
+    def _compiled(self, caller: Callable, function: OfTokens | None = None) -> Callable:
+        would_recompile = self.has_moving_numbers and function not in (None, _cross_entropy)
+        return _compiled(caller, self.compile_backend) if self.compile_backend and not would_recompile else caller
 
 
 class LinearLogits(Logits):
@@ -117,13 +118,14 @@ class LinearLogits(Logits):
 
     def sums(self, token_losses: OfTokens) -> dict[str, Tensor]:
         found: list[dict[str, Tensor]] = []
+        call = self._compiled(_loss_and_sums, token_losses)
 
         def losses_of(logits: Tensor, targets: Tensor) -> Tensor:
-            losses, others = self._compiled(_loss_and_sums)(token_losses, logits, targets)
+            losses, others = call(token_losses, logits, targets)
             found.append(others)
             return losses
 
-        tokens = loss.tile_tokens(self.vocab_size, self.targets.device.type, in_cache=not self.compile_backend)
+        tokens = loss.tile_tokens(self.vocab_size, self.targets.device.type, in_cache=call is _loss_and_sums)
         total = self._summed(partial(loss.by_autograd_, losses_of, tokens))
         return {"loss": total} | {name: torch.stack([each[name] for each in found]).sum() for name in found[0]}
 
@@ -149,7 +151,7 @@ class LinearLogits(Logits):
 
         def of_tile(features: Tensor, *others: Tensor) -> Mapping[str, Tensor]:
             with loss.never_saved(lambda: self._whole(product(features))) as logits:
-                return self._compiled(_recomputed)(function, None, logits, *others)
+                return self._compiled(_recomputed, function)(function, None, logits, *others)
 
         return features, of_tile
 
@@ -218,15 +220,10 @@ def checked(token_losses: OfTokens) -> OfTokens:
 
 @cache
 def _compiled(function: Callable, backend: str) -> Callable:
-    """A number that a schedule moves becomes an input of the second graph. Shapes stay fixed, since the rounding of
-    a dynamic graph would depend on those that a resumed run meets first."""
-    call = torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS)(torch.compile(function, backend=backend))
-
-    def with_fixed_shapes(*inputs: Any) -> Any:
-        tree_map_only(Tensor, torch._dynamo.mark_static, inputs)
-        return call(*inputs)
-
-    return with_fixed_shapes
+    """Nothing is dynamic. The rounding would depend on the shapes that a resumed run meets first, and torch's cache
+    serves graphs that have an earlier value of a changing number compiled in (pytorch issue 194976)."""
+    with_limit = torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS)
+    return with_limit(torch.compile(function, backend=backend, dynamic=False))
 
 
 def _recomputed(function: OfTokens, head: Callable | None, *tokens: Tensor) -> dict[str, Tensor]:

@@ -66,6 +66,7 @@ class Objective:
     adapter_rate, rate_times_width = 2e-4, 0.05
     is_cross_entropy = False  # whether `train/loss` is just that
     has_parameters = False  # set by lmexp: whether the model holds some for it
+    has_moving_numbers = False  # set by lmexp: whether a schedule sets a plain number of it, and not a tensor
     dropout = True  # False trains without it
     has_reference = False  # whether it needs the weights that it began with, so that forks must keep them
     compares_rows = False  # whether `steps` runs the model on a step's rows together

@@ -74,6 +74,7 @@ class TrainModule(nn.Module):
         with self.autocast:
             logits = self.model.chunked_logits(inputs, context)
             logits.positions, logits.compile_backend = batch.positions, None if read else self.compile_backend
+            logits.has_moving_numbers = self.objective.has_moving_numbers
             if batch.host_targets is not None and logits.targets is batch.targets and not self.static_shapes:
                 logits.most_targets = int((batch.host_targets != IGNORED).sum())
             if self.sent:

@@ -155,6 +155,7 @@ def start_strategy(run: Run, start: Start, monitors_at: Callable[[int], list[Mon
     needed_bytes = run.workload.bytes_if_speed_comes_first(run.dims)  # while the model is whole
     run.schedules.attach("model", spec.model, run.hardware.device if spec.compile else None)
     run.schedules.attach("objective", spec.objective.component)
+    spec.objective.has_moving_numbers = run.schedules.moves_numbers_of("objective")
     strategy: Any = run.layout.start(spec, run.dims, start.saved)
     run.schedules.attach_optimizer(strategy.optimizer_state)
     run.schedules.move_to(start.progress.step)

@@ -167,7 +167,9 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_chunks_of_the_weight_gradient_are_summed_in_fp32(way):
+def test_chunks_of_the_weight_gradient_are_summed_in_fp32(way, monkeypatch):
+    monkeypatch.setattr(loss, "TILES", 1)
+    monkeypatch.setattr(loss, "TILE_LOGITS_ON_CPU", 8 * VOCABULARY)
     head, hidden, targets = decoder().head, torch.ones(1, 8 * 300, 32), torch.zeros(1, 8 * 300, dtype=torch.long)
     nn.init.zeros_(head.output.weight)
     with torch.autocast("cpu", torch.bfloat16):
@@ -302,18 +304,18 @@ def broken(temperature):
         ("map", broken, 2.0),
     ],
 )
-def test_a_compiled_function_follows_a_schedule_and_any_count_of_targets_in_a_few_graphs(way, function, cap):
+def test_a_compiled_function_follows_a_tensor_and_any_count_of_targets_without_a_new_graph(way, function, cap):
     torch.compiler.reset()
     model, graphs = decoder(logit_cap=cap), []
     model.head.compile_backend = counter = CompileCounterWithBackend("aot_eager")
-    for step in range(1, 6):
-        targets, temperature = IDS.masked_fill(torch.arange(16) < 2 * step + 1, IGNORED), 1 + step / 7
+    for step in range(1, 4):
+        targets, temperature = IDS.masked_fill(torch.arange(16) < 2 * step + 1, IGNORED), torch.tensor(1 + step / 7)
         ours = getattr(logits_of(model, targets), way)(function(temperature))["loss"].sum()
         theirs = plainly(tempered(temperature), model, targets).sum()
         torch.testing.assert_close(ours, theirs)
         assert distance(gradients(model, ours), gradients(model, theirs)) < 1e-5
         graphs.append(counter.frame_count)
-    assert graphs[1] == graphs[-1] and (function is broken or graphs == [1, 2, 2, 2, 2])
+    assert graphs[0] == graphs[-1] and (function is broken or graphs[0] == 1)
 
 
 @pytest.mark.full

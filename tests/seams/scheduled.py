@@ -6,6 +6,12 @@ import torch
 from torch.nn import functional
 
 from lmexp.models import MLP, Attention
+from lmexp.objectives import CrossEntropy
+
+
+class OwnZLoss(CrossEntropy):
+    def token_losses(self, logits, targets):
+        return super().token_losses(logits, targets)
 
 
 class Scaled(MLP):

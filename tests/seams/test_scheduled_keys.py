@@ -245,7 +245,10 @@ def test_a_built_in_key_that_is_kept_under_another_name_follows(small):
     "keys",
     [
         [f"model.attention._target_={OWN}.ByMask", *MOVING],
-        ["train.activation_checkpointing=true", schedules(("model.dropout", [1, 5], [0.2, 0.1]))],
+        [
+            *("train.activation_checkpointing=true", f"objective._target_={OWN}.OwnZLoss"),
+            schedules(("model.dropout", [1, 5], [0.2, 0.1]), ("objective.z_loss", [1, 5], [0.2, 0.1])),
+        ],
     ],
 )
 def test_no_step_compiles_again(small, monkeypatch, keys):

@@ -201,7 +201,7 @@ class _TileProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         _refuse_second_derivatives()
-        if ctx.last and torch._C._will_engine_execute_node(ctx.last):  # type: ignore[attr-defined]
+        if ctx.last and torch._C._will_engine_execute_node(ctx.last):
             ctx.matrix.waiting.append((upstream, *ctx.saved_tensors))
             ctx.matrix.add_waiting(at_least=ctx.matrix.size)
         return upstream @ ctx.matrix.weight, None, None
