@@ -33,6 +33,7 @@ COEFFICIENTS = {
     ],
 }
 BATCH_ELEMENTS = 2**23  # of the matrices that are iterated together
+MOST_GRAPHS = 64  # of a compiled function: one for each round, or for each shape of a stack
 
 
 class WeightLayout(NamedTuple):
@@ -94,6 +95,48 @@ def newton_schulz(x: Tensor, iterations: int, coefficients: str = "jordan") -> T
     return x
 
 
+def _with_momentum(
+    gradients: list[Tensor], averages: list[Tensor], momenta: Any, nesterov: bool, dtype: torch.dtype
+) -> list[Tensor]:
+    return [
+        gradient.lerp(average.lerp_(gradient, 1 - momentum), momentum if nesterov else 1.0).to(dtype)
+        for gradient, average, momentum in zip(gradients, averages, momenta, strict=True)
+    ]
+
+
+def _orthogonal(stack: Tensor, iterations: int, coefficients: str, squares: Tensor | None, beta: Any) -> Tensor:
+    _, rows, columns = stack.shape
+    if rows > columns:
+        stack = newton_schulz(stack.mT, iterations, coefficients).mT * (rows / columns) ** 0.5
+    else:
+        stack = newton_schulz(stack, iterations, coefficients)
+    if squares is None:
+        return stack
+    # NorMuon (arXiv 2510.05491): divide each neuron's update by its recent size, and restore the matrix's norm.
+    now = stack.float().square().mean(dim=2)
+    scale = squares.lerp_(now, 1 - beta).clamp_min(1e-20).rsqrt()
+    gain = (now.sum(dim=1) / (now * scale.square()).sum(dim=1).clamp_min(1e-20)).sqrt()
+    return stack.mul_((scale * gain[:, None])[..., None])
+
+
+def _descend(weights: list[Tensor], updates: list[Tensor], rates: Any, decays: Any, cautious: bool) -> None:
+    """Cautious decay acts only where the update also moves the weight towards zero."""
+    for weight, update, rate, decay in zip(weights, updates, rates, decays, strict=True):
+        if isinstance(rate, Tensor):  # compiled, and so without temporaries
+            exact = weight.float()
+            weight.copy_(exact - exact * decay * (exact * update > 0 if cautious else 1) - update.float() * rate)
+            continue
+        if decay and cautious:
+            weight.addcmul_(weight, weight * update > 0, value=-decay)
+        elif decay:
+            weight.mul_(1 - decay)
+        weight.add_(update, alpha=-rate)
+
+
+def _unstack(stack: Tensor, parts: tuple[Tensor, ...]) -> None:
+    torch._foreach_copy_(parts, [each.reshape(part.shape) for each, part in zip(stack, parts, strict=True)])
+
+
 def _to_host(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
     """In one copy, since each waits for the device."""
     flat = torch.cat([tensor.flatten() for tensor in tensors.values()]).cpu()
@@ -128,6 +171,7 @@ class Muon(torch.optim.Optimizer):
         self.dtype = torch.float32 if compute_dtype == torch.float32 else torch.bfloat16
         self.ranks: dist.ProcessGroup | None = None
         self.accelerator: torch.device | None = None
+        self.compiled: dict[Callable, Callable] = {}
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "matrices": WeightLayout()}
         super().__init__(params, defaults)
 
@@ -148,6 +192,12 @@ class Muon(torch.optim.Optimizer):
         """For weights that rest in host memory: their updates visit `device`, and travel between ranks there."""
         self.accelerator = device
 
+    def compile_with(self, backend: str) -> None:
+        """A round's matrices go through one graph, since a call for each would cost more than its kernels."""
+        with_limit = torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS)
+        functions: list[Callable] = [_with_momentum, _orthogonal, _descend]
+        self.compiled = {each: with_limit(torch.compile(each, backend=backend, dynamic=False)) for each in functions}
+
     @property
     def bytes_per_step(self) -> int:
         """What this rank sends to share the work. Its first use is a collective."""
@@ -161,24 +211,29 @@ class Muon(torch.optim.Optimizer):
                 self._step_adamw(group)
         matrices = self._matrices()
         for round_ in self._rounds:
-            updates = {index: self._direction(*matrices[index]) for index in round_.indices}
+            updates = self._directions({index: matrices[index] for index in round_.indices})
             if self.accelerator:
                 updates = {index: update.to(self.accelerator, non_blocking=True) for index, update in updates.items()}
             round_.transform(updates, self._orthogonalise)
-            for index, update in (_to_host(updates) if self.accelerator else updates).items():
-                matrix, group = matrices[index]
-                if matrix.grad is not None:
-                    self._update(local(matrix), update, group["lr"], group["lr"] * group["weight_decay"])
+            self._move(_to_host(updates) if self.accelerator else updates)
             if self.neuron_beta is not None and self.ranks:
                 self._share_neuron_squares(round_)
         return loss
 
-    def _update(self, weight: Tensor, update: Tensor, rate: float, decay: float) -> None:
-        if decay and self.cautious_decay:  # only where the update also moves the weight towards zero
-            weight.addcmul_(weight, weight * update > 0, value=-decay)
-        elif decay:
-            weight.mul_(1 - decay)
-        weight.add_(update, alpha=-rate)
+    def _numbers(self, values: list[float], like: Tensor) -> Any:
+        """A plain number would be a constant of the graph, which a schedule would then compile anew."""
+        if not self.compiled:
+            return values
+        return torch.tensor(values, dtype=torch.float32).to(like.device, non_blocking=True)
+
+    def _move(self, updates: dict[int, Tensor]) -> None:
+        matrices = self._matrices()
+        if used := [index for index in updates if matrices[index][0].grad is not None]:
+            weights, groups = [local(matrices[index][0]) for index in used], [matrices[index][1] for index in used]
+            rates = self._numbers([group["lr"] for group in groups], weights[0])
+            decays = self._numbers([group["lr"] * group["weight_decay"] for group in groups], weights[0])
+            descend = self.compiled.get(_descend, _descend)
+            descend(weights, [updates[index] for index in used], rates, decays, self.cautious_decay)
 
     def _matrices(self) -> list[tuple[Tensor, dict[str, Any]]]:
         return [(matrix, group) for group in self.param_groups if group["matrices"] for matrix in group["params"]]
@@ -187,45 +242,50 @@ class Muon(torch.optim.Optimizer):
     def _rounds(self) -> list[Round]:
         return plan_rounds([matrix for matrix, _ in self._matrices()], self.ranks)
 
-    def _direction(self, matrix: Tensor, group: dict[str, Any]) -> Tensor:
-        if matrix.grad is None:  # it still travels, since the routes are fixed
-            return torch.zeros_like(local(matrix), dtype=self.dtype)
-        state = self.state[matrix]
-        if "momentum_buffer" not in state:
-            state["momentum_buffer"] = torch.zeros_like(matrix)
-        gradient, average = local(matrix.grad), local(state["momentum_buffer"])
-        average.lerp_(gradient, 1 - group["momentum"])
-        return gradient.lerp(average, group["momentum"] if self.nesterov else 1.0).to(self.dtype)
+    def _directions(self, matrices: dict[int, tuple[Tensor, dict[str, Any]]]) -> dict[int, Tensor]:
+        updates, gradients, averages, momenta = {}, {}, [], []
+        for index, (matrix, group) in matrices.items():
+            if matrix.grad is None:  # it still travels, since the routes are fixed
+                updates[index] = torch.zeros_like(local(matrix), dtype=self.dtype)
+                continue
+            if "momentum_buffer" not in (state := self.state[matrix]):
+                state["momentum_buffer"] = torch.zeros_like(matrix)
+            gradients[index] = local(matrix.grad)
+            averages.append(local(state["momentum_buffer"]))
+            momenta.append(group["momentum"])
+        if gradients:
+            directions, numbers = self.compiled.get(_with_momentum, _with_momentum), self._numbers(momenta, averages[0])
+            found = directions([*gradients.values()], averages, numbers, self.nesterov, self.dtype)
+            updates.update(zip(gradients, found, strict=True))
+        return updates
 
     def _orthogonalise(self, wholes: dict[int, Tensor]) -> None:
         """In place, with equal shapes batched."""
-        matrices, by_shape = self._matrices(), defaultdict(list)
-        for index, whole in wholes.items():
-            for view in matrices[index][1]["matrices"].split(whole):
-                by_shape[view.size(0) * view.size(1), view.size(2)].append(view)
-        for (rows, columns), views in by_shape.items():
-            size = max(1, BATCH_ELEMENTS // (rows * columns))
-            for batch in (views[start : start + size] for start in range(0, len(views), size)):
-                stack = torch.stack([view.flatten(0, 1) for view in batch])
-                if rows > columns:
-                    stack = newton_schulz(stack.mT, self.iterations, self.coefficients).mT * (rows / columns) ** 0.5
-                else:
-                    stack = newton_schulz(stack, self.iterations, self.coefficients)
-                for view, result in zip(batch, stack, strict=True):
-                    view.copy_(result.reshape(view.shape))
+        matrices, by_shape, beta = self._matrices(), defaultdict(list), self.neuron_beta
         for index, whole in wholes.items():
             matrix, group = matrices[index]
-            if self.neuron_beta is not None and matrix.grad is not None:
-                self._even_neurons(whole, self._neuron_squares(matrix, group), group["matrices"], self.neuron_beta)
+            if matrix.grad is None:
+                continue
+            views = means = (layout := group["matrices"]).split(whole)
+            if beta is not None:
+                means = layout.split(self._neuron_squares(matrix, group).unsqueeze(0 if layout.transposed else 1))
+            for view, mean in zip(views, means, strict=True):
+                by_shape[view.size(0) * view.size(1), view.size(2)].append((view, mean))
+        for (rows, columns), pairs in by_shape.items():
+            size = max(1, BATCH_ELEMENTS // (rows * columns))
+            for start in range(0, len(pairs), size):
+                self._orthogonalise_together(*zip(*pairs[start : start + size], strict=True))
 
-    @staticmethod
-    def _even_neurons(update: Tensor, squares: Tensor, layout: WeightLayout, beta: float) -> None:
-        """NorMuon (arXiv 2510.05491): divide each neuron's update by its recent size, and restore the matrix's norm."""
-        squares = squares[None] if layout.transposed else squares[:, None]
-        for view, mean in zip(layout.split(update), layout.split(squares), strict=True):
-            now = view.float().square().mean(dim=2, keepdim=True)
-            scale = mean.lerp_(now, 1 - beta).clamp_min(1e-20).rsqrt()
-            view.mul_(scale * (now.sum() / (now * scale.square()).sum().clamp_min(1e-20)).sqrt())
+    def _orthogonalise_together(self, views: tuple[Tensor, ...], means: tuple[Tensor, ...]) -> None:
+        stack = torch.stack([view.flatten(0, 1) for view in views])
+        orthogonal = self.compiled.get(_orthogonal, _orthogonal)
+        if self.neuron_beta is None:
+            stack = orthogonal(stack, self.iterations, self.coefficients, None, None)
+        else:
+            squares, (beta,) = torch.stack([each.flatten() for each in means]), self._numbers([self.neuron_beta], stack)
+            stack = orthogonal(stack, self.iterations, self.coefficients, squares, beta)
+            _unstack(squares, means)
+        _unstack(stack, views)
 
     def _neuron_squares(self, matrix: Tensor, group: dict[str, Any]) -> Tensor:
         """Whole on every rank, so that a checkpoint does not depend on which rank had the matrix."""

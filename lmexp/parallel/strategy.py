@@ -191,6 +191,8 @@ class BaseStrategy(Inference, ABC):
         if isinstance(self.optimizer, Muon):
             if self.dims.offload:
                 self.optimizer.orthogonalise_on(self.device)
+            elif self.spec.compile and self.spec.hardware.runs_triton(self.device.type):
+                self.optimizer.compile_with(self.spec.hardware.compile_backend)
             if group:
                 self.optimizer.share_work(group)
                 self.other_bytes_per_step += self.optimizer.bytes_per_step

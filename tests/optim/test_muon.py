@@ -52,6 +52,24 @@ def test_fp32_follows_the_equations():
     torch.testing.assert_close(train(Muon(weights, **SETTINGS), weights), by_the_equations())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"nesterov": False}, NORMUON])
+def test_the_compiled_step_is_the_same_and_a_schedule_compiles_nothing_anew(options):
+    torch.compiler.reset()
+    ours, theirs = (Muon(draw(0, SHAPES[:3]), **SETTINGS, **options) for _ in range(2))
+    ours.compile_with("aot_eager")
+    for step in range(1, STEPS + 1):
+        for optimizer in (ours, theirs):
+            (group,) = optimizer.param_groups
+            group |= {name: value / step for name, value in SETTINGS.items()}
+            optimizer.neuron_beta = optimizer.neuron_beta and 0.8 / step
+            for weight, gradient in zip(group["params"], draw(step, SHAPES[:3]), strict=True):
+                weight.grad = gradient
+            with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
+                optimizer.step()
+    torch.testing.assert_close(*([[*each.state], [*each.state.values()]] for each in (ours, theirs)))
+
+
 def test_polar_express_lifts_small_singular_values_sooner_and_converges():
     left, right = (torch.linalg.qr(each).Q for each in draw(0, [(16, 16)] * 2))
     matrix = (left * torch.logspace(-2.7, 0, 16) @ right)[None]

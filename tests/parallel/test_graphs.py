@@ -11,6 +11,7 @@ from lmexp.contracts import IGNORED
 from lmexp.models import MoE, materialise
 from lmexp.models.kernels import loss
 from lmexp.objectives import CrossEntropy, Objective
+from lmexp.optim import Muon
 from lmexp.parallel import Mesh
 from tests.harness import on_ranks
 from tests.parallel.deepspeed.training import VOCABULARY, Experiment
@@ -84,6 +85,27 @@ def test_a_split_vocabulary_gives_plain_torchs_gradient_by_every_way(compiles):
     for loss_sum, grad_norm, update in on_ranks(2, update_of_the_split_head, experiment, compiles):
         assert (loss_sum, grad_norm) == pytest.approx((total.item(), norm.item()), rel=1e-5)
         torch.testing.assert_close(update, model.head.output.weight.grad)
+
+
+def norms_under_muon(layout, ranks):
+    """With only the optimizer compiled, if there are several ranks."""
+    experiment = Experiment(partial(Muon, weight_decay=0.1, neuron_beta=0.9), shape={"layers": 1})
+    spec = replace(experiment.spec(), compile=ranks > 1)
+    spec.hardware.compile_backend, spec.hardware.runs_triton = "aot_eager", lambda device_type: True
+    strategy = layout.start(spec, layout.arrange(spec, ranks), None)
+    for block in spec.model.block_modules():
+        block._compiled_call = lambda forward, *inputs: forward(*inputs)
+    strategy.module.compile_backend, share = None, slice(strategy.share.first, None, strategy.share.stride)
+    norms = [strategy.train_step(experiment.batch(step, share), step, 1 / step).grad_norm for step in (1, 2, 3)]
+    return norms, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.full
+def test_compiled_muon_on_shards_is_plain_muon():
+    ((expected, _),) = on_ranks(1, norms_under_muon, Mesh(), 1)
+    for norms, graphs in on_ranks(2, norms_under_muon, Mesh(zero_stage=3), 2):
+        assert norms == pytest.approx(expected, rel=1e-4)
+        assert 3 <= graphs <= 6, "the directions, the update, and a stack of each shape"
 
 
 def break_the_graph(mlp, inputs, hidden):
