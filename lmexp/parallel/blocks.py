@@ -13,8 +13,7 @@ from torch import nn
 
 from lmexp.errors import UserError
 from lmexp.models import Head, LanguageModel, mix_in
-from lmexp.models.kernels.cross_entropy import fusable_cross_entropy_
-from lmexp.parallel.recompute import Recomputed, SelectivelyRecomputed
+from lmexp.parallel.recompute import Recomputed, SelectivelyRecomputed, call_selectively
 from lmexp.parallel.spec import Recomputation, TrainSpec
 from lmexp.parallel.train_module import TrainModule
 from lmexp.shards import is_distributed
@@ -45,11 +44,12 @@ def tune_blocks(model: LanguageModel, spec: TrainSpec, recomputation: Recomputat
         if isinstance(layer, Compiled):
             # Blocks that differ, if only in what they carry, each have graphs of their own.
             limit = GRAPHS_PER_BLOCK * len(model.block_modules())
-            call = torch._dynamo.config.patch(recompile_limit=limit)(compiled(_call, dynamic=False))
+            call = compiled(call_selectively if is_selective else _call, dynamic=False)
+            call = torch._dynamo.config.patch(recompile_limit=limit)(call)
             # The compiler then saves as little as it can without repeating a matrix product or attention.
             layer._compiled_call = torch._functorch.config.patch(aggressive_recomputation=is_selective)(call)
-        elif isinstance(layer, Head):
-            layer.cross_entropy_ = compiled(fusable_cross_entropy_)
+        elif isinstance(layer, Head):  # for a model whose own `forward` takes the loss
+            layer.compile_backend = spec.hardware.compile_backend
 
 
 def _call(forward: Callable, /, *inputs: Any, **named: Any) -> Any:
@@ -66,10 +66,12 @@ class BlockOrder:
         self.module, self.group = module, group
         self.agreed: dict[bool, list[int]] = {True: [], False: []}  # by whether the model is training
         self.calls: int | None = None  # None outside a forward pass, as when blocks are recomputed
-        module.register_forward_pre_hook(self._begin)
-        for index, block in enumerate(module.model.block_modules()):
+        model: Any = module.model
+        one_pass = model.transformer if model.regroups_documents else module  # the ranks agree how often that runs
+        one_pass.register_forward_pre_hook(self._begin)
+        for index, block in enumerate(model.block_modules()):
             block.register_forward_pre_hook(partial(self._check, index), prepend=True)
-        module.register_forward_hook(self._end, prepend=True)
+        one_pass.register_forward_hook(self._end, prepend=True)
 
     def _begin(self, module: nn.Module, inputs: Any) -> None:
         self.calls = 0

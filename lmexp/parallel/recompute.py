@@ -1,6 +1,7 @@
 """Activation checkpointing of a block: of all of it, or of all but its matrix products and attention."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,11 +23,16 @@ class Recomputed(nn.Module):
 
 class SelectivelyRecomputed(nn.Module):
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return super().forward(*inputs, **named)
-        kept: dict[Any, Any] = {}
-        passes = KeptResults(kept, is_first=True), KeptResults(kept, is_first=False)
-        return checkpoint(super().forward, *inputs, use_reentrant=False, context_fn=lambda: passes, **named)
+        return call_selectively(super().forward, *inputs, **named)
+
+
+def call_selectively(forward: Callable, /, *inputs: Any, **named: Any) -> Any:
+    """A compiler is left to choose what it saves. Where it gives up on a block, this runs as it is written."""
+    if torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
+        return forward(*inputs, **named)
+    kept: dict[Any, Any] = {}
+    passes = KeptResults(kept, is_first=True), KeptResults(kept, is_first=False)
+    return checkpoint(forward, *inputs, use_reentrant=False, context_fn=lambda: passes, **named)
 
 
 class KeptResults(TorchDispatchMode):

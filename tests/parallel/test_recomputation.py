@@ -18,9 +18,9 @@ class InPlace(MLP):
         return self.down(self.gate(hidden).mul_(3).sin() * self.up(hidden))
 
 
-def tuned(recomputation, compile=False, **shape):
+def tuned(recomputation, compile=False, backend="aot_eager", **shape):
     spec = replace(Experiment(shape={"init_std": 0.2} | shape).spec(), compile=compile)
-    spec.hardware.compile_backend = "aot_eager"
+    spec.hardware.compile_backend = backend
     model = materialise(spec.model, spec.initial_weight)
     tune_blocks(model, spec, recomputation)
     return model
@@ -49,11 +49,19 @@ def test_no_product_is_repeated():
     assert flops(False) == flops("selective") < flops(True)
 
 
-@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.full)])
-def test_it_holds_less_than_none_and_more_than_all(compile):
+def failing_backend(graph, inputs):
+    raise RuntimeError("no compiler")
+
+
+@pytest.mark.parametrize(
+    "backend", [None, *(pytest.param(each, marks=pytest.mark.slow) for each in ("aot_eager", failing_backend))]
+)
+def test_it_holds_less_than_none_and_more_than_all(backend):
+    @torch._dynamo.config.patch(suppress_errors=backend is failing_backend)
     def held_and_gradients(recomputation):
         torch.compiler.reset()
-        gradients = gradients_of(model := tuned(recomputation, compile))
+        compiles = backend == "aot_eager" or (backend is failing_backend and recomputation == "selective")
+        gradients = gradients_of(model := tuned(recomputation, compiles, backend))
         with torch.profiler.profile(profile_memory=True) as profile:
             _loss = loss_of(model)
         events = profile.profiler.kineto_results.events()
