@@ -271,7 +271,7 @@ def test_the_estimate_of_the_heads_memory_is_near_its_peak(mixed, monkeypatch):
     assert estimate == pytest.approx(max(totals) + hidden.nbytes, rel=0.2)
 
 
-@pytest.mark.parametrize("backend", [None, pytest.param("aot_eager", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", [None, pytest.param("aot_eager", marks=pytest.mark.full)])
 @pytest.mark.parametrize("cap", [None, 2.0])
 def test_a_function_of_the_logits_keeps_none_for_the_backward_pass(backend, cap):
     torch.compiler.reset()
@@ -293,7 +293,7 @@ def broken(temperature):
     return token_losses
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("way", "function", "cap"),
     [

@@ -52,7 +52,7 @@ def test_fp32_follows_the_equations():
     torch.testing.assert_close(train(Muon(weights, **SETTINGS), weights), by_the_equations())
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("options", [{"nesterov": False}, NORMUON])
 def test_the_compiled_step_is_the_same_and_a_schedule_compiles_nothing_anew(options):
     torch.compiler.reset()

@@ -16,7 +16,7 @@ from lmexp.parallel import Mesh
 from tests.harness import on_ranks
 from tests.parallel.deepspeed.training import VOCABULARY, Experiment
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 LAYOUTS = {
     "ddp": (Mesh(), {}),
@@ -69,7 +69,7 @@ def update_of_the_split_head(experiment, compiles):
     return result.loss_sum, result.grad_norm, before - weight.full_tensor().detach()
 
 
-@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize("compiles", [False, True])
 def test_a_split_vocabulary_gives_plain_torchs_gradient_by_every_way(compiles):
     experiment = Experiment(partial(torch.optim.SGD, lr=1), clip_norm=None, micro_batch_size=8, shape={"layers": 1})
     spec, batch = experiment.spec(), experiment.batch(1)
@@ -100,7 +100,6 @@ def norms_under_muon(layout, ranks):
     return norms, torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
-@pytest.mark.full
 def test_compiled_muon_on_shards_is_plain_muon():
     ((expected, _),) = on_ranks(1, norms_under_muon, Mesh(), 1)
     for norms, graphs in on_ranks(2, norms_under_muon, Mesh(zero_stage=3), 2):

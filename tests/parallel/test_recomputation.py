@@ -54,7 +54,7 @@ def failing_backend(graph, inputs):
 
 
 @pytest.mark.parametrize(
-    "backend", [None, *(pytest.param(each, marks=pytest.mark.slow) for each in ("aot_eager", failing_backend))]
+    "backend", [None, *(pytest.param(each, marks=pytest.mark.full) for each in ("aot_eager", failing_backend))]
 )
 def test_it_holds_less_than_none_and_more_than_all(backend):
     @torch._dynamo.config.patch(suppress_errors=backend is failing_backend)
