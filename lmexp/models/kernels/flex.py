@@ -61,7 +61,8 @@ def _attend_and_sum(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
 def _compiled(function: Callable) -> Callable:
     """Always, also in evals, which turn the compiler off: uncompiled, flex attention stores every score."""
     compiled = torch.compiler.set_stance("default")(torch.compile(function))
-    return torch._dynamo.config.patch(recompile_limit=64, suppress_errors=False)(compiled)
+    # Only shapes may be dynamic: torch's cache can serve a graph with an earlier value of a dynamic float.
+    return torch._dynamo.config.patch(recompile_limit=64, suppress_errors=False, specialize_float=True)(compiled)
 
 
 def block_mask(positions: Tensor, window: int | None = None) -> Any:
