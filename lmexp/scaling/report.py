@@ -15,7 +15,7 @@ from lmexp.scaling.verdict import GROWS, NONE_FOUND, NOT_MEASURED, SAYS, SHRINKS
 
 LAW = "L = E + A / N^alpha + B / D^beta, for N parameters and D tokens"
 WIDEST_RANGE = 100  # of an interval of sizes that is worth printing
-PICTURE, WIDE = 21, 110  # characters: of the intervals' picture, and of a console with room for the scores too
+PICTURE, WIDE = 17, 110  # characters: of the intervals' picture, and of a console with room for the scores too
 ON_LAWS = (
     "A dot is a run, a thin line the law at one size, and a thick line the least compute that reaches each loss. A "
     "residual is how far a run's loss lies above the law. A pattern among them means that the law does not fit."
