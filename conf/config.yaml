@@ -53,7 +53,7 @@ train:
   patience: null # finish after this many evaluations in a row without a better `run.metric`
   stop_at: null # save and pause after this step. The learning rate still follows the schedule of the full length
   log_every: 1 # the steps between records of metrics. Evaluated steps and the last step are always recorded
-  compile: null # whether to use `torch.compile` for each block and the loss. `null` compiles on a GPU only
+  compile: null # whether to use `torch.compile` for each block, the head with the loss, and on a GPU Muon's step. `null` compiles on a GPU only
   activation_checkpointing: null # what the backward pass recomputes: nothing (`false`), all but matrix products and attention (`selective`), or whole blocks (`true`). On a GPU, `null` takes the first of these with which one row fits
   deterministic: false # allow only deterministic kernels. A GPU needs this to repeat a run bit for bit
 
