@@ -1,6 +1,5 @@
 """The manual's commands work as they are written, and its links and its map lead somewhere."""
 
-import itertools
 import json
 import os
 import re
@@ -154,14 +153,10 @@ def a_readers_machine(request, tmp_path, monkeypatch):
 
 
 def readings():
-    """Each page up to its first model from the hub, and then whole."""
-    for page in (page for page in PAGES if page != WORKED_EXAMPLE):
-        commands = commands_in_blocks(page)
-        offline = list(itertools.takewhile(lambda words: not HUB_MODEL.search(" ".join(words)), commands))
-        if offline:
-            yield pytest.param(page, offline, id=page.stem)
-        if offline != commands:
-            yield pytest.param(page, commands, id=f"{page.stem}_with_the_hub")
+    for page in PAGES:
+        if page != WORKED_EXAMPLE and (commands := commands_in_blocks(page)):
+            needs_hub = any(HUB_MODEL.search(" ".join(words)) for words in commands)
+            yield pytest.param(page, commands, id=page.stem + "_with_the_hub" * needs_hub)
 
 
 @pytest.mark.full

@@ -33,6 +33,7 @@ class LocalNorm(torch.optim.SGD):
 """
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("source", "name", "wrong"),
     [(FORGETFUL, "Forgetful", "resume"), (LOCAL_NORM, "LocalNorm", "fsdp")],

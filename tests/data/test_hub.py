@@ -143,6 +143,7 @@ def documents_of_presets():
     return found
 
 
+@pytest.mark.full
 def test_each_preset_reads_its_own_files_and_no_others(hub):
     expected = {}
     for preset, (train, validation, others, configs) in LAYOUTS.items():
@@ -246,6 +247,7 @@ def read_in_small_blocks(path):
     return read_on_ranks(Text(path=path, streaming=True, seq_len=16).load(Bytes()).train, 4, batch_size=16)
 
 
+@pytest.mark.full
 def test_files_on_the_hub_read_like_local_ones_through_a_lost_connection(hub, tmp_path):
     paths = ["train-0.parquet", "train-1.jsonl", "train-2.jsonl.gz"]
     hub.push("org/corpus", repository(paths[:1]))

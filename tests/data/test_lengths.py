@@ -98,6 +98,7 @@ def test_a_mix_holds_its_conversations(tmp_path):
     assert mix.seq_len > 5000 and (mix.sources["web"].train[0].targets != IGNORED).sum() == mix.usual_len < 400
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("kind", "method", "layout"),
     [

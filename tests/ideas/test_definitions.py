@@ -83,6 +83,7 @@ def test_masked_diffusion_masks_at_the_rate_that_it_draws_and_counts_every_token
     assert objective.count(collate([row for row, _ in changed], isolated=False)) == 20 * 4000
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("shared", [0, 4])
 @pytest.mark.parametrize("idea", [each for each in OVERRIDES if each != "masked_diffusion"])
 @torch.no_grad()

@@ -137,6 +137,7 @@ class Plain(torch.nn.Linear):
 """
 
 
+@pytest.mark.full
 def test_code_with_a_secret_is_neither_kept_nor_exported(lmexp, small, monkeypatch):
     monkeypatch.chdir(lmexp.folder)
     Path("own").mkdir()

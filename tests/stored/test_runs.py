@@ -68,6 +68,7 @@ def test_it_exports_the_same_tensors(lmexp, name):
     assert digest_of_export(lmexp.folder / "out") == expected(lmexp, name)["export"]
 
 
+@pytest.mark.full
 def test_a_wrapped_run_still_starts_another_and_a_new_one_is_the_decoder(lmexp):
     lmexp(*command("wrapped_experts"), "init_from=wrapped_experts", "run.dir=next")
     assert all(read_metrics(lmexp.folder / "next", "train/balance")[step] > 0 for step in range(4))

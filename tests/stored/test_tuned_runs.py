@@ -50,6 +50,7 @@ def test_it_exports_forks_and_resumes_as_it_did(lmexp, name):
     assert_same_curve(lmexp.folder / name, name)
 
 
+@pytest.mark.full
 @each_run
 def test_the_command_that_made_it_goes_on_with_it(lmexp, name):
     assert f"continuing after step {PAUSE}" in lmexp(*command(name), f"run.dir={name}", f"train.stop_at={END}").stdout

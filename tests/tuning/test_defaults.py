@@ -133,6 +133,7 @@ def test_a_tuned_run_shows_its_rate_and_validates_before_step_one(runs):
     assert read_metrics(lmexp.folder / "base", "step") == [1, 2]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("source", ["run", "peft"])
 def test_init_from_takes_the_model_and_the_adapter_that_it_reads(runs, text, tmp_path, source):
     lmexp, _ = runs
