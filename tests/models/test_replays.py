@@ -36,7 +36,7 @@ def replayed(monkeypatch):
     """The graphs that generating makes, once it is known that they change no reply."""
     recordings = []
 
-    def capture(function):
+    def capture(function, device):
         with Recording() as recording:
             result = function()
         recordings.append(recording)
@@ -76,6 +76,14 @@ def test_no_reply_changes_as_rows_end_join_and_outgrow_their_room(replayed, monk
 def test_one_graph_serves_until_the_room_is_full(replayed):
     (recording,) = replayed(lambda: decoder(seq_len=64), stops=())
     assert recording.replays == 30 - 4  # the prompts, a first token in these shapes, and two that are watched
+
+
+def test_a_capture_follows_a_plain_pass_of_its_shape(monkeypatch):
+    replayer, place, heights = graphs.Replayer(), torch.zeros(4), []
+    monkeypatch.setattr(graphs, "capture", lambda function, _: heights.append("capture") or (list, function()))
+    for rows in (4, 4, 4, 3, 2, 2, 1):
+        replayer(lambda ids: heights.append(len(ids)) or ids + 1, place, torch.zeros(rows))
+    assert heights == [4, 4, 4, 3, 2, "capture", 2]
 
 
 class Reads(MLP):
@@ -122,7 +130,7 @@ def test_a_hook_sees_every_token(replayed):
 @pytest.mark.parametrize("name", MODELS)
 def test_real_graphs_give_the_cpus_replies(monkeypatch, name):
     model, captured, capture = decoder(**{"seq_len": 200} | MODELS[name]), [], graphs.capture
-    monkeypatch.setattr(graphs, "capture", lambda function: captured.append(function) or capture(function))
+    monkeypatch.setattr(graphs, "capture", lambda *given: captured.append(given) or capture(*given))
     on_the_cpu = generate_texts(model, Numbers(stop_ids=(0,)), PROMPTS, max_tokens=150)
     assert generate_texts(model.cuda(), Numbers(stop_ids=(0,)), PROMPTS, max_tokens=150) == on_the_cpu
     assert captured

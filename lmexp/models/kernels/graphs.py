@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,12 +18,19 @@ def captures(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def capture(function: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+def capture(function: Callable[[], Tensor], device: torch.device) -> tuple[Callable[[], None], Tensor]:
     """What runs the function's kernels, which have not run yet, and the tensor in which they leave its result."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # a loader or a save may be using the device
+    # A loader or a save may be using the device in another thread.
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=_stream(device), capture_error_mode="thread_local"):
         result = function()
     return graph.replay, result
+
+
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """torch's default is on the first device that captured, where another device's graph would stay empty."""
+    return torch.cuda.Stream(device)
 
 
 class Replayer:
@@ -43,12 +51,14 @@ class Replayer:
         if self.place is None or self.place.data_ptr() != place.data_ptr():
             self.place, self.inputs = place, [each.clone() for each in given]
             self.graph: tuple[Callable[[], None], Tensor] | None = None
-            self.watched: list[Any] = []
-            return function(*given)  # it loads the kernels for these shapes
+            self.warm_rows = 0
+        if self.graph is None and self.warm_rows != len(given[0]):
+            self.warm_rows, self.watched = len(given[0]), list[Any]()
+            return function(*given)  # it loads and tunes the kernels for these shapes, which a capture cannot
         inputs = [own[: len(new)].copy_(new) for own, new in zip(self.inputs, given, strict=True)]
         if self.repeats is None:
             return self._watch(function, inputs)
-        self.graph = replay, result = self.graph or capture(lambda: function(*inputs))
+        self.graph = replay, result = self.graph or capture(lambda: function(*inputs), place.device)
         replay()
         return result[: len(given[0])]
 
@@ -57,9 +67,9 @@ class Replayer:
             result = function(*inputs)
         if waits or calls.needs_the_host:
             self.repeats = False
-        elif self.watched[:1] == [len(inputs[0])]:
-            self.repeats = self.watched[1] == calls.seen
-        self.watched = [len(inputs[0]), calls.seen]
+        elif self.watched:
+            self.repeats = self.watched == calls.seen
+        self.watched = calls.seen
         return result
 
 
