@@ -54,12 +54,12 @@ class Logits:
     @property
     def most_targets(self) -> int | None:
         """As the host has counted them, unless an objective has changed them since."""
-        targets, version, count = self._bound or (self.targets, -1, None)
-        return count if targets is self.targets and targets._version == version else None
+        targets, version, count = self._bound or (None, 0, None)
+        return count if targets is not None and targets is self.targets and targets._version == version else None
 
     @most_targets.setter
     def most_targets(self, count: int) -> None:
-        self._bound = self.targets, self.targets._version, count
+        self._bound = None if self.targets.is_inference() else (self.targets, self.targets._version, count)
 
     def _log_probabilities(self) -> Tensor:
         size = loss.chunk_tokens(self.vocab_size, self.targets.device.type)

@@ -60,7 +60,7 @@ def _in_turns(
 
     It takes a whole block, since a constructor that sets values has to run once for all of the block's weights.
     """
-    block_of = {weight: block for block in model.block_modules() for weight in block.parameters()}
+    block_of: dict[Tensor, object] = {weight: block for block in model.block_modules() for weight in block.parameters()}
     shares = [list(names) for _, names in groupby(parameters, lambda name: block_of.get(parameters[name], name))]
     for first in range(0, len(shares), group.size()):
         by_rank = dict(enumerate(shares[first : first + group.size()]))

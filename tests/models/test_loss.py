@@ -330,3 +330,11 @@ def test_the_compiled_loss_and_blocks_equal_the_eager_ones():
     compiled.backward()
     ours = torch.cat([weight.grad.flatten() for weight in model.parameters()])
     assert distance(ours, gradients(model, expected)) < 1e-5
+
+
+def test_a_loss_under_inference_mode():
+    model = decoder()
+    with torch.inference_mode():
+        ids = torch.arange(6)[None]
+        expected = functional.cross_entropy(model(ids)[0], ids[0], reduction="sum")
+        torch.testing.assert_close(model(ids, targets=ids), expected)

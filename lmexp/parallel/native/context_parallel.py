@@ -20,12 +20,8 @@ class SlicedRows:
     """One micro-batch. Implements `models.context.RowSlices`."""
 
     def __init__(self, mesh: DeviceMesh, batch: Batch) -> None:
-        self.mesh, self.length, self.positions, self.targets = (
-            mesh,
-            batch.targets.size(1),
-            batch.positions,
-            batch.targets,
-        )
+        self.mesh, self.length, self.positions = mesh, batch.targets.size(1), batch.positions
+        self.targets, self.counted_version = batch.targets, batch.targets._version  # an objective may change them
         self.group, self.ranks, self.rank = mesh.get_group(), mesh.size(), mesh.get_local_rank()
 
     def own(self, whole: Tensor) -> Tensor:
@@ -98,7 +94,8 @@ class GatheredLogits:
     def log_probabilities(self, features: Tensor | None = None, ahead: int = 0) -> Tensor:
         own = self.logits.features if features is None else self.rows.own(features)
         targets = self.rows.own(targets_ahead(self.targets, self.rows.positions, ahead))
-        if (most := self.logits.most_targets) is not None:
+        most = self.logits.most_targets if self.targets._version == self.rows.counted_version else None
+        if most is not None:
             most += ahead * len(targets)  # which may come from the next slice
         return self.rows.gathered(self.logits.of(own, targets, most).log_probabilities())
 
