@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lmexp.console import counted, warn
 from lmexp.contracts import Reply, Sampling, Tokenizer, derive_seed
 from lmexp.errors import RunError, UserError
 from lmexp.models.base import LanguageModel
@@ -103,6 +104,12 @@ def generate_texts(
     """The same for many prompts, in batches."""
     sampling, was_training = Sampling(**options), model.training  # type: ignore[arg-type]
     prompts = [prompt if len(prompt) else [opening_id(tokenizer)] for prompt in prompts]
+    window = sampling.window or window_of(model)
+    if cut := sum(len(prompt) > window for prompt in prompts):
+        advice = (
+            "" if model.context_length else " To go beyond the length that it trained on, set model.context_length."
+        )
+        warn(f"The model sees only the last {window:,} tokens of {counted(cut, 'prompt')}.{advice}")
     try:
         runner = Runner(model.eval(), next(model.parameters()).device)
         return [reply.text for reply in generate(runner, tokenizer, prompts, seeds_for(prompts, sampling), sampling)]

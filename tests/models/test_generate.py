@@ -42,10 +42,11 @@ def test_a_wrapped_model_generates_what_transformers_does(tmp_path, kind, option
     assert_generates_as_without_a_cache(load_hf(tmp_path), lambda ids: theirs(ids).logits)
 
 
-def test_text_may_outgrow_the_context():
+def test_text_may_outgrow_the_context(capfd):
     model, prompt = decoder(**SHAPES["gpt2"]), list(range(40))
     text = sample(model, prompt=prompt, max_tokens=50, temperature=0)
     assert len(text) == 50 and text == sample(model, prompt=prompt[-16:], max_tokens=50, temperature=0)
+    assert capfd.readouterr().err.count("only the last 16 tokens of 1 prompt.") == 1
 
 
 def test_sampling_follows_its_seed_and_leaves_the_run_as_it_was():

@@ -11,7 +11,7 @@ kv_heads: null # the number of key and value heads. Fewer than `heads` gives gro
 head_width: null # the width of each head. `null` is `width / heads`
 mlp_width: null # the MLP's hidden width. `null` is 4 times `width`; under `swiglu` and `geglu` it is 8/3 times, rounded up to a multiple of 64
 positions: rotary # the position encoding: `rotary` (RoPE), `learned`, `sinusoidal` or `none`
-context_length: null # the longest row that the model takes. `null` is no limit, or `data.seq_len` for learned positions
+context_length: null # the longest row that the model takes. `null` is no limit, though generation keeps to the length that the model trained on. Learned positions take `data.seq_len`
 rotary_base: 10000.0 # the base of RoPE's frequencies (theta)
 rotary_scaling: null # scales RoPE for longer rows, such as `{type: linear, factor: 2}`. The types `llama3` and `yarn` take the keys that transformers uses
 sliding_window: null # how many tokens a query sees, its own included. `null` is all
