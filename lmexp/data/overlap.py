@@ -59,7 +59,8 @@ def check_fit_to_train(dataset: Dataset) -> list[str]:
     for (key, held), (other, trained) in itertools.product(sources.items(), repeat=2):
         if (key == other and not held.validates_apart) or (found := _share(held, trained)) < NOTED_SHARE:
             continue
-        text = f"{found:.0%} of the validation data{f' of {key}' * (key != 'data')} is also in {other}'s training data"
+        whose = "the" if other == "data" else f"{other}'s"
+        text = f"{found:.0%} of the validation data{f' of {key}' * (key != 'data')} is also in {whose} training data"
         if found >= REFUSED_SHARE:
             fix = f"Give {key}.val_path other data, or hold out the end of {key}.path with {key}.val_path=null"
             fix += f" {key}.val_split=null"

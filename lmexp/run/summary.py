@@ -40,7 +40,9 @@ def describe(run: Run, folder: RunFolder, start: Start) -> str:
 def count_passes(run: Run, start: Start | None) -> float | None:
     """By the run's end. A fork may have changed the data or the batch size."""
     rows, step = (start.cursor.rows, start.progress.step) if start else (0, 0)
-    rows += (run.batch_sizes.rows_through(run.steps) - run.batch_sizes.rows_through(step)) // run.objective.updates
+    updates, through = run.objective.updates, run.batch_sizes.rows_through
+    step += -step % updates  # the rows of an unfinished set of updates have been read
+    rows += max(through(run.steps) - through(step), 0) // updates
     return rows / run.dataset.rows_per_epoch if run.dataset.rows_per_epoch else None
 
 
