@@ -15,4 +15,3 @@ objective:
 train:
   steps: 100
   batch_size: 4
-  micro_batch_size: 8

@@ -11,4 +11,4 @@ launcher: torchrun # what starts the processes: `torchrun` or `deepspeed`
 timeout_minutes: 60 # the longest that a rank waits for the others
 threads: null # the CPU threads of each process. `null` shares out the cores, unless `OMP_NUM_THREADS` is set
 peak_flops: null # one device's peak FLOPs a second, for `perf/mfu`. `null` looks the device up, or measures a CPU
-memory_gb: null # one device's memory, for choosing the micro-batch. `null` takes all of a GPU's, or a rank's share of the host's
+memory_gb: null # one device's memory in GB of 1e9 bytes, for `plan` and for choosing the micro-batch. `null` takes all of a GPU's, or a rank's share of the host's

@@ -1,6 +1,6 @@
 # One process, or `ddp` where there are several devices. The other native layouts are presets of these keys, which you can combine.
 _target_: lmexp.parallel.Mesh
-data_parallel: auto # whether the ranks that are left over are data-parallel: `never`, `auto` or `always`. Under `always`, a CPU gets two ranks
+data_parallel: auto # whether the ranks that are left over are data-parallel: `never`, `auto` or `always`. With `always`, a CPU run starts two data-parallel ranks
 zero_stage: 0 # what is sharded over the data-parallel ranks: nothing (0), gradients and optimizer state (2), or the weights too (3)
 replicate: 1 # the number of copies of the sharded model
 stages: 1 # the pipeline's stages: a count, or a list of each stage's blocks, such as `[3,5]`

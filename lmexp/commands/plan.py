@@ -22,6 +22,7 @@ from lmexp.weights.loading import context_of
 
 HUB_NAME = re.compile(r"[\w-]+/[\w-]+")
 LAYOUTS_SHOWN = 10
+USUAL_PROMPT = 256  # tokens
 
 
 class UnreadRun(Run):
@@ -35,8 +36,9 @@ class UnreadRun(Run):
         dataset = unread_dataset(config)
         text = "The data was not read, since it or its tokenizer needs a download: add --download to check it."
         if config["data"]["seq_len"] == "auto":
-            longest = context_of(config, dataset.tokenizer.vocab_size) or dataset.seq_len
-            dataset = replace(dataset, seq_len=min(dataset.seq_len, longest))
+            reply = config["objective"].get("max_new_tokens")
+            length = max(dataset.seq_len, reply + USUAL_PROMPT) if reply else dataset.seq_len
+            dataset = replace(dataset, seq_len=min(length, context_of(config, dataset.tokenizer.vocab_size) or length))
             text += f" The data decides the length of a row, and this plan takes {dataset.seq_len:,} tokens."
         return config, replace(dataset, isolated=bool(config["data"].get("isolate_documents")), warnings=(text,))
 
@@ -51,7 +53,7 @@ def main(argv: list[str]) -> None:
     command.add_argument(
         "--fit",
         action="store_true",
-        help="list the layouts that fit on hw.devices devices with hw.memory_gb of memory each",
+        help="list the layouts that fit on hw.nodes nodes of hw.devices devices, each with hw.memory_gb",
     )
     add_json(command)
     add_overrides(command)
@@ -120,7 +122,8 @@ def _sampling(run: Run) -> dict[str, int] | None:
     dims, length = run.dims, run.seq_len
     if not (run.objective.samples and (budget := run.workload.generation(dims))):
         return None
-    rows = rows_at_once(budget, run.hardware.device_type, True, length, length)
+    prompt = max(length - getattr(run.objective, "max_new_tokens", 0), 1)
+    rows = rows_at_once(budget, run.hardware.device_type, True, prompt, length)
     rows = min(rows, dims.micro_batches * dims.micro_batch_size)
     return {"rows": rows, "cache_bytes": round(rows * length * budget.cache_bytes)}
 

@@ -34,7 +34,8 @@ def fitting_layouts(work: Workload, arrange: Arrange, flops_per_token: float) ->
         raise UserError("--fit needs the devices and their memory: add, say, hw=cuda hw.devices=8 hw.memory_gb=80.")
     _ = work.optimizer_bytes  # counted once for all
     found, reasons = [], Counter[str]()
-    for keys in _candidates(work.processes // work.spec.replicas, has_experts=bool(active_shares(work.spec.model))):
+    ranks, node = work.processes // work.spec.replicas, min(NODE, work.processes // work.spec.hardware.nodes)
+    for keys in _candidates(ranks, node, has_experts=bool(active_shares(work.spec.model))):
         try:
             fits = sorted(_fits(work, arrange, flops_per_token, keys), key=lambda fit: fit.time)
             found += fits[:1]
@@ -46,7 +47,7 @@ def fitting_layouts(work: Workload, arrange: Arrange, flops_per_token: float) ->
     return sorted(found, key=lambda fit: (fit.time, len(fit.overrides), fit.bytes_per_device)), reasons
 
 
-def _candidates(ranks: int, has_experts: bool) -> Iterator[dict[str, Any]]:
+def _candidates(ranks: int, node: int, has_experts: bool) -> Iterator[dict[str, Any]]:
     sizes = divisors(ranks)
     few = [size for size in sizes if size <= NODE]
     for tp, stages, cp, ep in itertools.product(few, few, few, sizes if has_experts else [1]):
@@ -58,8 +59,8 @@ def _candidates(ranks: int, has_experts: bool) -> Iterator[dict[str, Any]]:
         yield keys
         if (dp_size := ranks // (tp * stages)) > 1:
             yield keys | {"zero_stage": 3}
-        if dp_size * tp > NODE and dp_size * tp % NODE == 0:
-            yield keys | {"zero_stage": 3, "replicate": dp_size * tp // NODE}
+        if dp_size * tp > node > tp and dp_size * tp % node == 0:
+            yield keys | {"zero_stage": 3, "replicate": dp_size * tp // node}
 
 
 def _fits(work: Workload, arrange: Arrange, flops_per_token: float, keys: dict[str, Any]) -> Iterator[Fit]:

@@ -120,6 +120,19 @@ def test_fit_puts_first_what_torchtitan_runs_for_8b_on_a_node(lmexp):
 
 
 @pytest.mark.full
+def test_fit_shards_within_a_node_of_any_size(lmexp):
+    report = lmexp("plan", "--fit", "--json", "hw=cuda", "hw.nodes=2", "hw.devices=2", "hw.memory_gb=40").json
+    assert "parallel.replicate=2" in str(report)
+
+
+def test_an_unread_plan_has_room_for_the_replies_and_advises_a_size_that_fits(lmexp):
+    job = ["experiment=grpo", "model=llama3_1b", "data.path=some/prompts", "objective.max_new_tokens=4096", "hw=cuda"]
+    job += ["hw.memory_gb=80", "--json"]
+    chosen, large = (lmexp("plan", *job, *more).json for more in ([], ["train.micro_batch_size=32"]))
+    assert chosen["seq_len"] > 4096 and chosen["fits"] and chosen["micro_batch_size"] < 16
+    assert f"add train.micro_batch_size={chosen['micro_batch_size']}." in large["warnings"][-1]
+
+
 def test_fit_says_what_it_lacks(lmexp):
     assert "hw.memory_gb=80" in lmexp("plan", "--fit", "hw=cpu", status=2).output
     small_devices = ["model=llama3_8b", "hw=cuda", "hw.devices=2", "hw.memory_gb=24"]
