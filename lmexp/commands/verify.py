@@ -61,6 +61,8 @@ def main(argv: list[str]) -> None:
                 with _silenced():
                     reports[name] = check(plan.tested, plan.cases[name], scratch / name, reference, launchers)
                 show(f"{name:<22}{_describe(plan.cases[name], reports[name])}")
+                for note in reports[name].get("notes", ()):
+                    show(f"  warning: {note}")
     problem = _problem(reports, leaks)
     if args.json and launchers.leads:
         print_json({"ok": not problem, "tolerances": TOLERANCES, "cases": reports, "leaks": leaks, "notes": plan.notes})

@@ -96,11 +96,13 @@ def _compared(config: Config, case: Case, folder: Path, reference: RunFolder, la
     if case.pointless:
         return {"status": "skipped", "reason": case.pointless}
     attempts, alone = _configs(config, case.attempts, folder), launchers.info.processes == 1
+    notes: list[str] = []  # such as that a part ran whole, and so passes without being split
 
     def check_config() -> None:
         setup = local_setup(attempts[0], alone)
         if launchers.leads:
-            Run(setup.config, processes=setup.processes).check()
+            (run := Run(setup.config, processes=setup.processes)).check()
+            notes.extend(run.layout.notes)
 
     try:
         launchers.on_each(check_config)
@@ -109,7 +111,7 @@ def _compared(config: Config, case: Case, folder: Path, reference: RunFolder, la
     try:
         trained = _train(attempts, folder, alone)
         return launchers.on_leader(
-            lambda: compare(case, trained, reference, prepared(reference.config)[0].initial_weight)
+            lambda: compare(case, trained, reference, prepared(reference.config)[0].initial_weight) | {"notes": notes}
         )
     except (UserError, RunError) as error:
         return {"status": "failed", "reason": str(error)}

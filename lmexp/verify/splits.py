@@ -18,7 +18,7 @@ from lmexp.models.layers import class_of
 from lmexp.models.meta import without_chance
 from lmexp.models.splitting import SplitPlan, block_plans, part_of, spans_heads, style_of
 
-TOLERANCE = 1e-4  # of a tensor's norm; rounding moves it by about 1e-6
+TOLERANCE = 1e-4  # of a tensor's norm; rounding in fp32 moves it by about 1e-6, unless its terms cancel
 SMALL_PRIMES = (2, 3, 5, 7)
 
 
@@ -85,8 +85,17 @@ class Trial(NamedTuple):
     ids: Tensor
     ranks: int
     carries_whole: bool
+    in_float64: bool = False
 
     def splits_exactly(self, plan: SplitPlan) -> bool:
+        """A small gradient may be mostly rounding. A difference that goes away in float64 is no fault of the plan."""
+        if self._agrees(plan):
+            return True
+        with suppress(Exception):  # code may insist on fp32, whose answer then stands
+            return self._replace(in_float64=True)._agrees(plan)
+        return False
+
+    def _agrees(self, plan: SplitPlan) -> bool:
         unsplit = self._run(plan, 0, 1, None)
         try:
             trials = [self._run(plan, rank, self.ranks, unsplit.partial) for rank in range(self.ranks)]
@@ -110,7 +119,8 @@ class Trial(NamedTuple):
         # A table holds its outputs along its second axis, where a row layer has its inputs.
         tables = {f"{name}.weight": "row" for name in plan if plan[name] == "column" and _is_table(model, name)}
         cuts = styles | tables
-        shards = {name: _shard_of(each, cuts[name], rank, ranks) for name, each in model.named_parameters()}
+        weights = {name: _widened(each) if self.in_float64 else each for name, each in model.named_parameters()}
+        shards = {name: _shard_of(each, cuts[name], rank, ranks) for name, each in weights.items()}
         with ExitStack() as hooks, torch.enable_grad():
             for name, style in plan.items():
                 if style == "column":
@@ -137,6 +147,13 @@ def _is_table(model: nn.Module, path: str) -> bool:
 
 def _detached(layer: nn.Module, inputs: tuple) -> tuple:
     return (inputs[0].detach(),)
+
+
+def _widened(weight: Tensor) -> Tensor:
+    """By its storage, since a large model's matrices are overlapping views that must not be written out."""
+    stored = weight.detach().as_strided([weight.untyped_storage().nbytes() // weight.element_size()], [1], 0)
+    wide = stored.double() if weight.is_floating_point() else stored
+    return wide.as_strided(weight.shape, weight.stride(), weight.storage_offset())
 
 
 def _shard_of(whole: Tensor, style: str | None, rank: int, ranks: int) -> Tensor:

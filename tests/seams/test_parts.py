@@ -209,8 +209,22 @@ class ScaledOutput(MLP):
         return self.scale * super().forward(hidden)
 
 
-SPLIT = [MLP, ScaledOutput, DeclaredSlope, ByChunks]
+class CancellingSlope(DeclaredSlope):
+    """In fp32, much of the slope's gradient is rounding."""
+
+    def forward(self, hidden):
+        inner = self.gate(hidden) * self.up(hidden)
+        return self.down(inner + self.slope * inner - self.slope * (0.99999 * inner))
+
+
+class InnerNormInFp32(MLP):
+    def forward(self, hidden):
+        return self.down(functional.normalize(self.up(hidden.float()), dim=-1))
+
+
+SPLIT = [MLP, ScaledOutput, DeclaredSlope, ByChunks, CancellingSlope]
 WHOLE = [LearnedSlope, InnerNorm, InnerStatistic, GatedByInput, ReadsWeights, InnerNormByChunks, ByClosure]
+WHOLE += [InnerNormInFp32]
 
 
 @pytest.mark.parametrize("mlp", SPLIT + WHOLE)
@@ -237,6 +251,7 @@ def test_a_declared_and_an_undeclared_shared_weight_train_as_in_one_process(lmex
     lmexp(*experiment, "run.dir=one", env=env)
     assert "LearnedSlope runs whole" in lmexp(*experiment, "parallel=tp", "run.dir=tp", env=env).stderr
     assert_close(lmexp.folder / "tp", lmexp.folder / "one", 1e-5)
+    assert "ok warning: LearnedSlope runs whole" in lmexp("verify", *experiment, "--only", "tp", env=env).output
 
 
 def test_generation_needs_no_cache_from_the_part(small):
