@@ -45,6 +45,7 @@ class Planner:
         return self._longest(replace(plan, stages=plan.stages[:1]), least=0)
 
     def least(self, first: Size, count: int) -> Plan:
+        first = self._suitable(first)
         tokens = max(LEAST_TOKENS_PER_PARAMETER * self.baseline.model(first).active_parameters, self.least_tokens)
         plan = Plan(self.budget, [first], [tokens], [], self.seeds, self.most_sizes)
         plan.stages = [Stage(0, seeds) for seeds in plan.looks]
@@ -53,7 +54,7 @@ class Planner:
         return plan
 
     def with_larger_size(self, plan: Plan) -> Plan:
-        size, model = plan.sizes[-1].larger, self.baseline.model
+        size, model = self._suitable(plan.sizes[-1].larger), self.baseline.model
         tokens = plan.tokens[-1] * model(size).active_parameters / model(plan.sizes[-1]).active_parameters
         stages = [*plan.stages, Stage(len(plan.sizes), plan.looks[0])]
         return replace(plan, sizes=[*plan.sizes, size], tokens=[*plan.tokens, tokens], stages=stages)
@@ -95,6 +96,11 @@ class Planner:
         """The baseline is timed beside each of the others."""
         baseline, *others = (_price(each, tokens, *rate) for each, rate in zip(self.variants, rates, strict=True))
         return [baseline._replace(timing=baseline.timing * max(len(others), 1)), *others]
+
+    def _suitable(self, size: Size) -> Size:
+        """The first from this one on that every variant takes. If none is near, this one, which will be refused."""
+        near = (size, size.larger, size.larger.larger, size.larger.larger.larger)
+        return next((each for each in near if all(variant.takes(each) for variant in self.variants)), size)
 
     def _affords(self, plan: Plan) -> bool:
         return self.has_data_for(plan) and plan.cost(self.prices) <= self.budget.amount

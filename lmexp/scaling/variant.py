@@ -47,6 +47,7 @@ class Variant:
     formulas: Sequence[str] = ()  # keys that follow from others, and keep the values of that run
     timed: dict[Size, tuple[float, float]] = field(default_factory=dict)  # seconds: of a run's overhead, of a token
     _models: dict[Size, Model] = field(default_factory=dict)
+    _refused: set[Size] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         config, model, metric = self.run.config, self.run.config["model"], self.run.config["run"]["metric"]
@@ -66,11 +67,27 @@ class Variant:
 
     def model(self, size: Size) -> Model:
         if size not in self._models:
-            run, node = self.run, self.run.config["model"] | size.of(self.run.config["model"])
-            config = run.config | {"model": node}
-            model, flops = run.blueprint.fresh_model(config), run.flops_of(config)
-            self._models[size] = Model(node["width"], sum(each.numel() for each in model.parameters()), flops)
+            run, sizes = self.run, size.of(self.run.config["model"])
+            config = run.config | {"model": run.config["model"] | sizes}
+            try:
+                model, flops = run.blueprint.fresh_model(config), run.flops_of(config)
+            except UserError as error:
+                keys = " ".join(f"model.{key}={value}" for key, value in sizes.items())
+                raise UserError(
+                    f"{self.name} fails at the ladder's size {keys}. Make it work at that size. If other sizes suit "
+                    f"it, name it in the first command of a new ladder, which then passes over this one.\n{error}"
+                ) from error
+            self._models[size] = Model(sizes["width"], sum(each.numel() for each in model.parameters()), flops)
         return self._models[size]
+
+    def takes(self, size: Size) -> bool:
+        """An idea may need an even number of heads, say."""
+        if size not in self._refused:
+            try:
+                self.model(size)
+            except UserError:
+                self._refused.add(size)
+        return size not in self._refused
 
     def rates(self, doublings: float) -> dict[str, float]:
         """Muon's two move together."""

@@ -220,6 +220,16 @@ def test_variants_come_from_a_sweep_and_from_flags(lmexp):
     assert not list(lmexp.folder.glob("runs/*"))
 
 
+def test_a_plan_passes_over_a_size_that_a_variant_cannot_take(lmexp):
+    (lmexp.folder / "picky.py").write_text(CRASHES_IN_TRAINING.replace("len(hidden) < 8", "hidden.shape[-1] % 3"))
+    (lmexp.folder / "rigid.py").write_text(CRASHES_IN_TRAINING.replace("len(hidden) < 8", "hidden.shape[-1] == 128"))
+    command = ["ladder", *SMALL, "-cd", ".", "--budget", "1e14", "--dry-run", "--json", "--variant"]
+    baseline, _ = lmexp(*command, "model.mlp._target_=picky.Broken").json["plan"]["variants"]
+    assert [each["width"] % 3 > 0 for each in baseline["models"]] == [True] * 3
+    refusal = lmexp(*command, "model.mlp._target_=rigid.Broken", status=2).output
+    assert re.search(r"rigid.Broken fails at the ladder's size model.width=\d+ model.heads=.*out of luck", refusal)
+
+
 def test_a_plan_counts_the_flops_that_a_frozen_matrix_saves(lmexp):
     frozen = ["--variant", "train.freeze=[blocks.*.mlp.*]"]
     plan = lmexp("ladder", *SMALL, *frozen, "--budget", "1e10", "--dry-run", "--json").json["plan"]
