@@ -85,6 +85,8 @@ def _draw_curves(axes: Axes, groups: list[Group], metric: str) -> None:
         name = legend_text(f"{rank + 1}. {label(group.settings)}") if rank < COLOURS else None
         axes.plot(tokens, mean, marker="o" if len(tokens) < 20 else "", markersize=4, label=name, **style)
         axes.fill_between(tokens, least, greatest, alpha=0.2, linewidth=0, **style)
+        if len(tokens) == 1:  # a band would have no width
+            axes.plot([*tokens] * 2, [*least, *greatest], marker="_", markersize=10, alpha=0.6, **style)
         late = tokens >= 0.1 * tokens.max(initial=0)
         late_values += [*least[late], *greatest[late]]
         for trial in group.trials:

@@ -41,15 +41,19 @@ class Group:
     metric: str
 
     @cached_property
-    def by_seed(self) -> dict[int, float]:
-        """The finished runs' values, by the seed of the earliest stage in which they differ.
+    def runs_by_seed(self) -> dict[int, list[Trial]]:
+        """The runs that count, by the seed of the earliest stage in which they differ.
 
         Runs that share that seed share its luck, so they count as one.
         """
         stages = zip(*(trial.seeds for trial in self.trials), strict=False)
         stage = next((index for index, seeds in enumerate(stages) if len(set(seeds)) > 1), -1)
-        repeats = grouped((trial for trial in self.trials if trial.counts(self.metric)), lambda each: each.seeds[stage])
-        return {seed: statistics.fmean(each.last[self.metric] for each in runs) for seed, runs in repeats.items()}
+        return grouped((trial for trial in self.trials if trial.counts(self.metric)), lambda each: each.seeds[stage])
+
+    @cached_property
+    def by_seed(self) -> dict[int, float]:
+        repeats = self.runs_by_seed.items()
+        return {seed: statistics.fmean(each.last[self.metric] for each in runs) for seed, runs in repeats}
 
     @property
     def n(self) -> int:
@@ -93,6 +97,11 @@ class Comparison:
 
     @property
     def best(self) -> Group | None:
+        """None while a group has no value, since that one might be better."""
+        return self._leader if all(group.n or group.diverged for group in self.groups) else None
+
+    @property
+    def _leader(self) -> Group | None:
         """The first group, if it stands clear. A group that diverged is beaten if even the rest of its runs trail."""
         first, *others = self.groups
         rivals = [group for group in others if group.n or group.diverged]
@@ -112,8 +121,8 @@ class Comparison:
     def verdict(self, group: Group) -> str:
         """With the runs that were not counted."""
         gap = self.gaps.get(group)
-        if group is self.best:
-            words = "best"
+        if group is self._leader:
+            words = "best" if self.best else "ahead of those with a value"
         elif group.n and group.mean == self.groups[0].mean and any(each.mean == group.mean for each in self.gaps):
             words = "tied"
         elif not gap:
@@ -254,8 +263,10 @@ def _within(group: Group) -> Iterator[str]:
             f"{name}: {group.diverged} of {len(group.trials)} runs diverged. The mean of the rest flatters it, "
             "so it ranks below the settings that diverged less often."
         )
-    if len(counted) > group.n:
-        yield f"{name}: runs that repeat a seed, their own or an earlier stage's, are averaged and count as one."
+    for seed, runs in group.runs_by_seed.items():
+        if len(runs) > 1:
+            names = " and ".join(show(each.name) for each in runs)
+            yield f"{names} have the same settings and come from seed {seed}, so they are averaged and count as one."
     if CODE in group.settings:
         yield f"{name} is the code of {show(group.trials[0].name)}."
     for trial in counted:

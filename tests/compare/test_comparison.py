@@ -135,7 +135,7 @@ def test_a_repeated_seed_counts_once(write_run, sweep):
         write_run(loss, seed)
     result = report(sweep)
     assert (result["groups"][0]["n"], result["groups"][0]["mean"]) == (2, 2.5)
-    assert "repeat a seed" in result["warnings"][0]
+    assert result["warnings"][0].startswith("job00 and job01 have the same settings and come from seed 0")
 
 
 @pytest.mark.parametrize(("losses", "advice"), [([1, 2, 3], "lower"), ([3, 2, 1], "higher"), ([2, 1, None], None)])
@@ -218,8 +218,10 @@ def test_best_is_said_only_of_a_group_that_is_clear_of_all_others(grid, write_ru
     for seed, loss in enumerate([1.10, 1.31, 1.20]):
         write_run(loss, seed, {"optimizer.lr": 0.03})
     assert verdicts(grid) == ["best", "worse", "worse", "worse"]
+    write_run(None, 1, {"optimizer.lr": 1})
+    assert verdicts(grid)[::4] == ["ahead of those with a value", "1 without a value"]
     write_run(9, 0, {"optimizer.lr": 1})
-    assert verdicts(grid)[::4] == ["ahead, but not clearly", "too few seeds"]
+    assert verdicts(grid)[::4] == ["ahead, but not clearly", "too few seeds, 1 without a value"]
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,10 @@ from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
+from matplotlib.figure import Figure
 
 from lmexp.compare import compare_runs, print_comparison, write_page
-from lmexp.compare.charts import mean_curve
+from lmexp.compare.charts import _draw_curves, mean_curve
 from lmexp.compare.report import notes
 
 MARKUP = '_<script>alert("x")<!-- [red] :smile: $\\x$ {{7*7}} 日本'
@@ -79,3 +80,10 @@ def test_a_band_spans_the_seeds(write_run, sweep):
         write_run(loss, seed, steps=2)
     curve = mean_curve(compare_runs([sweep]).groups[0].trials, "val/loss")
     assert curve.tolist() == [[100, 200], [4, 3], [2, 1], [7, 6]]
+
+
+def test_a_single_point_has_a_bar_over_the_seeds(write_run, sweep):
+    for seed, loss in enumerate([1.0, 2.0, 6.0]):
+        write_run(loss, seed, steps=1)
+    _draw_curves(axes := Figure().add_subplot(), compare_runs([sweep]).groups, "val/loss")
+    assert [line.get_xydata().tolist() for line in axes.lines] == [[[100, 3]], [[100, 1], [100, 6]]]
