@@ -46,6 +46,7 @@ def _describe(trial: Trial, metric: str | None) -> dict[str, Any]:
     last = trial.records[-1] if trial.records else {}
     return {
         "path": str(trial.folder),
+        "fork_from": trial.config.get("fork_from"),
         "status": folder.status,
         "step": (folder.result or last).get("step", 0),
         "metric": metric,
@@ -55,14 +56,22 @@ def _describe(trial: Trial, metric: str | None) -> dict[str, Any]:
     }
 
 
+def _short(value: Any) -> Any:
+    """Paths are relative to the working folder, where that is shorter."""
+    if isinstance(value, list):
+        return list(map(_short, value))
+    return min(value, os.path.relpath(value), key=len) if isinstance(value, str) and value.startswith("/") else value
+
+
 def print_runs(runs: list[dict[str, Any]]) -> None:
     def row(run: dict[str, Any]) -> list[str]:
-        path = min(run["path"], os.path.relpath(run["path"]), key=len)
+        path = _short(run["path"])
         score = "" if run["value"] is None else f"{show(run['metric'])} {number(run['value'])}"
         size = abbreviate(run["parameters"]["total"]) if run["parameters"] else ""
         # A setting that the path spells, as that of a sweep's job does, is not repeated.
         named = [each.removesuffix(".0") for each in re.split("[/,]", path)]
-        given = [label({key: value}) for key, value in run["differs"].items() if value is not None]
+        settings = {"fork_from": run["fork_from"]} | run["differs"]  # also where all are forks of one checkpoint
+        given = [label({key: _short(value)}) for key, value in settings.items() if value not in (None, [])]
         differs = " ".join(each for each in given if each not in named)
         return [show(path), show(run["status"]), f"{run['step']:,}", score, size, differs]
 

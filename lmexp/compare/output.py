@@ -74,7 +74,10 @@ def print_report(parts: Iterable[Text | Cells]) -> None:
 
 
 def _table(rows: list[list[str]], texts: int, width: int, rule: str) -> Iterator[str]:
-    """No figure is cut. To make room texts wrap, then each row's name gets its own line, then the table is split."""
+    """No figure is cut. To make room texts wrap, then each row's name gets its own line, then the table is split.
+
+    A single column of text with long words, such as settings, goes below its row instead.
+    """
     columns = [*zip(*rows, strict=True)]
     sizes = [max(cell_len(line) for cell in column for line in _wrap(cell, sys.maxsize)) for column in columns]
     figures = len(columns) - texts
@@ -83,6 +86,9 @@ def _table(rows: list[list[str]], texts: int, width: int, rule: str) -> Iterator
         room = width - name_size - sum(sizes[1:figures]) - len(GAP) * (len(columns) - 1)
         fitted = [name_size, *sizes[1:figures], *(min(size, room // texts) for size in sizes[figures:])]
         if room >= texts * min(longest, max(sizes[figures:], default=0)):
+            break
+        if texts == 1 and longest > NARROWEST and room + len(GAP) >= 0:
+            fitted = fitted[:figures]
             break
     else:
         if (half := len(columns) // 2 + 1) < len(columns):
@@ -94,6 +100,7 @@ def _table(rows: list[list[str]], texts: int, width: int, rule: str) -> Iterator
         yield from _wrap(row[0], width) if row[0] and not name_size else ()
         for line in zip_longest(*map(_wrap, [row[0] if name_size else "", *row[1:]], fitted), fillvalue=""):
             yield GAP.join(map(set_cell_size, line, fitted)).rstrip()
+        yield from (GAP * 2 + line for text in row[len(fitted) :] for line in _wrap(text, width - 2 * len(GAP)) if line)
         if row is rows[0]:
             yield rule * min(width, max(sizes[0], sum(fitted) + len(GAP) * (len(fitted) - 1)))
     yield ""

@@ -37,6 +37,16 @@ def test_a_terminal_shows_every_figure_and_setting_whole(command, flags, columns
     assert not whole - kept
 
 
+def test_forks_are_listed_in_one_table_with_short_paths(write_run, sweep, capsys, monkeypatch):
+    fork = {"run.metric": "val/loss", "fork_from": f"{sweep.parent}/runs/the_parent/checkpoints/step_40"}
+    for name in "ab":
+        write_run(2.0, 0, {"data.path": f"{sweep.parent}/{name}.txt"}, fork, name=name, time="2026-01-01")
+    monkeypatch.chdir(sweep.parent)
+    *_, row, settings = printed(runs, ["sweep"], 80, capsys, monkeypatch).strip().splitlines()
+    assert row.split() == ["sweep/b", "finished", "4", "val/loss", "2.0000"]
+    assert settings.split() == ["fork_from=runs/the_parent/checkpoints/step_40", "data.path=b.txt"]
+
+
 def test_a_pipe_gets_a_line_for_each_run_with_each_setting_once(wide_sweep, capsys, monkeypatch):
     _header, *lines = filter(None, printed(runs, [wide_sweep], None, capsys, monkeypatch).splitlines())
     assert [line.split()[1] for line in lines] == ["finished"] * 6 + ["diverged"]
