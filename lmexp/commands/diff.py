@@ -11,6 +11,8 @@ from lmexp.console import counted, printable, say
 from lmexp.errors import UserError
 from lmexp.store import RunFolder
 
+MOST_ROUNDING = 1e-2  # of a loss, as `lmexp verify` allows in 16 bits
+
 
 def main(argv: list[str]) -> None:
     command = parser("diff", __doc__)
@@ -50,7 +52,19 @@ def describe(report: dict[str, Any], tolerance: float) -> str:
     if same := [topic for topic, pairs in topics.items() if not pairs]:
         lines.append(f"\nThe same: {', '.join(same)}.")
     endings = " -> ".join("{status} at step {step:,}".format(**each) for each in report["endings"])
-    return "\n".join([*lines, f"\nStatus: {endings}", _describe_curves(report, tolerance)])
+    lines += [f"\nStatus: {endings}", _describe_curves(report, tolerance)]
+    if report["first_difference"] and {"experiment", "data", "code"} <= set(same):
+        lines.append(_describe_cause(report["largest_difference"]))
+    return "\n".join(lines)
+
+
+def _describe_cause(largest: float | None) -> str:
+    if largest is None or largest > MOST_ROUNDING:
+        return "The experiment is the same, yet the losses differ by over 1%. `lmexp verify` checks a layout in fp32."
+    return (
+        f"The experiment is the same, and the losses never differ by more than {100 * largest:.2g}%. "
+        "That is likely rounding, which grows with the steps and is coarser in 16 bits."
+    )
 
 
 def _describe_curves(report: dict[str, Any], tolerance: float) -> str:

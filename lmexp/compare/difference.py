@@ -27,7 +27,8 @@ def diff_runs(first: RunFolder, second: RunFolder, tolerance: float = ROUNDING) 
     validates_alike = "validation" not in report["data"] and "eval.loss.limit" not in config
     points = _shared_points(first, second, ["train/loss", *["val/loss"] * validates_alike])
     inexact = [point for point in points if point["values"][0] != point["values"][1]]
-    parting = next((point for point in inexact if not _is_close(point["values"], tolerance)), None)
+    gaps = [_relative_gap(*point["values"]) for point in inexact]
+    parting = next((point for point, gap in zip(inexact, gaps, strict=True) if gap > tolerance), None)
     return report | {
         "endings": [{"status": result.status, "step": result.step} for result in map(RunResult.read, runs)],
         "patch": _patch(first, second),
@@ -35,6 +36,7 @@ def diff_runs(first: RunFolder, second: RunFolder, tolerance: float = ROUNDING) 
         "first_step": parting and parting["step"],
         "first_difference": parting,
         "first_inexact_step": inexact[0]["step"] if inexact else None,
+        "largest_difference": max(gaps, default=0.0) if all(map(math.isfinite, gaps)) else None,
     }
 
 
@@ -56,10 +58,9 @@ def _shared_points(first: RunFolder, second: RunFolder, metrics: list[str]) -> l
     ]
 
 
-def _is_close(values: list[float | None], tolerance: float) -> bool:
+def _relative_gap(one: float | None, other: float | None) -> float:
     """None stands for a value that was not finite."""
-    one, other = values
-    return one is not None and other is not None and math.isclose(one, other, rel_tol=tolerance)
+    return math.inf if one is None or other is None else abs(one - other) / max(abs(one), abs(other))
 
 
 def _patch(first: RunFolder, second: RunFolder) -> str:

@@ -95,6 +95,17 @@ def _notes_on_classes(run: Run, before: Config, changes: list[str], is_same_kind
     return ["\n  ".join(["With its other class, this fork differs from its parent in:", *lines])] * bool(lines)
 
 
+def _notes_on_spikes(saved: StoredTensors, step: int) -> list[str]:
+    from lmexp.parallel.gradients.guards import FEWEST_STEPS
+
+    lacking = FEWEST_STEPS - saved.shapes.get("spikes/loss", [0])[0]
+    return [
+        f"train.skip_spikes can skip nothing before step {step + lacking + 1}, since it needs {FEWEST_STEPS} steps of "
+        "history, which the parent's checkpoint lacks. For an earlier spike, fork from an earlier --step, or name it "
+        "in train.skip_steps."
+    ] * (lacking > 0)
+
+
 def _fork(run: Run, checkpoint: Checkpoint | None, replica: int) -> Start:
     """Keeps whatever of the parent's state still has its meaning."""
     from lmexp.models.base import OBJECTIVE
@@ -136,6 +147,7 @@ def _fork(run: Run, checkpoint: Checkpoint | None, replica: int) -> Start:
     start.cursor, start.notes = cursor_of_fork(read, run.dataset.train, run.fingerprints["train"], changed_keys)
     start.notes = [*start.notes, *_notes_on_classes(run, before, changes, is_same_kind)]
     start.notes += ["The objective's own parameters start afresh in this fork."] * bool(lent and loses_lent)
+    start.notes += _notes_on_spikes(saved, checkpoint.step) if run.config["train"]["skip_spikes"] else []
     same_rows = start.cursor.rows == read.cursor.rows
     if not (run.config["train"]["steps"] or (same_rows and same("train.batch_size", "train.batch_ramp"))):
         raise UserError(

@@ -1,5 +1,6 @@
 import pytest
 
+from lmexp.commands.diff import describe
 from tests.experiments import SGD, write_documents
 
 PART = """from lmexp.models import MLP
@@ -24,6 +25,10 @@ def test_a_layout_is_rounding_and_a_rate_is_not(lmexp, small):
     rate = lmexp("diff", "base", "faster", "--json").json
     assert (rate["config"], rate["first_step"]) == ({"optimizer.lr": [0.3, 0.5]}, 2)
     assert lmexp("diff", "base", "faster", "--json", "--tolerance", 0.5).json["first_step"] is None
+    assert "rounding" not in describe(rate, 1e-5)
+    assert "0.04%. That is likely rounding" in describe(rate | {"config": {}, "largest_difference": 4e-4}, 1e-5)
+    assert "differ by over 1%" in describe(rate | {"config": {}, "largest_difference": 0.02}, 1e-5)
+    assert layout["largest_difference"] < 1e-5 < rate["largest_difference"]
     assert "not a run folder" in lmexp("diff", "base", "absent", status=2).output
 
 

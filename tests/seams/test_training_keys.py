@@ -186,6 +186,14 @@ def test_spikes_are_told_from_noise_and_from_a_lasting_rise():
     assert raised == [51, 52, 53]
 
 
+def test_a_fork_says_from_which_step_it_can_skip_spikes(lmexp, small):
+    lmexp(*small, "train.steps=20", "train.stop_at=2", "run.dir=plain")
+    first = lmexp("fork", "plain", "train.skip_spikes=6", "train.stop_at=5", "run.dir=first")
+    second = lmexp("fork", "first", "train.stop_at=10", "run.dir=second")
+    assert all("can skip nothing before step 11" in each.stderr for each in (first, second))
+    assert "skip nothing" not in lmexp("fork", "second", "train.stop_at=11", "run.dir=third").stderr
+
+
 SPIKING = """
 from torch.nn.functional import cross_entropy
 
