@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,8 @@ def make_classifier(folder: Path, score: Tensor, is_chat: bool) -> str:
     model.config.pad_token_id = None if tokenizer.pad_token_id in ends else tokenizer.pad_token_id
     for file in [*folder.glob("model*.safetensors*"), *folder.glob("generation_config.json")]:
         file.unlink()
-    model.save_pretrained(folder)
+    with _quietly():  # this imports DeepSpeed, if it is installed
+        model.save_pretrained(folder)
     if not is_chat:
         tokenizer.chat_template = None
         (folder / "chat_template.jinja").unlink(missing_ok=True)
@@ -81,10 +83,22 @@ class Classifier:
         return ids
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    from transformers.utils.logging import set_tqdm_hook
+
+    before = set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
+    try:
+        with no_logged_warnings():
+            yield
+    finally:
+        set_tqdm_hook(before)
+
+
 def _load(name: str, **options: Any) -> tuple[Any, set[str]]:
     """Also the weights that the files lack."""
     from transformers import AutoModelForSequenceClassification
 
-    with no_logged_warnings():
+    with _quietly():
         model, found = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **options)
     return model.eval(), set(found["missing_keys"])

@@ -28,7 +28,8 @@ def test_it_trains_as_in_trl_and_its_export_grades_as_it_did(lmexp, hub, base, f
     data = ["data=preference", f"data.path={paths[0]}", f"data.val_path={paths[1]}", "data.pack=false"]
     done = lmexp(*hub, "objective=reward_model", *data, "train.batch_size=6", "train.steps=2", "run.dir=run")
     assert "Finished 2 steps.  val/preference_loss" in done.stdout and "lmexp generate" not in done.stdout
-    assert "LlamaForSequenceClassification" in lmexp("export", "run", "out").stdout
+    exported = lmexp("export", "run", "out")
+    assert "LlamaForSequenceClassification" in exported.stdout and not exported.stderr
 
     start, model, tokenizer = classifier(base), classifier(base), AutoTokenizer.from_pretrained(base)
     for each in (start, model):
