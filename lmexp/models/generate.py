@@ -151,7 +151,8 @@ def generate(
     replayer = graphs.Replayer() if refills and _may_replay(runner) else None
     batch = _Batch(runner, tokenizer, sampling, window, caches, shares_prefix, runner.budget(), replayer, [])
     waiting = rows if sampling.max_tokens and not runner.model.sampler else []
-    with _decoding(), with_matrices_prepacked(runner.model) if runner.is_alone else nullcontext():
+    prepacks = runner.is_alone and not graphs.captures(runner.device)
+    with _decoding(), with_matrices_prepacked(runner.model) if prepacks else nullcontext():
         _continue(batch, waiting, refills, lambda row: watch(_text_of(row, tokenizer)) if watch else None)
         while runner.in_lockstep and runner.on_any_rank(False):
             replace(batch, rows=[_Row([0], 0, [0])], cache=None).next_logits()

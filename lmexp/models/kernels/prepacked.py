@@ -1,4 +1,4 @@
-"""A CPU rearranges a bf16 matrix for each product. For a few tokens that is much of the work, so it is done once."""
+"""A CPU rearranges a matrix for each product. For a few tokens that is much of the work, so it is done once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,38 +7,41 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lmexp.hardware import Cpu
 from lmexp.models.layers import compute_dtype, mix_in
 
-MOST_ELEMENTS = 2**31  # of a model, since the rearranged matrices are copies
+MEMORY_SHARE = 1 / 8  # of the host's, that the rearranged copies may take
 
 
 class Prepacked(nn.Module):
     weight: Tensor
     bias: Tensor | None
-    prepacked: Any = None
+    prepacked: dict[torch.dtype, tuple[Tensor, Tensor | None]]
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if compute_dtype(inputs) != torch.bfloat16:
+        dtype = compute_dtype(inputs)
+        if not (dtype == torch.float32 or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())):
             return super().forward(inputs)
-        if self.prepacked is None:
-            matrix = torch.ops.mkldnn._reorder_linear_weight(self.weight.bfloat16(), len(inputs))
-            self.prepacked = matrix, None if self.bias is None else self.bias.bfloat16()
-        return torch.ops.mkldnn._linear_pointwise(inputs.bfloat16(), *self.prepacked, "none", [], "")
+        if dtype not in self.prepacked:
+            matrix = torch.ops.mkldnn._reorder_linear_weight(self.weight.to(dtype), len(inputs))
+            self.prepacked[dtype] = matrix, None if self.bias is None else self.bias.to(dtype)
+        return torch.ops.mkldnn._linear_pointwise(inputs.to(dtype), *self.prepacked[dtype], "none", [], "")
 
 
 @contextmanager
 def with_matrices_prepacked(model: nn.Module) -> Iterator[None]:
     """For passes without gradients, while the weights stay as they are."""
-    layers = [each for each in model.modules() if type(each) is nn.Linear and type(each.weight) is nn.Parameter]
-    layers = [each for each in layers if each.weight.is_cpu and each.weight.numel()]
-    is_quicker = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
-    if not is_quicker or sum(each.weight.numel() for each in layers) > MOST_ELEMENTS:
+    plain = (each for each in model.modules() if type(each) is nn.Linear and type(each.weight) is nn.Parameter)
+    layers: list[Any] = [each for each in plain if each.weight.is_cpu and each.weight.numel()]
+    has_kernel = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
+    if not has_kernel or sum(each.weight.nbytes for each in layers) > MEMORY_SHARE * (Cpu().memory_bytes() or 0):
         layers = []
     try:
         for layer in layers:
+            layer.prepacked = {}
             mix_in(Prepacked, layer)
         yield
     finally:
         for layer in layers:
             layer.__class__ = nn.Linear
-            vars(layer).pop("prepacked", None)
+            del layer.prepacked
