@@ -92,7 +92,6 @@ ON_A_CPU = {
         workload(TEXT, SMALL_LLAMA, rows=8, length=256),
         OURS,
         [*with_and_without_our_allocator(PLAIN_LOOP), BEST_TRAINER],
-        rounds=60,
         sized=True,
     ),
     "wide": Contest(
@@ -120,9 +119,7 @@ ON_A_CPU = {
     "lora": Contest(
         workload(CHAT, LORA, rows=2, length=512),
         OURS,
-        with_and_without_our_allocator(
-            Peer("peft, packed, compiled", "plain_loop.py", "--rows=packed --compile=blocks")
-        ),
+        [tuned("peft, packed, compiled", "plain_loop.py", "--rows=packed --compile=blocks")],
         rounds=12,
         prepare=None,
     ),
@@ -140,21 +137,14 @@ ON_A_CPU = {
         workload(["data=prompts", "data.chat=true"], GRPO, rows=2, length="auto"),
         OURS,
         [tuned("TRL's GRPOTrainer", "rollouts.py", "")],
-        rounds=8,
+        rounds=6,
         prepare=questions,
     ),
     "replies": Contest(
         [],
         [Peer("lmexp", "replies.py", "--lmexp")],
-        with_and_without_our_allocator(Peer("transformers' generate", "replies.py")),
-        rounds=3,
-        prepare=None,
-    ),
-    "replies_fp32": Contest(
-        [],
-        [Peer("lmexp", "replies.py", "--lmexp --fp32")],
-        [Peer("transformers' generate", "replies.py", "--fp32")],
-        rounds=2,
+        [tuned("transformers' generate", "replies.py", "")],
+        rounds=6,
         prepare=None,
     ),
     "stream": Contest(

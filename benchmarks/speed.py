@@ -6,6 +6,7 @@ make bench ARGS="hw=cuda"
 """
 
 import argparse
+import os
 import shutil
 import statistics
 import tempfile
@@ -83,6 +84,7 @@ def main() -> None:
     if not (DATA / "text").is_dir():
         parser.error(f"{DATA} lacks the files that docs/benchmarks.md lists: set LMEXP_TEST_DATA")
     options.device = "cuda" if "hw=cuda" in options.overrides else "cpu"
+    os.environ["BENCH_FP32"] = "1" * ("precision=fp32" in options.overrides)  # for the peers
 
     for name in options.only or (ON_A_GPU if options.device == "cuda" else [*ON_A_CPU, *WAITS]):
         print(f"## {name}\n", flush=True)

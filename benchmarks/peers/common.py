@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
@@ -30,6 +31,8 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 def quickest_dtype(device: str) -> torch.dtype:
     """A CPU without bf16 instructions takes several times as long in bf16 as in fp32."""
+    if os.environ.get("BENCH_FP32"):
+        return torch.float32
     return torch.bfloat16 if device != "cpu" or torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 

@@ -40,7 +40,6 @@ def with_transformers(device: str, precision: str) -> Writer:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--lmexp", action="store_true")
-    options.add_argument("--fp32", action="store_true", help="even where bf16 is quicker")
     args = options.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     tasks = json.loads(Path(os.environ["LMEXP_TEST_DATA"], "preference", "instruction_preferences.json").read_text())
@@ -48,7 +47,7 @@ def main() -> None:
         [{"role": "user", "content": f"{each['instruction']}\n{each['input']}"}] for each in islice(tasks, PROMPTS)
     ]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    precision = "fp32" if args.fp32 or quickest_dtype(args.device) == torch.float32 else "bf16"
+    precision = "fp32" if quickest_dtype(args.device) == torch.float32 else "bf16"
     write = (with_lmexp if args.lmexp else with_transformers)(args.device, precision)
 
     first = args.inputs.with_name("replies.json")  # those of the entrant that started first
