@@ -77,7 +77,7 @@ def check_and_size(run: Run, download: bool, warnings: list[str]) -> tuple[dict[
     notes = [*(start.notes if start else ()), *run.notes()]
     if report["fits"] is False:
         room = run.workload.room_bytes
-        notes.append(f"It is not likely to fit in a device's {room / 1e9:.3g} GB. {run.memory_advice()}")
+        notes.append(f"It is not likely to fit in a device's {room / 1e9:.3g} GB. {run.workload.advice(run.dims)}")
     for note in notes:
         warn(note)
     return report | {"warnings": warnings + notes}, describe(run, report)

@@ -148,16 +148,16 @@ class Workload:
                 + " To try all the same, give a rank's memory as hw.memory_gb."
             )
 
-    def advice(self, dims: ParallelDims) -> str:
-        """The cheapest way to save memory that is left to try."""
+    def advice(self, dims: ParallelDims, estimates: bool = True) -> str:
+        """The cheapest way to save memory that is left to try. A model that has begun to train allows no estimates."""
         if smaller := _smaller_micro_batches(dims):
             was, rows = dims.micro_batch_size, dims.micro_batches * dims.micro_batch_size
             tried = (replace(dims, micro_batch_size=size, micro_batches=rows // size) for size in smaller)
-            size = next((each.micro_batch_size for each in tried if self.fits(each) is not False), smaller[-1])
+            size = next((each.micro_batch_size for each in tried if not estimates or self.fits(each) is not False), 1)
             return f"Lower train.micro_batch_size, which was {was}: add train.micro_batch_size={size}."
         if self.trains and dims.recomputation is not True:
             return "A pass has only one row already: add train.activation_checkpointing=true."
-        if self.trains and max(memory := self.memory(dims), key=memory.__getitem__) == "activations":
+        if estimates and self.trains and max(memory := self.memory(dims), key=memory.__getitem__) == "activations":
             return "One row's activations take the most: shorten the rows, or split them with parallel.cp."
         if dims.zero_stage < 3:
             return "Shard the weights: add parallel=fsdp, on several devices or with parallel.offload=true."

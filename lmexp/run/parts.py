@@ -138,7 +138,7 @@ class Run:
         return dims
 
     def memory_advice(self) -> str:
-        return self.workload.advice(self.dims)
+        return self.workload.advice(self.dims, estimates=False)
 
     @cached_property
     def layout(self) -> Layout:
