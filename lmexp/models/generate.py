@@ -163,9 +163,8 @@ def generate(
 
 def _may_replay(runner: Runner) -> bool:
     """A replay calls no hook. Those that collect the parts' values have nothing to do here."""
-    hooks = (hook for layer in runner.model.modules() for hook in hooks_of(layer))
-    is_watched = any(not isinstance(getattr(hook, "__self__", None), Reports) for hook in hooks)
-    return graphs.captures(runner.device) and runner.is_alone and not is_watched
+    owners = (getattr(hook, "__self__", None) for layer in runner.model.modules() for hook in hooks_of(layer))
+    return graphs.captures(runner.device) and runner.is_alone and all(isinstance(each, Reports) for each in owners)
 
 
 @contextmanager

@@ -215,7 +215,7 @@ class Muon(torch.optim.Optimizer):
             if self.accelerator:
                 updates = {index: update.to(self.accelerator, non_blocking=True) for index, update in updates.items()}
             round_.transform(updates, self._orthogonalise)
-            self._move(_to_host(updates) if self.accelerator else updates)
+            self._move(matrices, _to_host(updates) if self.accelerator else updates)
             if self.neuron_beta is not None and self.ranks:
                 self._share_neuron_squares(round_)
         return loss
@@ -226,8 +226,7 @@ class Muon(torch.optim.Optimizer):
             return values
         return torch.tensor(values, dtype=torch.float32).to(like.device, non_blocking=True)
 
-    def _move(self, updates: dict[int, Tensor]) -> None:
-        matrices = self._matrices()
+    def _move(self, matrices: list[tuple[Tensor, dict[str, Any]]], updates: dict[int, Tensor]) -> None:
         if used := [index for index in updates if matrices[index][0].grad is not None]:
             weights, groups = [local(matrices[index][0]) for index in used], [matrices[index][1] for index in used]
             rates = self._numbers([group["lr"] for group in groups], weights[0])

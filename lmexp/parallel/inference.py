@@ -59,7 +59,7 @@ class Inference:
     def length_for(self, tokens: int) -> int:
         """Of rows with at most so many tokens. A pipeline needs one length, a compiler few, and slices equal ones."""
         step, whole = 8 * self.dims.cp * self.dims.tp, self.spec.seq_len
-        if self.spec.compile or self.device.type == "hpu":
+        if self.spec.compile or self.spec.hardware.static_shapes:
             step *= math.ceil(whole / COMPILED_LENGTHS / step)
         return min(tokens + -tokens % step, whole) if len(self.dims.stages) == 1 else whole
 
