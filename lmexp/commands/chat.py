@@ -30,24 +30,31 @@ def main(argv: list[str]) -> None:
     sampling, overrides = common.sampling_of(args), with_weights(args.overrides, args.weights)
     with common.stdout_reserved():
         model, tokenizer = load_model(args.model, overrides, args.step, args.config_dirs)
-    from lmexp.models.generate import Runner, generate, seeds_for, window_of  # after the hardware's environment is set
+    # After the hardware has set its environment.
+    from lmexp.models.generate import Runner, check_lengths, generate, length_made_for, seeds_for
 
-    encoder, runner, messages = PromptEncoder(tokenizer), Runner(model, next(model.parameters()).device), []
+    encoder, runner = PromptEncoder(tokenizer), Runner(model, next(model.parameters()).device)
+    messages: list[dict[str, str]] = []
     if not encoder.template:
         raise UserError(
             f"{args.model} has no chat template. Tune it with data=chat, or continue text with `lmexp generate`."
         )
+
+    def encoded(number: int) -> list[int]:
+        prompt = read_prompt(record := Record(f"Line {number}", {"prompt": messages}), system=args.system)
+        with record.named_in_errors():
+            return encoder(prompt)
+
     for number, line in enumerate(_lines(), 1):
         if not line.strip():
             continue
         if re.search("[\ud800-\udfff]", line):
             raise UserError(f"Line {number} is not UTF-8 text: convert it, or check the terminal's encoding.")
         messages.append({"role": "user", "content": line})
-        prompt = read_prompt(record := Record(f"Line {number}", {"prompt": messages}), system=args.system)
-        with record.named_in_errors():
-            ids = encoder(prompt)
-        if len(ids) > window_of(model):
-            warn_once(f"The model sees only the last {window_of(model):,} tokens, so it now misses the start.")
+        while len(ids := encoded(number)) > (limit := length_made_for(model)) and len(messages) > 1:
+            del messages[:2]  # whole turns, so that the system message and the template stay intact
+            warn_once(f"The conversation has outgrown the model's {limit:,} tokens, so its oldest turns are dropped.")
+        check_lengths(model, [ids])
         printer = _Printer(sampling)
         (reply,) = generate(runner, tokenizer, [ids], seeds_for([ids], sampling), sampling, printer.so_far)
         printer.show(text := reply.text if reply.stopped else reply.text.rstrip(PART_OF_A_CHARACTER))

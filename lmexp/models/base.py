@@ -47,7 +47,8 @@ class LanguageModel(nn.Module):
 
     vocab_size: int
     context_length: int | None = None  # None where positions have no limit
-    trained_length: int | None = None  # without a limit, how far back generation looks
+    trained_length: int | None = None  # of the longest rows that it has seen
+    answers_prompts = False  # False for a model of running text, whose rows began anywhere, so a prompt may be cut
     shares_prefixes = False  # whether one row's cache may begin many, with padding between it and their own tokens
     causal = True  # False where a token sees later ones, so that the objective has to hide its targets
     sampler: Callable[..., Sequence[int]] | None = None  # an objective's `sample`, in place of drawing token by token

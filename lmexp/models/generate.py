@@ -28,6 +28,7 @@ from lmexp.models.reports import Reports
 from lmexp.models.sampling import NOT_FINITE, choose_tokens
 
 REFILL_SHARE = 0.25  # of a batch's rows end before others take their places, since each refill costs a pass
+UNLIMITED = 2**62
 
 
 class Runner:
@@ -104,12 +105,8 @@ def generate_texts(
     """The same for many prompts, in batches."""
     sampling, was_training = Sampling(**options), model.training  # type: ignore[arg-type]
     prompts = [prompt if len(prompt) else [opening_id(tokenizer)] for prompt in prompts]
-    window = sampling.window or window_of(model)
-    if cut := sum(len(prompt) > window for prompt in prompts):
-        advice = (
-            "" if model.context_length else " To go beyond the length that it trained on, set model.context_length."
-        )
-        warn(f"The model sees only the last {window:,} tokens of {counted(cut, 'prompt')}.{advice}")
+    if not sampling.window:
+        check_lengths(model, prompts)
     try:
         runner = Runner(model.eval(), next(model.parameters()).device)
         return [reply.text for reply in generate(runner, tokenizer, prompts, seeds_for(prompts, sampling), sampling)]
@@ -183,8 +180,28 @@ def _decoding() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
 
 
+def length_made_for(model: LanguageModel) -> int:
+    return model.context_length or model.trained_length or UNLIMITED
+
+
 def window_of(model: LanguageModel) -> int:
-    return model.context_length or model.trained_length or 2**62
+    """How far back generation looks. An answer to a prompt without its start would answer another question."""
+    return (model.context_length or UNLIMITED) if model.answers_prompts else length_made_for(model)
+
+
+def check_lengths(model: LanguageModel, prompts: Sequence[Sequence[int]]) -> None:
+    limit = length_made_for(model)
+    if not (long := [len(prompt) for prompt in prompts if len(prompt) > limit]):
+        return
+    text = (
+        f"The model was made for {limit:,} tokens, and is given {counted(len(long), 'prompt')} of up to {max(long):,}."
+    )
+    if not model.answers_prompts:
+        warn(f"{text} It continues from the last {limit:,}.")
+    elif model.context_length:
+        raise UserError(f"{text} Shorten or remove what is over the limit.")
+    else:
+        warn(f"{text} It sees every token, but may reply worse.")
 
 
 def _sample_by_objective(runner: Runner, row: _Row, tokenizer: Tokenizer, sampling: Sampling) -> None:

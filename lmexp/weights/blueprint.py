@@ -19,6 +19,8 @@ from lmexp.optim.groups import freeze
 from lmexp.store import Checkpoint, RunFolder, find_checkpoint
 from lmexp.weights.sources import Opener, Weight, check_unchanged
 
+PROMPTED = ("lmexp.data.Chat", "lmexp.data.Preference", "lmexp.data.Prompts")
+
 
 class Blueprint:
     """Of a model whose own weights train. `AdapterBlueprint` has all that differs with an adapter."""
@@ -32,6 +34,7 @@ class Blueprint:
         self.plain = model  # without the adapter
         if not model.pretrained_from:  # which has said how long its rows were
             model.trained_length = max(model.trained_length or 0, _inherited_length(config)) or None
+        model.answers_prompts = config["data"]["_target_"] in PROMPTED or bool(getattr(tokenizer, "template", None))
         self._modify(model)
         freeze(model, config["train"]["freeze"])
         self.parameter_count = sum(weight.numel() for weight in model.parameters())

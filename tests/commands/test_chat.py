@@ -38,6 +38,17 @@ def test_replies_follow_the_history_and_come_in_whole_characters(run, monkeypatc
     assert writes[:4] == ["G", "r", "ü", "ß"]
 
 
+@pytest.mark.full
+def test_a_long_conversation_loses_whole_turns_and_a_long_prompt_nothing(run):
+    def chat(text):
+        command = [sys.executable, "-m", "lmexp", "chat", str(run), "--temperature", "0", "--max-tokens", "20"]
+        return subprocess.run(command, input=text, text=True, capture_output=True, cwd=ROOT, check=True)
+
+    done = chat("x" * 200 + "\nb\nand?\n")
+    assert done.stdout.endswith("\nno\ntwo\n")
+    assert "It sees every token" in done.stderr and "oldest turns are dropped" in done.stderr
+
+
 def test_a_model_without_a_template_is_refused(lmexp, small):
     lmexp(*small, "train.steps=1", "run.dir=plain")
     assert "no chat template. Tune it with data=chat" in lmexp("chat", "plain", status=2).stderr
