@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmexp.data import Bpe, Chat, Mix, Preference, Prompts, Text, Tokens, load_tokenizer
+from lmexp.data import Bpe, Chat, HuggingFace, Mix, Preference, Prompts, Text, Tokens, load_tokenizer
 from lmexp.data.sources import corpus
 from lmexp.errors import UserError
 from tests.data.support import joined, seeded, write_documents, write_lines
@@ -81,7 +81,9 @@ def test_it_learns_what_trains_and_nothing_that_validates(name, transform, tmp_p
     tokenizer = exhausted(source)
     assert not has_learnt(tokenizer, GREEK + GREEK.upper())
     assert has_learnt(tokenizer, LATIN.upper()) == bool(transform)
-    assert tokenizer.decode(joined(source.load(tokenizer).validation)).lstrip() == whole.removeprefix(before)
+    tokenizer.save(tmp_path)
+    for loaded in (tokenizer, HuggingFace(str(tmp_path))):
+        assert tokenizer.decode(joined(source.load(loaded).validation)).lstrip() == whole.removeprefix(before)
 
 
 def test_the_end_of_the_training_text_is_learnt(tmp_path):

@@ -15,7 +15,7 @@ from lmexp.data.io.files import compression_of, format_of, size_of
 from lmexp.data.io.reading import DROPPED, Reading
 from lmexp.data.rows import TextRows, boundary_id
 from lmexp.data.sources.base import held_out, no_data, share
-from lmexp.data.tokenizers.bpe import Bpe, Sample
+from lmexp.data.tokenizers.bpe import Sample, is_own_bpe
 from lmexp.data.tokenizers.encoding import PIECE_CHARS, Encoder, Workers
 from lmexp.data.tokenizers.vocabulary import SEPARATOR
 from lmexp.errors import UserError
@@ -46,7 +46,7 @@ def _first_held(corpus: Corpus, tokenizer: Tokenizer, val_fraction: float) -> in
     """The first token that validates. A BPE needed the cut before it had tokens, so its fraction is of bytes."""
     total = corpus.summary["tokens"]
     cut = total - held_out(total, val_fraction, least=2)
-    if not (isinstance(tokenizer, Bpe) and val_fraction and "documents" in corpus.summary):
+    if not (is_own_bpe(tokenizer) and val_fraction and "documents" in corpus.summary):
         return cut
 
     def find(_: Path) -> dict[str, int]:

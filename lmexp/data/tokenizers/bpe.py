@@ -1,10 +1,11 @@
 """`tokenizer=bpe`: a byte-level BPE, trained on a sample of a source's training text."""
 
 import heapq
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeGuard
 
 import numpy as np
 from pydantic import Field
@@ -63,6 +64,12 @@ class Bpe(Vocabulary):
         if not self.is_trained:
             raise UserError("This BPE is not trained. For trained weights, leave tokenizer=auto to take their own.")
         return super().encode(texts)
+
+
+def is_own_bpe(tokenizer: object) -> TypeGuard[Vocabulary]:
+    """Known by its split, which it keeps when `tokenizer=hf` loads it from an export."""
+    splitter: Any = tokenizer.backend.pre_tokenizer if isinstance(tokenizer, Vocabulary) else None
+    return splitter is not None and json.dumps(SPLIT).encode() in splitter.__getstate__()
 
 
 def sample_of(source: object, chars: int) -> Sample:
