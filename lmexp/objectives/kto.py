@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 from pydantic import Field
 
-from lmexp.console import warn, warn_once
+from lmexp.console import say, warn, warn_once
 from lmexp.contracts import IGNORED, Batch, Generator, Logits, Metrics, Row, SavedState, Scorer
 from lmexp.data import LabelledRow, collate, whole_row
 from lmexp.data.packing import best_fit
@@ -33,8 +33,8 @@ class Kto(AgainstReference):
     """A reply's gain is measured from z, the KL estimate: the mean gain of the step's replies after other prompts."""
 
     beta: Annotated[float, Field(ge=1e-6, le=1e6)] = 0.1
-    desirable_weight: Weight = 1.0
-    undesirable_weight: Weight = 1.0
+    desirable_weight: Weight | None = None
+    undesirable_weight: Weight | None = None
 
     data_kind = "labelled"
     teacher = STARTING_WEIGHTS  # for the mismatches, which are new in each step
@@ -42,23 +42,22 @@ class Kto(AgainstReference):
 
     def reply_loss(self, gain: Tensor, desirable: Tensor) -> Tensor:
         """The loss of each reply. `gain` is its log-probability less the reference's, less z."""
-        return (1 - (self.beta * gain.where(desirable, -gain)).sigmoid()) * (
-            self.desirable_weight * desirable + self.undesirable_weight * ~desirable
-        )
+        good, bad = (1.0 if each is None else each for each in (self.desirable_weight, self.undesirable_weight))
+        return (1 - (self.beta * gain.where(desirable, -gain)).sigmoid()) * (good * desirable + bad * ~desirable)
 
     def takes(self, kind: str | None) -> bool:
         return kind in ("labelled", "preference")
 
     def start(self, saved: SavedState | None) -> None:
-        dataset = self.policy.dataset
-        good, bad = (dataset.statistics.get(name, 1) for name in ("desirable", "undesirable"))
-        less, more = sorted([good * self.desirable_weight, bad * self.undesirable_weight])
-        if self.policy.leads and dataset.train and more > LOPSIDED * less and dataset.kind == "labelled":
-            rare, ratio = ("desirable", bad / max(good, 1)) if good < bad else ("undesirable", good / max(bad, 1))
-            warn(
-                f"{good:,} replies are desirable and {bad:,} undesirable, and one label outweighs the other."
-                + f" To balance them, set objective.{rare}_weight to {ratio:.3g} times the other." * bool(good and bad)
-            )
+        good, bad = (self.policy.dataset.statistics.get(name, 1) for name in ("desirable", "undesirable"))
+        (less, more), counted = sorted([good, bad]), f"{good:,} replies are desirable and {bad:,} undesirable"
+        if self.policy.leads and self.policy.dataset.train and not less:
+            warn(f"{counted}, so the model has nothing to contrast them with.")
+        is_open = self.desirable_weight is None and self.undesirable_weight is None
+        if is_open and less and more > LOPSIDED * less:  # or the model would gain most by moving all replies alike
+            self.desirable_weight, self.undesirable_weight = more / good, more / bad
+            if self.policy.leads:
+                say(f"{counted}, so each of the rarer replies counts {more / less:.3g} times.")
         super().start(saved)
 
     def steps(self, steps: Steps, done: int) -> Steps:

@@ -197,3 +197,18 @@ def test_what_cannot_work_is_refused(tmp_path, hub, overrides, message):
 def test_an_adapter_needs_no_second_model(tmp_path, hub):
     experiment = kto(hub, write_lines(tmp_path / "rows.jsonl", labelled(4)))
     assert Run(compose(experiment)).teacher and not Run(compose([*experiment, "adapter=lora"])).teacher
+
+
+@pytest.mark.full
+def test_by_default_a_rare_label_weighs_as_much_as_the_other(lmexp, hub):
+    path = write_lines(lmexp.folder / "rows.jsonl", labelled(8))  # six are desirable
+    held = write_lines(lmexp.folder / "held.jsonl", [ROW, ROW | {"prompt": "Ho", "label": False}])
+    experiment = kto(hub, path, f"data.val_path={held}")
+    weights = {"default": [], "balanced": ["objective.undesirable_weight=3"], "equal": ["objective.desirable_weight=1"]}
+    for name, own in weights.items():
+        lmexp(*experiment, *own, "data.pack=false", "train.batch_size=8", "train.steps=1", f"run.dir={name}")
+    default, balanced, equal = (read_metrics(lmexp.folder / name)[-1] for name in weights)
+    assert default["train/loss"] == pytest.approx(0.5 * (6 + 2 * 3) / 8) and equal["train/loss"] == pytest.approx(0.5)
+    assert default["val/preference_loss"] == balanced["val/preference_loss"]
+    again = lmexp("eval", "default", "--json").json["val/preference_loss"]
+    assert again == pytest.approx(default["val/preference_loss"], rel=1e-4)
