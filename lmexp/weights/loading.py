@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -202,7 +202,10 @@ def stated_length(config: Config) -> int:
         seq_len = RunFolder(checkpoint.run_path).provenance.get("seq_len")
     if isinstance(seq_len, int):
         return seq_len
-    return 128 if "sources" in config["data"] else 1024  # the data would decide
+    if "sources" not in config["data"]:
+        return 1024  # the data would decide
+    own = (source.get("seq_len") for source in config["data"]["sources"].values() if isinstance(source, Mapping))
+    return max((each for each in own if isinstance(each, int)), default=128)
 
 
 def context_of(config: Config, vocab_size: int) -> int | None:

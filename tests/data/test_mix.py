@@ -1,5 +1,6 @@
 import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,14 @@ def test_a_length_that_the_mix_replaces_is_reported(sources):
     assert [each for each in warnings if "seq_len" in each] == [
         "cached: the mix's data.seq_len=32 replaces its own 64."
     ]
+
+
+@pytest.mark.parametrize("lengths", [(256, 256), (256, 128), (32, 32), (200, 300)])
+def test_by_default_a_mix_has_the_longest_length_that_a_source_sets(sources, lengths):
+    own = {f"text{at}": replace(sources["cached"], seq_len=length) for at, length in enumerate(lengths)}
+    dataset = Mix(sources=own, seq_len="auto").load(Bytes())
+    assert {each.seq_len for each in (dataset, *dataset.sources.values())} == {max(lengths)}
+    assert any("replaces its own 200" in each for each in dataset.warnings) == (200 in lengths)
 
 
 def test_an_error_names_the_sources_own_key(sources, tmp_path):

@@ -145,9 +145,14 @@ class Mix(Transformed):
         weights = proportions.weights
         if needs_alphabet(tokenizer):
             raise UserError("The sources of a mix share one alphabet: set tokenizer.alphabet.")
-        warnings: list[str] = []
-        sources = {name: self._with_shared_keys(name, warnings) for name in weights}
-        seq_len, usual = self._lengths(sources, tokenizer)
+        sources = {name: self._with_shared_keys(name) for name in weights}
+        asked = {name: own for name in weights if (own := _chosen_length(self.sources[name]))}
+        seq_len, usual = self._lengths(sources, tokenizer, max(asked.values(), default=TEXT_LENGTH))
+        warnings = [
+            f"{name}: the mix's data.seq_len={usual} replaces its own {own}."
+            for name, own in asked.items()
+            if own != usual
+        ]
         sources = {
             name: replace(source, seq_len=usual) if _is_auto(source) and not _sizes_itself(source) else source
             for name, source in sources.items()
@@ -205,7 +210,7 @@ class Mix(Transformed):
         for name in sorted(self.sources):
             own = int(chars * sum(each.get(name, 0) / sum(each.values()) for each in every) / len(every))
             with self._naming(name):
-                key, text = sample_of(self._with_shared_keys(name, []), own)
+                key, text = sample_of(self._with_shared_keys(name), own)
             keys[name], texts[name] = (key, own), spread(text, own)
 
         def joined() -> Iterator[str]:
@@ -215,14 +220,14 @@ class Mix(Transformed):
 
         return keys, joined()
 
-    def _lengths(self, sources: dict[str, Any], tokenizer: Tokenizer) -> tuple[int, int]:
+    def _lengths(self, sources: dict[str, Any], tokenizer: Tokenizer, asked: int) -> tuple[int, int]:
         """Of the longest row, and of the usual one, to which text is cut."""
         if self.seq_len != "auto":
             return self.seq_len, self.seq_len
         if not (sizing := {name: source for name, source in sources.items() if _sizes_itself(source)}):
-            return TEXT_LENGTH, TEXT_LENGTH
+            return asked, asked
         chats = self._load_all(sizing, tokenizer).values()
-        least = min(TEXT_LENGTH, (self.find_context and self.find_context()) or TEXT_LENGTH)
+        least = min(asked, (self.find_context and self.find_context()) or asked)
         usual = max(least, *(each.usual_len or each.seq_len for each in chats))
         return max(usual, *(each.seq_len for each in chats)), usual
 
@@ -249,7 +254,7 @@ class Mix(Transformed):
         if nested := [name for name, source in self.sources.items() if isinstance(source, Mix) and source.phases]:
             raise UserError(f"data.sources.{nested[0]} has phases, and only the outermost mix knows the step.")
 
-    def _with_shared_keys(self, name: str, warnings: list[str]) -> Any:
+    def _with_shared_keys(self, name: str) -> Any:
         source = self.sources[name]
         if (self.transform or self.val_transform) and not isinstance(source, Transformed):
             raise UserError(
@@ -257,10 +262,8 @@ class Mix(Transformed):
             )
         if not is_dataclass(source) or isinstance(source, type):
             return source
-        defaults, own = {field.name: field.default for field in fields(source)}, vars(source).get("seq_len")
-        if own not in (None, "auto", self.seq_len, defaults.get("seq_len")):
-            warnings.append(f"{name}: the mix's data.seq_len={self.seq_len} replaces its own {own}.")
-        return replace(source, **{key: value for key, value in self._shared().items() if key in defaults})
+        keys = {field.name for field in fields(source)}
+        return replace(source, **{key: value for key, value in self._shared().items() if key in keys})
 
     def _shared(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key in SHARED_KEYS and value is not None}
@@ -303,6 +306,12 @@ class Mix(Transformed):
         return re.sub(
             r"(?<![\w./-])data\.(\w+)", lambda key: f"data.sources.{name}.{key[1]}" if key[1] in own else key[0], text
         )
+
+
+def _chosen_length(source: Any) -> int | None:
+    """The `seq_len` that a preset or the user gave the source, and the mix replaces."""
+    own = getattr(source, "seq_len", None)
+    return own if is_dataclass(source) and isinstance(own, int) and own != getattr(type(source), "seq_len", 0) else None
 
 
 def _is_auto(source: Any) -> bool:
