@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 from hydra._internal.callbacks import Callbacks
@@ -57,6 +58,7 @@ def isolated(composed: DictConfig | None = None) -> Iterator[None]:
         ConfigSource._get_header_dict = staticmethod(read_header)  # type: ignore[method-assign]
 
 
+@lru_cache(1024)  # a command reads each override several times, and Hydra's parser is slow
 def parse_override(override: str) -> Override:
     with isolated():
         return OverridesParser.create().parse_overrides([override])[0]
