@@ -18,14 +18,13 @@ from lmexp.console import say, warn
 from lmexp.contracts import IGNORED, Metrics, Tokenizer
 from lmexp.data import Record
 from lmexp.data.cache import digest
-from lmexp.data.overlap import check_unseen_by_parent
 from lmexp.data.tokenizers.vocabulary import Vocabulary
 from lmexp.errors import UserError
 from lmexp.launch import jobs
 from lmexp.launch.session import is_leader
 from lmexp.objectives import Objective
 from lmexp.run.evaluation import Evaluation, evaluation_config, lend
-from lmexp.run.resolving import resolve_data
+from lmexp.run.lineage import leak_into
 from lmexp.store import RunFolder, find_checkpoint
 from lmexp.store.folder import Step
 from lmexp.store.kept import checksums_of_inputs
@@ -126,8 +125,10 @@ def _way_of(config: Config, folder: RunFolder | None, data_is_default: bool) -> 
             raise UserError("The data has no validation split: set data.val_path, or name another eval.")
         lengths = run.tokenizer.byte_lengths()
         target_bytes = sum(int(lengths.take(row.targets[row.targets != IGNORED], mode="clip").sum()) for row in rows)
-    if folder and data_is_default:
-        _check_unseen(run, folder)
+    if folder and (leak := leak_into(run, folder, runs_its_code=True)):
+        if data_is_default:
+            raise UserError(f"{leak}, which favours it. Give data.val_path data that none of the models has seen.")
+        warn(f"{leak}, which favours {folder.path.name}.")  # a user may well ask for scores on the training data
     fingerprints[KIND] = kind_of(resolved["objective"])
     if run.validator and run.dataset.kind in ("preference", "labelled"):
         fingerprints[START] = _reference_of(resolved, folder)
@@ -152,22 +153,6 @@ def _fingerprint_for_text(tokenizer: Tokenizer) -> str:
         return tokenizer.fingerprint
     pipeline = json.loads(tokenizer.backend.to_str())
     return digest(pipeline | {"added_tokens": [each for each in pipeline["added_tokens"] if not each["special"]]})
-
-
-def _check_unseen(run: Evaluation, folder: RunFolder) -> None:
-    if not run.dataset.kind or folder.provenance["fingerprints"].get("validation") == run.fingerprints["validation"]:
-        return
-    try:
-        _, own = resolve_data(checked_config(folder), folder.tokenizer_path)
-    except UserError:  # its files are gone
-        return
-    try:
-        check_unseen_by_parent(run.dataset, own)
-    except UserError:
-        raise UserError(
-            "this run trained on the validation data, which would favour it. Give data.val_path data that none of "
-            "the models has seen."
-        ) from None
 
 
 def _explain_gaps(names: list[str], scores: list[Metrics]) -> None:

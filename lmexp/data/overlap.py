@@ -71,14 +71,9 @@ def check_fit_to_train(dataset: Dataset) -> list[str]:
     return notes
 
 
-def check_unseen_by_parent(dataset: Dataset, parents: Dataset) -> None:
-    """A fork's weights have trained on its parent's data too."""
-    for (_, held), (_, trained) in itertools.product(_sources(dataset), _sources(parents)):
-        if (found := _share(held, trained)) >= REFUSED_SHARE:
-            raise UserError(
-                f"{found:.0%} of this fork's validation data is in its parent's training data, so val/loss would be a "
-                "training loss. Keep the parent's validation data, or give data.val_path other data."
-            )
+def share_trained_on(dataset: Dataset, other: Dataset) -> float:
+    """The largest share of a source's validation data that is in the other's training data."""
+    return max(_share(held, trained) for (_, held), (_, trained) in itertools.product(*map(_sources, (dataset, other))))
 
 
 def _sources(dataset: Dataset, key: str = "data") -> Iterator[tuple[str, Dataset]]:

@@ -16,11 +16,11 @@ from lmexp.config.keys import key_of
 from lmexp.config.kinship import KIND, kind_of
 from lmexp.console import abbreviate, warn, warn_once
 from lmexp.data import load_tokenizer
-from lmexp.data.overlap import check_fit_to_train, check_unseen_by_parent
+from lmexp.data.overlap import check_fit_to_train
 from lmexp.data.sources.chat import ROWS_VERSION
 from lmexp.errors import UserError
+from lmexp.run.lineage import leak_into
 from lmexp.run.parts import Run
-from lmexp.run.resolving import resolve_data
 from lmexp.run.start import Start, find_start
 from lmexp.store import Checkpoint, RunFolder, find_checkpoint
 from lmexp.store.checkpoint import list_checkpoints
@@ -104,7 +104,7 @@ def check_against(run: Run, folder: RunFolder, origin: Origin | None = None) -> 
     else:  # one that has begun goes on as it was
         for note in check_fit_to_train(run.dataset):
             warn_once(note)
-        _check_forks_validation(run)
+        _check_unseen_by_parent(run)
     has_finished = folder.started and (folder.result or {}).get("status") == "finished"
     return None if has_finished or list_checkpoints(folder.checkpoints_path) else find_start(run, None)
 
@@ -158,16 +158,14 @@ def changes_from(folder: RunFolder, run: Run) -> list[str]:
     return changes + [f"the {names[key]} has changed" for key in names if before.get(key) != run.fingerprints.get(key)]
 
 
-def _check_forks_validation(run: Run) -> None:
-    if not (checkpoint := run.config["fork_from"] and find_checkpoint(run.config["fork_from"])):
-        return
-    parent = RunFolder(checkpoint.run_path)
-    if parent.provenance["fingerprints"].get("validation") != run.fingerprints.get("validation"):
-        try:
-            _, theirs = resolve_data(stored.checked_config(parent), parent.tokenizer_path)
-        except UserError:  # its files are gone
-            return
-        check_unseen_by_parent(run.dataset, theirs)
+def _check_unseen_by_parent(run: Run) -> None:
+    is_fork = bool(run.config["fork_from"])
+    checkpoint = (source := run.config["fork_from"] or run.config["init_from"]) and find_checkpoint(source)
+    if checkpoint and (leak := leak_into(run, RunFolder(checkpoint.run_path), runs_its_code=is_fork)):
+        raise UserError(
+            f"{leak}, and this run starts from those weights, so val/loss would be a training loss. Keep that run's "
+            "validation data, or give data.val_path other data."
+        )
 
 
 def _check_same_experiment(run: Run, folder: RunFolder) -> None:
