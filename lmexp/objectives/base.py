@@ -48,6 +48,7 @@ class Policy:
     seed: int
     leads: bool  # whether this is the rank that speaks
     starting_scorer: Callable[[], Scorer]  # of the weights that the objective began with. It may load a second model
+    saved_precision: str | None = None  # of the run that saved the objective's state, if this run has another
 
     @property
     def teacher(self) -> Teacher:

@@ -10,6 +10,7 @@ import xxhash
 
 from lmexp.console import say
 from lmexp.contracts import Batch, Row, SavedState, Scorer
+from lmexp.errors import UserError
 from lmexp.objectives.base import Objective
 from lmexp.objectives.pairs import documents_in, rows_of
 
@@ -33,11 +34,17 @@ class AgainstReference(Objective):
     def start(self, saved: SavedState | None) -> None:
         if saved and saved.shapes:
             self.reference = dict(zip(saved.read("keys").tolist(), saved.read("reference").tolist(), strict=True))
-        if self.is_reference_free or (self.reference and all(key_of(each) in self.reference for each in self._all())):
+        is_known = self.reference and all(key_of(each) in self.reference for each in self._all())
+        # Against scores in another precision, rounding would count as gain.
+        if self.is_reference_free or (is_known and not self.policy.saved_precision):
             return
         if self.policy.leads:
             say("Scoring every reply under the starting weights, which are the reference.")
-        scores, documents, score = dict[int, float](), self._all(), self.policy.starting_scorer()
+        try:
+            scores, documents, score = dict[int, float](), self._all(), self.policy.starting_scorer()
+        except UserError as error:
+            advice = f" To use the reference's stored scores, set precision={self.policy.saved_precision}."
+            raise UserError(f"{error}{advice * bool(is_known)}") from None
         while some := list(islice(documents, DOCUMENTS_AT_ONCE)):
             scores |= zip(map(key_of, some), (-score(some)).tolist(), strict=True)
         self.reference, self.is_at_reference = scores, score is self.policy.score

@@ -106,7 +106,7 @@ def evaluate(run: Evaluation) -> Metrics:
         source = _own_source(run)
         folder = RunFolder(source.run_path) if source else None
         origin = partial(origin_of, checked_config(folder), folder) if folder else None
-        objective.policy = _policy(run, strategy, score, replace(run.dataset, train=[]), origin)
+        objective.policy = _policy(run, strategy, score, replace(run.dataset, train=[]), origin, source)
         if source and isinstance(objective, torch.nn.Module):
             lent = source.weights(run.config["init_weights"]).under(OBJECTIVE)
             objective.to(run.hardware.device).load_state_dict({name: lent.read(name) for name in lent.shapes}, False)
@@ -180,14 +180,19 @@ def start_steps(run: Run, start: Start, strategy: Strategy, score: Scorer) -> tu
     )
     objective, saved = run.objective, start.saved and start.saved.under("objective/")
     origin = partial(origin_of, run.config) if start.progress.step else None
-    objective.policy = _policy(run, strategy, score, dataset, origin)
+    objective.policy = _policy(run, strategy, score, dataset, origin, start.parent)
     return rows, objective.steps(rows, start.progress.step), partial(objective.start, saved)
 
 
 def _policy(
-    run: Run, strategy: Strategy, score: Scorer, dataset: Dataset, origin: Callable[[], Config] | None
+    run: Run,
+    strategy: Strategy,
+    score: Scorer,
+    dataset: Dataset,
+    origin: Callable[[], Config] | None,
+    lender: Checkpoint | None,
 ) -> Policy:
-    """`origin` says where the objective began, if it has moved the weights since."""
+    """`origin` says where the objective began, if it has moved the weights since. `lender` has saved its state."""
 
     def starting_scorer() -> Scorer:
         if origin is None:
@@ -196,7 +201,9 @@ def _policy(
         other.freeze(run.config | origin())
         return start_scorer(other, start_strategy(other, find_own_start(other, None)), lambda: None)
 
-    return Policy(strategy, score, dataset, run.config["seed"], own_rank() == 0, starting_scorer)
+    theirs = RunFolder(lender.run_path).config["precision"] if lender else None
+    saved_precision = None if theirs == run.config["precision"] else theirs
+    return Policy(strategy, score, dataset, run.config["seed"], own_rank() == 0, starting_scorer, saved_precision)
 
 
 def start_replicas(run: Run, start: Start, strategy: Strategy) -> Replicas:

@@ -308,3 +308,13 @@ def test_the_next_command_chats_if_the_pairs_did(lmexp, hub, form):
     path = write_lines(lmexp.folder / "pairs.jsonl", list(map(form, pairs(4))))
     output = lmexp(*dpo(hub, path, "data.seq_len=160", "train.batch_size=1", "train.steps=1")).output
     assert ('--prompt "..." --chat' in output) == (form is as_messages)
+
+
+@pytest.mark.full
+def test_rounding_is_no_gain_in_another_precision(lmexp, hub):
+    path = write_lines(lmexp.folder / "pairs.jsonl", pairs(16))
+    still = ["data.val_fraction=0.5", "precision=bf16_mixed", "optimizer.lr=1e-30", "train.steps=1"]
+    lmexp(*dpo(hub, path), *still, "run.dir=run")
+    lmexp("fork", "run", "precision=fp32", "train.steps=2", "run.dir=fork")
+    for scores in (lmexp("eval", "run", "--json").json, read_metrics(lmexp.folder / "fork")[-1]):
+        assert abs(scores["val/margin"]) < 1e-6
