@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 from pydantic import Field
 
-from lmexp.console import say, warn, warn_once
+from lmexp.console import warn, warn_once
 from lmexp.contracts import IGNORED, Batch, Generator, Logits, Metrics, Row, SavedState, Scorer
 from lmexp.data import LabelledRow, collate, whole_row
 from lmexp.data.packing import best_fit
@@ -39,6 +40,7 @@ class Kto(AgainstReference):
     data_kind = "labelled"
     teacher = STARTING_WEIGHTS  # for the mismatches, which are new in each step
     compares_rows = True
+    balances = False  # whether the weights are left to the counts of the labels
 
     def reply_loss(self, gain: Tensor, desirable: Tensor) -> Tensor:
         """The loss of each reply. `gain` is its log-probability less the reference's, less z."""
@@ -50,15 +52,18 @@ class Kto(AgainstReference):
 
     def start(self, saved: SavedState | None) -> None:
         good, bad = (self.policy.dataset.statistics.get(name, 1) for name in ("desirable", "undesirable"))
-        (less, more), counted = sorted([good, bad]), f"{good:,} replies are desirable and {bad:,} undesirable"
-        if self.policy.leads and self.policy.dataset.train and not less:
-            warn(f"{counted}, so the model has nothing to contrast them with.")
-        is_open = self.desirable_weight is None and self.undesirable_weight is None
-        if is_open and less and more > LOPSIDED * less:  # or the model would gain most by moving all replies alike
-            self.desirable_weight, self.undesirable_weight = more / good, more / bad
-            if self.policy.leads:
-                say(f"{counted}, so each of the rarer replies counts {more / less:.3g} times.")
+        if self.policy.leads and self.policy.dataset.train and not (good and bad):
+            warn(f"{good:,} replies are desirable and {bad:,} undesirable, so the model has nothing to contrast.")
+        self.balances = self.balances or (self.desirable_weight is None and self.undesirable_weight is None)
+        self._balance(good, bad)
         super().start(saved)
+
+    def _balance(self, good: float, bad: float) -> None:
+        """Or the model would gain most by moving all replies alike. The mean weight stays 1."""
+        if self.balances:
+            is_lopsided = max(good, bad) > LOPSIDED * min(good, bad) > 0
+            weights = [(good + bad) / (2 * each) if is_lopsided else 1.0 for each in (good, bad)]
+            self.desirable_weight, self.undesirable_weight = weights
 
     def steps(self, steps: Steps, done: int) -> Steps:
         from lmexp.ranks import from_all_ranks
@@ -113,7 +118,9 @@ class Kto(AgainstReference):
         others = [self._held_mismatches[key] for key in map(key_of, documents) if key in self._held_mismatches]
         gains = self._scored(documents + others, score) - self._known_of(documents + others)["reference"]
         gain, kl = gains[: len(documents)], max(float(gains[len(documents) :].sum()) / max(len(others), 1), 0)
-        losses = self.reply_loss(gain - kl, desirable)
+        judge = copy.copy(self)  # with validation's own balance, so that runs on other training data compare
+        judge._balance(int(desirable.sum()), int((~desirable).sum()))
+        losses = judge.reply_loss(gain - kl, desirable)
         good, bad = self.beta * gain[desirable], self.beta * gain[~desirable]
         if not isinstance(rows[0], LabelledRow):
             return validation_of(losses, good - bad)

@@ -204,11 +204,12 @@ def test_by_default_a_rare_label_weighs_as_much_as_the_other(lmexp, hub):
     path = write_lines(lmexp.folder / "rows.jsonl", labelled(8))  # six are desirable
     held = write_lines(lmexp.folder / "held.jsonl", [ROW, ROW | {"prompt": "Ho", "label": False}])
     experiment = kto(hub, path, f"data.val_path={held}")
-    weights = {"default": [], "balanced": ["objective.undesirable_weight=3"], "equal": ["objective.desirable_weight=1"]}
+    balanced = [f"objective.desirable_weight={8 / 12}", "objective.undesirable_weight=2"]
+    weights = {"default": [], "balanced": balanced, "equal": ["objective.desirable_weight=1"]}
     for name, own in weights.items():
         lmexp(*experiment, *own, "data.pack=false", "train.batch_size=8", "train.steps=1", f"run.dir={name}")
-    default, balanced, equal = (read_metrics(lmexp.folder / name)[-1] for name in weights)
-    assert default["train/loss"] == pytest.approx(0.5 * (6 + 2 * 3) / 8) and equal["train/loss"] == pytest.approx(0.5)
-    assert default["val/preference_loss"] == balanced["val/preference_loss"]
+    default, balanced, equal = (read_metrics(lmexp.folder / name) for name in weights)
+    assert default[-1]["train/grad_norm"] == balanced[-1]["train/grad_norm"] != equal[-1]["train/grad_norm"]
+    assert default[0]["val/preference_loss"] == 0.5  # validation has one of each, so the training weights would not do
     again = lmexp("eval", "default", "--json").json["val/preference_loss"]
-    assert again == pytest.approx(default["val/preference_loss"], rel=1e-4)
+    assert again == pytest.approx(default[-1]["val/preference_loss"], rel=1e-4)
