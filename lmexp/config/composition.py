@@ -216,7 +216,7 @@ def explained() -> Iterator[None]:
     try:
         yield
     except (MissingMandatoryValue, InterpolationToMissingValueError) as error:
-        key = (re.findall(r"Missing mandatory value: (\S+)", str(error)) or [error.full_key])[0]
+        key = (re.findall(r"interpolation: Missing mandatory value: (\S+)", str(error)) or [error.full_key])[0]
         raise UserError(f"{key} is required: set {key}=...") from None
     except RecursionError:
         raise UserError("Cannot compose the config: it is nested too deeply, or refers to itself.") from None

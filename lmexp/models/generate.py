@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmexp.console import counted, warn
+from lmexp.console import warn
 from lmexp.contracts import Reply, Sampling, Tokenizer, derive_seed
 from lmexp.errors import RunError, UserError
 from lmexp.models.base import LanguageModel
@@ -191,17 +191,17 @@ def window_of(model: LanguageModel) -> int:
 
 def check_lengths(model: LanguageModel, prompts: Sequence[Sequence[int]]) -> None:
     limit = length_made_for(model)
-    if not (long := [len(prompt) for prompt in prompts if len(prompt) > limit]):
+    if not (long := [number for number, prompt in enumerate(prompts, 1) if len(prompt) > limit]):
         return
-    text = (
-        f"The model was made for {limit:,} tokens, and is given {counted(len(long), 'prompt')} of up to {max(long):,}."
-    )
+    which = f"Prompt {long[0]}" if len(prompts) > 1 else "The prompt"
+    text = f"{which} has {len(prompts[long[0] - 1]):,} tokens, but the model was made for {limit:,}."
+    text += f" In all, {len(long):,} prompts are too long." * (len(long) > 1)
     if not model.answers_prompts:
-        warn(f"{text} It continues from the last {limit:,}.")
+        warn(f"{text} The model continues from the last {limit:,}.")
     elif model.context_length:
         raise UserError(f"{text} Shorten or remove what is over the limit.")
     else:
-        warn(f"{text} It sees every token, but may reply worse.")
+        warn(f"{text} The model sees every token, but may reply worse.")
 
 
 def _sample_by_objective(runner: Runner, row: _Row, tokenizer: Tokenizer, sampling: Sampling) -> None:

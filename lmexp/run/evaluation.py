@@ -69,7 +69,9 @@ class Evaluation(Run):
         text = f"Scoring {self.config['init_from'] or self.config['model'].get('name')}: {', '.join(each.values())}."
         share = self.dataset.kind and not self.dataset.validates_apart and self.config["data"].get("val_fraction")
         return text + (
-            f" The loss is that of the last {share:.0%} of data.path; data.val_path is scored whole." if share else ""
+            f" The loss is that of the last {share:.0%} of data.path. To score a whole file, set data.val_path."
+            if share
+            else ""
         )
 
 

@@ -46,7 +46,7 @@ def test_a_long_conversation_loses_whole_turns_and_a_long_prompt_nothing(run):
 
     done = chat("x" * 200 + "\nb\nand?\n")
     assert done.stdout.endswith("\nno\ntwo\n")
-    assert "It sees every token" in done.stderr and "oldest turns are dropped" in done.stderr
+    assert "sees every token" in done.stderr and "oldest turns are dropped" in done.stderr
 
 
 def test_a_model_without_a_template_is_refused(lmexp, small):

@@ -65,3 +65,7 @@ def test_an_option_that_would_be_shadowed_is_refused(lmexp):
     (lmexp.folder / "mine" / "model").mkdir(parents=True)
     (lmexp.folder / "mine" / "model" / "tiny.yaml").write_text("width: 8")
     assert "rename the file" in lmexp("--config-dir", "mine", status=2).stderr
+
+
+def test_a_missing_value_is_named_by_its_whole_key(lmexp):
+    assert "data.path is required: set data.path=" in lmexp("data", "data=text", status=2).stderr

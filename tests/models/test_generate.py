@@ -46,7 +46,7 @@ def test_text_may_outgrow_the_context(capfd):
     model, prompt = decoder(**SHAPES["gpt2"]), list(range(40))
     text = sample(model, prompt=prompt, max_tokens=50, temperature=0)
     assert len(text) == 50 and text == sample(model, prompt=prompt[-16:], max_tokens=50, temperature=0)
-    assert capfd.readouterr().err.count("1 prompt of up to 40. It continues from the last 16.") == 1
+    assert capfd.readouterr().err.count("The model continues from the last 16.") == 1
 
 
 def test_sampling_follows_its_seed_and_leaves_the_run_as_it_was():
@@ -199,11 +199,11 @@ def test_only_a_model_of_running_text_loses_the_start_of_a_long_prompt(answers_p
     whole, cut = (int(model(torch.tensor([ids]))[0, -1].argmax()) for ids in (prompt, prompt[-8:]))
     assert whole != cut
     assert sample(model, prompt=prompt, max_tokens=1, temperature=0) == [whole if answers_prompts else cut]
-    assert "made for 8 tokens, and is given 1 prompt of up to 20" in capsys.readouterr().err
+    assert "The prompt has 20 tokens, but the model was made for 8." in capsys.readouterr().err
 
 
 def test_a_prompt_that_a_model_cannot_see_whole_is_refused():
     model = decoder(seq_len=8, context_length=8)
     model.answers_prompts = True
-    with pytest.raises(UserError, match="made for 8 tokens"):
+    with pytest.raises(UserError, match="made for 8"):
         sample(model, prompt=range(5, 14))
