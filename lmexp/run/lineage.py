@@ -9,13 +9,13 @@ from lmexp.config import Config
 from lmexp.config.keys import flatten
 from lmexp.config.stored import checked_config
 from lmexp.data.overlap import REFUSED_SHARE, share_trained_on
+from lmexp.data.sources.base import PROMPTED
 from lmexp.errors import UserError
 from lmexp.run.parts import Run
 from lmexp.run.resolving import resolve_data
 from lmexp.store import RunFolder, find_checkpoint
 from lmexp.store.kept import home_of, original_of
 from lmexp.user_code import targets_in
-from lmexp.weights.blueprint import PROMPTED
 
 
 def leak_into(run: Run, folder: RunFolder, runs_its_code: bool) -> str | None:

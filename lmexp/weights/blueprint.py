@@ -12,14 +12,13 @@ from lmexp.config.components import build_part
 from lmexp.config.defaults import read_json_of
 from lmexp.config.setup import meta_model
 from lmexp.contracts import Tokenizer, Weights
+from lmexp.data.sources.base import PROMPTED
 from lmexp.errors import UserError
 from lmexp.models import Decoder, LanguageModel, meta_parameters, starting_weights
 from lmexp.objectives.parameters import lent_shapes
 from lmexp.optim.groups import freeze
 from lmexp.store import Checkpoint, RunFolder, find_checkpoint
 from lmexp.weights.sources import Opener, Weight, check_unchanged
-
-PROMPTED = ("lmexp.data.Chat", "lmexp.data.Preference", "lmexp.data.Prompts")
 
 
 class Blueprint:
