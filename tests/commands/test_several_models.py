@@ -59,7 +59,7 @@ def test_a_base_and_its_tuned_run_get_the_scores_from_before_and_after(lmexp):
 
 def test_a_run_that_trained_on_the_validation_data_is_refused(lmexp):
     lmexp(*TINY, "data.val_fraction=0", "run.dir=all")
-    assert "all trained on 97% of the validation data" in lmexp("eval", "all", "long", status=2).stderr
+    assert "all: all trained on 97% of the validation data" in lmexp("eval", "all", "long", status=2).stderr
     (lmexp.folder / "other.txt").write_text("Nothing here is a product.\n" * 50)
     lmexp(*TINY[3:], "init_from=all", "data.path=other.txt", "data.val_fraction=0", "run.dir=elsewhere")
     assert "all trained on 97% of the validation data" in lmexp("eval", "elsewhere", "long", status=2).stderr

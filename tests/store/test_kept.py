@@ -96,7 +96,7 @@ def test_an_adapter_under_another_rope_base_starts_a_run_and_has_no_peft_form(lm
 
 
 def test_a_fork_does_not_validate_on_what_its_parent_trained_on(lmexp, paused):
-    assert "val/loss would be a training loss" in lmexp("fork", paused, "data.val_fraction=0.5", status=2).output
+    assert "this run starts from those weights" in lmexp("fork", paused, "data.val_fraction=0.5", status=2).output
 
 
 @pytest.mark.full
