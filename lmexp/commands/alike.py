@@ -51,7 +51,7 @@ def evaluate_alike(models: Sequence[tuple[str, Step]], overrides: list[str], dir
     configs, ways = _like_the_last(models, runs, last, overrides, dirs), []
     for name, config, run in zip(names, configs, runs, strict=True):  # every refusal comes before the first score
         with Record(name, {}).named_in_errors():
-            ways.append(_way_of(config, run, FILE_KEYS.isdisjoint(keys)))
+            ways.append(_way_of(config, run))
     reads_ids = ways[0].target_bytes and "lmexp.data.Tokens" in targets_in(configs[0]["data"])
     if len({way.fingerprints["tokenizer"] for way in ways}) > 1 and reads_ids:
         raise UserError("These models have different tokenizers, so they cannot share token files: give data=text.")
@@ -114,7 +114,7 @@ def _scores_any_model(objective: Any) -> bool:
     return has_scores and not hasattr(objective, "named_parameters")
 
 
-def _way_of(config: Config, folder: RunFolder | None, data_is_default: bool) -> Way:
+def _way_of(config: Config, folder: RunFolder | None) -> Way:
     setup = jobs.local_setup(config)
     run = Evaluation(setup.config, processes=setup.processes)
     resolved, target_bytes = copy.deepcopy(run.config), 0
@@ -126,9 +126,10 @@ def _way_of(config: Config, folder: RunFolder | None, data_is_default: bool) -> 
         lengths = run.tokenizer.byte_lengths()
         target_bytes = sum(int(lengths.take(row.targets[row.targets != IGNORED], mode="clip").sum()) for row in rows)
     if folder and (leak := leak_into(run, folder, runs_its_code=True)):
-        if data_is_default:
-            raise UserError(f"{leak}, which favours it. Give data.val_path data that none of the models has seen.")
-        warn(f"{leak}, which favours {folder.path.name}.")  # a user may well ask for scores on the training data
+        raise UserError(
+            f"{leak}, which favours {folder.path.name}. Give data.val_path data that none of the models has seen, or "
+            "score one model at a time."
+        )
     fingerprints[KIND] = kind_of(resolved["objective"])
     if run.validator and run.dataset.kind in ("preference", "labelled"):
         fingerprints[START] = _reference_of(resolved, folder)

@@ -64,7 +64,8 @@ def test_a_run_that_trained_on_the_validation_data_is_refused(lmexp):
     lmexp(*TINY[3:], "init_from=all", "data.path=other.txt", "data.val_fraction=0", "run.dir=elsewhere")
     assert "all trained on 97% of the validation data" in lmexp("eval", "elsewhere", "long", status=2).stderr
     assert "all trained on 97%" in lmexp(*TINY[3:], "init_from=elsewhere", status=2).stderr
-    assert "all trained on 100%" in lmexp("eval", "all", "long", "data.val_path=text.txt").stderr
+    assert "all trained on 100%" in lmexp("eval", "all", "long", "data.val_path=text.txt", status=2).stderr
+    assert "val/loss" in lmexp("eval", "all", "data.val_path=text.txt").stdout
 
 
 def test_generate_gives_each_models_own_text(lmexp):
