@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -40,12 +39,11 @@ class Kto(AgainstReference):
     data_kind = "labelled"
     teacher = STARTING_WEIGHTS  # for the mismatches, which are new in each step
     compares_rows = True
-    balances = False  # whether the weights are left to the counts of the labels
+    counts = 1, 1  # of the desirable and the undesirable replies that train
 
     def reply_loss(self, gain: Tensor, desirable: Tensor) -> Tensor:
-        """The loss of each reply. `gain` is its log-probability less the reference's, less z."""
-        good, bad = (1.0 if each is None else each for each in (self.desirable_weight, self.undesirable_weight))
-        return (1 - (self.beta * gain.where(desirable, -gain)).sigmoid()) * (good * desirable + bad * ~desirable)
+        """Of each reply, before its label's weight. `gain` is its log-probability less the reference's, less z."""
+        return 1 - (self.beta * gain.where(desirable, -gain)).sigmoid()
 
     def takes(self, kind: str | None) -> bool:
         return kind in ("labelled", "preference")
@@ -54,16 +52,18 @@ class Kto(AgainstReference):
         good, bad = (self.policy.dataset.statistics.get(name, 1) for name in ("desirable", "undesirable"))
         if self.policy.leads and self.policy.dataset.train and not (good and bad):
             warn(f"{good:,} replies are desirable and {bad:,} undesirable, so the model has nothing to contrast.")
-        self.balances = self.balances or (self.desirable_weight is None and self.undesirable_weight is None)
-        self._balance(good, bad)
+        self.counts = good, bad
         super().start(saved)
 
-    def _balance(self, good: float, bad: float) -> None:
-        """Or the model would gain most by moving all replies alike. The mean weight stays 1."""
-        if self.balances:
-            is_lopsided = max(good, bad) > LOPSIDED * min(good, bad) > 0
-            weights = [(good + bad) / (2 * each) if is_lopsided else 1.0 for each in (good, bad)]
-            self.desirable_weight, self.undesirable_weight = weights
+    def _weighed(self, gain: Tensor, desirable: Tensor, counts: tuple[int, int]) -> Tensor:
+        """Unbalanced, the model would gain most by moving all replies alike. Balanced, the mean weight stays 1."""
+        given = self.desirable_weight, self.undesirable_weight
+        if given == (None, None) and max(counts) > LOPSIDED * min(counts) > 0:
+            good, bad = (sum(counts) / (2 * each) for each in counts)
+        else:
+            good, bad = (1.0 if each is None else each for each in given)
+        losses = one_for_each(self.reply_loss(gain, desirable), gain, "reply_loss")
+        return losses * (good * desirable + bad * ~desirable)
 
     def steps(self, steps: Steps, done: int) -> Steps:
         from lmexp.ranks import from_all_ranks
@@ -98,10 +98,7 @@ class Kto(AgainstReference):
         kl: Tensor,
     ) -> Mapping[str, Tensor]:
         gain = (logits.log_probabilities()[rows] * inside).sum(dim=1) - reference
-        values = {
-            "loss": one_for_each(self.reply_loss(gain - kl, desirable), gain, "reply_loss"),
-            "kl": kl.expand_as(gain),
-        }
+        values = {"loss": self._weighed(gain - kl, desirable, self.counts), "kl": kl.expand_as(gain)}
         rewards = self.beta * gain / shares
         if self.labels.any():
             values["rewards/chosen"] = rewards * desirable
@@ -118,9 +115,8 @@ class Kto(AgainstReference):
         others = [self._held_mismatches[key] for key in map(key_of, documents) if key in self._held_mismatches]
         gains = self._scored(documents + others, score) - self._known_of(documents + others)["reference"]
         gain, kl = gains[: len(documents)], max(float(gains[len(documents) :].sum()) / max(len(others), 1), 0)
-        judge = copy.copy(self)  # with validation's own balance, so that runs on other training data compare
-        judge._balance(int(desirable.sum()), int((~desirable).sum()))
-        losses = judge.reply_loss(gain - kl, desirable)
+        counts = int(desirable.sum()), int((~desirable).sum())  # its own, so that runs on other training data compare
+        losses = self._weighed(gain - kl, desirable, counts)
         good, bad = self.beta * gain[desirable], self.beta * gain[~desirable]
         if not isinstance(rows[0], LabelledRow):
             return validation_of(losses, good - bad)

@@ -194,6 +194,19 @@ def test_what_cannot_work_is_refused(tmp_path, hub, overrides, message):
         Run(compose(kto(hub, write_lines(tmp_path / "rows.jsonl", labelled(20)), *overrides.split()))).check()
 
 
+@pytest.mark.full
+def test_a_loss_of_ones_own_keeps_the_balance(lmexp, hub):
+    (lmexp.folder / "mine").mkdir()
+    (lmexp.folder / "mine" / "own.py").write_text(
+        "from lmexp.objectives import Kto\n\n\nclass Rare(Kto):\n"
+        "    def reply_loss(self, gain, desirable):\n        return 0 * gain + ~desirable\n"
+    )
+    experiment = kto(hub, write_lines(lmexp.folder / "rows.jsonl", labelled(8)))  # two are undesirable
+    own = ["--config-dir", "mine", "objective._target_=own.Rare"]
+    lmexp(*experiment, *own, "data.pack=false", "train.batch_size=8", "train.steps=1", "run.dir=run")
+    assert read_metrics(lmexp.folder / "run", "train/loss") == [0.5]
+
+
 def test_an_adapter_needs_no_second_model(tmp_path, hub):
     experiment = kto(hub, write_lines(tmp_path / "rows.jsonl", labelled(4)))
     assert Run(compose(experiment)).teacher and not Run(compose([*experiment, "adapter=lora"])).teacher
