@@ -318,3 +318,14 @@ def test_rounding_is_no_gain_in_another_precision(lmexp, hub):
     lmexp("fork", "run", "precision=fp32", "train.steps=2", "run.dir=fork")
     for scores in (lmexp("eval", "run", "--json").json, read_metrics(lmexp.folder / "fork")[-1]):
         assert abs(scores["val/margin"]) < 1e-6
+
+
+@pytest.mark.full
+def test_another_precision_is_refused_without_the_starting_weights(lmexp, hub, base):
+    path, start = write_lines(lmexp.folder / "pairs.jsonl", pairs(8)), shutil.copytree(base, lmexp.folder / "start")
+    own = [f"model.name={start}", "data.val_fraction=0.5", "precision=bf16_mixed", "train.steps=1"]
+    lmexp(*dpo(hub, path), *own, "run.dir=run")
+    for folder in (start, lmexp.folder / "run" / "kept"):
+        shutil.rmtree(folder)
+    assert "set precision=bf16_mixed" in lmexp("eval", "run", status=2).stderr
+    assert "val/margin" in lmexp("eval", "run", "precision=bf16_mixed").stdout
