@@ -11,7 +11,7 @@ from typing import Any, NoReturn, get_args
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from lmexp.config.keys import Config, is_group, suggestion
+from lmexp.config.keys import BUILT_IN, Config, is_group, suggestion
 from lmexp.contracts import Offers, resolved_config_of
 from lmexp.errors import UserError
 from lmexp.store.secrets import is_hidden
@@ -82,7 +82,12 @@ def check_node(key: str, node: Any, injected: Collection[str] = (), reserved: Co
 
 
 def not_a_setting(key: str, node: Config, name: str, known: list[str]) -> UserError:
-    return UserError(f"{key}.{name} is not a setting of {node['_target_']}.{suggestion(name, known, f'{key}.')}")
+    options = {file.stem: file.read_text() for file in sorted((BUILT_IN / key).glob("*.yaml"))}
+    owners = [
+        f"{key}={option}" for option, text in options.items() if re.search(rf"^{re.escape(name)}: \?\?\?", text, re.M)
+    ]
+    advice = f" It belongs to {', '.join(owners)}." if owners else suggestion(name, known, f"{key}.")
+    return UserError(f"{key}.{name} is not a setting of {node['_target_']}.{advice}")
 
 
 def build(node: Config, key: str = "", **offered: Any) -> Any:

@@ -10,6 +10,7 @@ REFUSALS = {
     "+model.widht=64": "Did you mean model.width",
     "+optimizer.adamw.rate=1": "optimizer.adamw.rate",
     "model=hf": "model.name is required",
+    "data.path=mine.txt": "It belongs to data=chat, data=preference",
     "model=tniy": "Did you mean tiny",
     "eval=helaswag": "Did you mean hellaswag",
     "eval.piqa.limit=5": "eval=piqa",
