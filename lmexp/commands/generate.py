@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from lmexp.commands import common
-from lmexp.console import printable, say, warn
+from lmexp.console import printable, say, warn, warn_once
 from lmexp.data import Record, read_records
 from lmexp.data.chat.conversations import read_prompt
 from lmexp.data.chat.encoding import PromptEncoder
@@ -50,6 +50,8 @@ def main(argv: list[str]) -> None:
                     ids.append(encoder(prompt, None if isinstance(prompt, str) else counts))
             for note in notes_on("Prompts", counts, advice=""):
                 warn(note)
+            if encoder.template and any(prompt and isinstance(prompt, str) for prompt in prompts):
+                warn_once("The model has a chat template, but continues this prompt as text. For a reply, add --chat.")
             return generate_texts(model, tokenizer, ids, **vars(sampling))
 
     def report_of(texts: list[str]) -> dict[str, Any]:
