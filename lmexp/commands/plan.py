@@ -9,7 +9,7 @@ from typing import Any
 from lmexp.commands.common import add_json, add_overrides, parser, print_json, stdout_reserved
 from lmexp.config import Config, compose
 from lmexp.config.components import is_component, short_name
-from lmexp.config.keys import flatten, is_path
+from lmexp.config.keys import flatten, is_path, start_of
 from lmexp.console import abbreviate, counted, say, warn
 from lmexp.contracts import Dataset
 from lmexp.data.overlap import check_fit_to_train
@@ -172,7 +172,7 @@ def run_without_downloads(config: Config) -> Run:
 def check(run: Run, download: bool) -> Start | None:
     """All that a launch would, but for the inputs that are on a hub."""
     run.check()
-    source = run.config["fork_from"] or run.config["init_from"]
+    source = start_of(run.config)
     if download or (source and not _is_on_hub(source) and not isinstance(run, UnreadRun)):
         return find_start(run, None)
     return None

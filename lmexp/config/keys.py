@@ -94,5 +94,10 @@ def suggestion(wrong: str, known: Sequence[str], prefix: str = "") -> str:
     return f" It has: {', '.join(known)}." if known else " It has none."
 
 
+def start_of(config: Config) -> str:
+    """The path of the weights that the run goes on from, or an empty string."""
+    return config["fork_from"] or config["init_from"] or ""
+
+
 def starts_trained(config: Config) -> bool:
     return bool(config["init_from"] or config["model"].get("pretrained"))

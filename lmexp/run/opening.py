@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lmexp.config import stored
-from lmexp.config.keys import key_of
+from lmexp.config.keys import key_of, start_of
 from lmexp.config.kinship import KIND, kind_of
 from lmexp.console import abbreviate, warn, warn_once
 from lmexp.data import load_tokenizer
@@ -22,7 +22,7 @@ from lmexp.errors import UserError
 from lmexp.run.lineage import leak_into
 from lmexp.run.parts import Run
 from lmexp.run.start import Start, find_start
-from lmexp.store import Checkpoint, RunFolder, find_checkpoint
+from lmexp.store import Checkpoint, RunFolder, find_run
 from lmexp.store.checkpoint import list_checkpoints
 from lmexp.store.code import copy_path, write_copy
 from lmexp.store.files import writing
@@ -159,9 +159,8 @@ def changes_from(folder: RunFolder, run: Run) -> list[str]:
 
 
 def _check_unseen_by_parent(run: Run) -> None:
-    is_fork = bool(run.config["fork_from"])
-    checkpoint = (source := run.config["fork_from"] or run.config["init_from"]) and find_checkpoint(source)
-    if checkpoint and (leak := leak_into(run, RunFolder(checkpoint.run_path), runs_its_code=is_fork)):
+    parent = find_run(start_of(run.config))
+    if parent and (leak := leak_into(run, parent, runs_its_code=bool(run.config["fork_from"]))):
         raise UserError(
             f"{leak}, and this run starts from those weights, so val/loss would be a training loss. Keep that run's "
             "validation data, or give data.val_path other data."

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from lmexp.config import Config
 from lmexp.config.components import build_part, locate, with_resolved
-from lmexp.config.keys import AUTO, flatten, starts_trained
+from lmexp.config.keys import AUTO, flatten, start_of, starts_trained
 from lmexp.config.schema import check_group
 from lmexp.contracts import Dataset
 from lmexp.data import Bpe, load_tokenizer
@@ -61,7 +61,7 @@ def resolve_data(config: Config, saved_tokenizer: Path | None = None) -> tuple[C
 
 def _kept_bpe(config: Config, size: int) -> Bpe | None:
     """Trained weights keep the BPE of their run or export, since a new one would give their ids other meanings."""
-    start = config["fork_from"] or config["init_from"]
+    start = start_of(config)
     if not (start or starts_trained(config)):
         return None
     folder = RunFolder(run).tokenizer_path if start and is_run(run := Path(start).parent.parent) else start

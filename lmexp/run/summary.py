@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from lmexp.config.components import short_name
+from lmexp.config.keys import start_of
 from lmexp.console import abbreviate, counted
 from lmexp.run.parts import Run
 from lmexp.run.start import Start
@@ -29,7 +30,7 @@ def describe(run: Run, folder: RunFolder, start: Start) -> str:
     lines = {
         "run": f"{folder.path}" + (f", continuing after step {step}" if step else ""),
         "model": f"{parameters} parameters, {layers}, vocabulary {run.model.vocab_size:,}",
-        **({"from": original_of(source)} if (source := config["fork_from"] or config["init_from"]) else {}),
+        **({"from": original_of(source)} if (source := start_of(config)) else {}),
         "data": f"{short_name(config['data'])}, {size}, {counted(len(dataset.validation), 'validation row')}",
         "train": f"{length}; {', '.join(methods)}",
         "layout": describe_dims(run.dims, run.hardware.name()) + "; compiled" * run.spec.compile,

@@ -63,6 +63,11 @@ def find_checkpoint(path: str | Path, step: Step = None) -> Checkpoint | None:
     return RunFolder(path.parent.parent).checkpoint(int(named))
 
 
+def find_run(path: str) -> "RunFolder | None":
+    """The run to which `find_checkpoint` leads."""
+    return RunFolder(found.run_path) if path and (found := find_checkpoint(path)) else None
+
+
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from lmexp.config import Config
+from lmexp.config.keys import start_of
 from lmexp.contracts import Tokenizer
 from lmexp.data import HuggingFace
 from lmexp.data.tokenizers.vocabulary import Vocabulary
@@ -45,7 +46,7 @@ def find_companions(
     from lmexp.models.hub.companions import read_companions
     from lmexp.models.hub.repository import Repository
 
-    start = config["fork_from"] or config["init_from"] or ""
+    start = start_of(config)
     parent = home_of(Path(start))
     if start and is_run(parent) and start not in children:  # a run may have been moved to where its parent was
         return companions_of(RunFolder(parent), tokenizer, pretrained, (*children, start))
@@ -86,7 +87,7 @@ def with_stop_tokens(tokenizer: Tokenizer, config: Config, saved_tokenizer: Path
 
 def _stop_source(config: Config, saved_tokenizer: Path | None) -> tuple[str, str | None] | None:
     """The folder or hub model that has the generation config."""
-    start, model = config["fork_from"] or config["init_from"] or "", config["model"]
+    start, model = start_of(config), config["model"]
     for run in (saved_tokenizer and saved_tokenizer.parent, start and Path(start).parent.parent):
         if run and is_run(run) and (run / FOLDER).is_dir():
             return str(run / FOLDER), None

@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 
 from lmexp.config import Config
-from lmexp.config.keys import key_of
+from lmexp.config.keys import key_of, start_of
 from lmexp.config.schedules import as_trained
 from lmexp.config.schema import check_plain_keys
 from lmexp.config.stored import checked_config, without_stray_sizes
@@ -107,7 +107,7 @@ def runnable_config(
 
 def check_code(config: Config, folder: RunFolder, command: list[str], is_job: bool) -> None:
     """Before `command` trains in `folder`, as its one run or as a job of its sweep."""
-    source = Path(config["fork_from"] or config["init_from"] or "")
+    source = Path(start_of(config))
     has_ended = folder.started and (folder.result or {}).get("status") in ("finished", "diverged")
     if folder.started and (has_ended or list_checkpoints(folder.checkpoints_path)):
         if command[1:2] != ["resume"] and (edits := Edits(config, folder, None)):  # a resume has chosen its code
