@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,7 +19,7 @@ from lmexp.contracts import Tokenizer
 from lmexp.errors import UserError
 from lmexp.guest import keep_torch_settings
 from lmexp.objectives import Objective
-from lmexp.store import RunFolder, find_checkpoint
+from lmexp.store import RunFolder, find_checkpoint, find_run
 from lmexp.store.folder import Step
 from lmexp.user_code import locate_sources, module_files, targets_in
 from lmexp.weights.companions import with_stop_tokens
@@ -198,14 +198,12 @@ def resolve_model(config: Config, seq_len: int, vocab_size: int) -> Config:
 def stated_length(config: Config) -> int:
     """Of a row, where the data is not read."""
     seq_len = config["data"].get("seq_len")
-    if seq_len == "auto" and config["init_from"] and (checkpoint := find_checkpoint(config["init_from"])):
-        seq_len = RunFolder(checkpoint.run_path).provenance.get("seq_len")
+    if seq_len == "auto" and (parent := find_run(config["init_from"])):
+        seq_len = parent.provenance.get("seq_len")
     if isinstance(seq_len, int):
         return seq_len
-    if "sources" not in config["data"]:
-        return 1024  # the data would decide
-    own = (source.get("seq_len") for source in config["data"]["sources"].values() if isinstance(source, Mapping))
-    return max((each for each in own if isinstance(each, int)), default=128)
+    is_mix = config["data"]["_target_"] == "lmexp.data.Mix"
+    return build_part(config, "data").asked_length() if is_mix else 1024  # the data would decide
 
 
 def context_of(config: Config, vocab_size: int) -> int | None:

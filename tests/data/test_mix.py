@@ -3,15 +3,19 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lmexp.config import compose
+from lmexp.config.setup import resolve_setup
 from lmexp.contracts import Cursor
 from lmexp.data import Bytes, Chat, Mix, Text
 from lmexp.data.forking import Parent, cursor_of_fork
 from lmexp.data.sources.mix import OWN_STATE, Proportions
 from lmexp.errors import UserError
+from lmexp.run.resolving import resolve_data, unread_dataset
 from tests.data.support import plain, read_on_ranks, seeded, write_documents, write_lines
 from tests.experiments import assert_identical
 
@@ -167,3 +171,10 @@ def test_a_fork_skips_a_bad_row_in_place_or_says_that_mended_data_starts_again(l
     assert_identical(lmexp.folder / "resumed", lmexp.folder / "whole")
     write_documents(lmexp.folder / "a.jsonl", texts)
     assert lmexp("fork", "parent", "run.dir=mended").output.count("reads data from its start again") == 1
+
+
+def test_a_plan_that_reads_no_data_takes_the_runs_length(tmp_path):
+    np.arange(4000, dtype=np.uint16).clip(max=255).tofile(path := tmp_path / "ids.bin")
+    source = ["+data@data.sources.ids=tokens", f"data.sources.ids.path={path}", "data.sources.ids.dtype=uint16"]
+    config = resolve_setup(compose(["data=mix", *source])).config
+    assert unread_dataset(config).seq_len == resolve_data(config)[1].seq_len

@@ -146,12 +146,11 @@ class Mix(Transformed):
         if needs_alphabet(tokenizer):
             raise UserError("The sources of a mix share one alphabet: set tokenizer.alphabet.")
         sources = {name: self._with_shared_keys(name) for name in weights}
-        asked = {name: own for name in weights if (own := _chosen_length(self.sources[name]))}
-        seq_len, usual = self._lengths(sources, tokenizer, max(asked.values(), default=TEXT_LENGTH))
+        seq_len, usual = self._lengths(sources, tokenizer, self.asked_length())
         warnings = [
             f"{name}: the mix's data.seq_len={usual} replaces its own {own}."
-            for name, own in asked.items()
-            if own != usual
+            for name in weights
+            if (own := _chosen_length(self.sources[name])) not in (None, usual)
         ]
         sources = {
             name: replace(source, seq_len=usual) if _is_auto(source) and not _sizes_itself(source) else source
@@ -190,6 +189,7 @@ class Mix(Transformed):
             refusals=tuple(
                 str(self._error_of(name, UserError(text))) for name, each in datasets.items() for text in each.refusals
             ),
+            chat=any(dataset.chat for dataset in datasets.values()),
             isolated=any(dataset.isolated for dataset in datasets.values()),
             largest_id=max(dataset.largest_id for dataset in datasets.values()),
             fingerprints={
@@ -219,6 +219,10 @@ class Mix(Transformed):
                     yield from text
 
         return keys, joined()
+
+    def asked_length(self) -> int:
+        """What `seq_len=auto` comes to, unless conversations need more."""
+        return max(filter(None, map(_chosen_length, self.sources.values())), default=TEXT_LENGTH)
 
     def _lengths(self, sources: dict[str, Any], tokenizer: Tokenizer, asked: int) -> tuple[int, int]:
         """Of the longest row, and of the usual one, to which text is cut."""
