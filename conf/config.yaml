@@ -82,7 +82,7 @@ run:
   dir: null # the run's folder. If the folder holds the same experiment already, that run continues. `null` makes a new folder under `runs/`
   name: null # the name that trackers show. `null` names the model and its size
   metric: null # the metric that picks the best checkpoint and ranks a sweep's jobs. `null` takes the objective's own, such as `val/loss`
-  sample_tokens: 200 # the tokens of sample text to print at the end, if the checkpoint is under 200 MB
+  sample_tokens: 200 # the tokens of sample text to print at the end of a run on running text, if the checkpoint is under 200 MB
   import_paths: [] # the folders from which your own code is imported. Each `--config-dir` is added for you
   model_overrides: [] # the `model` keys that may differ from those of the starting weights. Each `model` key that you override is added for you
 

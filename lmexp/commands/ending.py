@@ -4,7 +4,7 @@ import shlex
 import textwrap
 from pathlib import Path
 
-from lmexp.config.kinship import KIND
+from lmexp.config.kinship import KIND, forms_of
 from lmexp.console import counted, printable, say, warn
 from lmexp.contracts import Metrics
 from lmexp.errors import RunError, UserError
@@ -46,7 +46,7 @@ def conclude(run: RunResult) -> None:
     if skipped := run.last_metrics.get("train/skipped_steps"):
         on_purpose = any(folder.config["train"][key] for key in ("skip_spikes", "skip_steps"))
         warn(f"Skipped {counted(round(skipped), 'update')}{'' if on_purpose else ' whose gradients were not finite'}.")
-    if _writes(folder):
+    if _writes(folder) and "text" in forms_of(folder.config["data"]):  # any other model needs a question
         _show_sample(folder)
     say("\nNext:" + "".join(f"\n  lmexp {command}" for command in _next_commands(folder, run.step)))
 
@@ -74,10 +74,8 @@ def _next_commands(folder: RunFolder, steps: int) -> list[str]:
     """After the built-in data, how to leave it; after any other, what to do with the model."""
     nearby = folder.path.is_relative_to(Path.cwd())
     path = shlex.quote(str(folder.path.relative_to(Path.cwd()) if nearby else folder.path))
-    data = folder.config["data"]["_target_"]
-    is_chat = data == "lmexp.data.Chat" or folder.provenance.get("chat")
-    generate = f'generate {path} --prompt "..."' + (" --chat" if is_chat else "")
-    if data == "lmexp.data.Stdlib":
+    generate = f'generate {path} --prompt "..."' + (" --chat" if folder.provenance.get("chat") else "")
+    if folder.config["data"]["_target_"] == "lmexp.data.Stdlib":
         return [generate, f"reproduce {path}", "data=text data.path=YOUR_FILE", "-m optimizer.lr=0.01,0.02 seed=0,1"]
     return [*[generate] * _writes(folder), f"export {path} NEW_FOLDER", f"fork {path} train.steps={2 * steps}"]
 

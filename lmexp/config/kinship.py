@@ -1,4 +1,4 @@
-"""A class that takes another's place in a run goes on from it, if both build on the same one."""
+"""What a component's bases say of it. A class goes on from another in a run if both build on the same one."""
 
 import inspect
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any
 
 from lmexp.config.components import accepts, locate
 from lmexp.config.keys import Config
+from lmexp.data import Mix
 from lmexp.errors import UserError
 from lmexp.store import RunFolder
 
@@ -50,3 +51,10 @@ def goes_on_from(config: Config, parent: RunFolder, own: RunFolder | None = None
     objective = config["objective"]
     names = recorded_names(config, own.provenance) if own else {objective["_target_"], kind_of(objective)}
     return not recorded_names(parent.config, parent.provenance).isdisjoint(names)
+
+
+def forms_of(data: Config) -> set[str]:
+    """What the source holds, or the sources of a mix: "examples", running "text", or both."""
+    if Mix in (bases := bases_of(data)):
+        return {form for each in data["sources"].values() if isinstance(each, dict) for form in forms_of(each)}
+    return {"examples" if bases and getattr(bases[0], "holds_examples", False) else "text"}

@@ -147,7 +147,7 @@ class Dataset:
     statistics: dict[str, Any] = field(default_factory=dict)  # JSON values: documents, rows dropped, ...
     warnings: tuple[str, ...] = ()  # shown before training, such as what was dropped
     kind: str | None = "text"  # "preference", "labelled" and "prompts" need their objective. None if unread
-    chat: bool = False  # whether its pairs or prompts are under the chat template
+    chat: bool = False  # whether it has rows under the chat template
     usual_len: int | None = None  # where only the rows of a few outliers have more tokens
     validates_apart: bool = False  # whether validation has files of its own, and is not the end of the training data
     sources: dict[str, Dataset] = field(default_factory=dict)  # of a mix
@@ -156,6 +156,6 @@ class Dataset:
 
 @runtime_checkable
 class DataSource(Protocol):
-    """The `data` node."""
+    """The `data` node. If its rows are whole examples and not running text, its class sets `holds_examples`."""
 
     def load(self, tokenizer: Tokenizer) -> Dataset: ...

@@ -6,14 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from lmexp.config import Config
-from lmexp.config.keys import flatten
+from lmexp.config.keys import flatten, start_of
+from lmexp.config.kinship import forms_of
 from lmexp.config.stored import checked_config
 from lmexp.data.overlap import REFUSED_SHARE, share_trained_on
-from lmexp.data.sources.base import PROMPTED
 from lmexp.errors import UserError
 from lmexp.run.parts import Run
 from lmexp.run.resolving import resolve_data
-from lmexp.store import RunFolder, find_checkpoint
+from lmexp.store import RunFolder, find_run
 from lmexp.store.kept import home_of, original_of
 from lmexp.user_code import targets_in
 
@@ -41,9 +41,7 @@ def _lineage(folder: RunFolder) -> Iterator[tuple[RunFolder, Config]]:
         while folder.path not in seen:
             seen.add(folder.path)
             yield folder, (config := checked_config(folder))
-            if not (parent := (source := config["fork_from"] or config["init_from"]) and find_checkpoint(source)):
-                return
-            folder = RunFolder(parent.run_path)
+            folder = find_run(start_of(config)) or folder
 
 
 def _is_worth_reading(data: Config, own: Config) -> bool:
@@ -51,9 +49,4 @@ def _is_worth_reading(data: Config, own: Config) -> bool:
     theirs = {*targets_in(data)}
     is_known = all(each.startswith("lmexp.") for each in theirs - {*targets_in(own)})
     streams = any(value for key, value in flatten(data).items() if key.endswith("streaming"))
-    return is_known and not streams and bool(_forms(data) & _forms(own["data"]))
-
-
-def _forms(data: Config) -> set[bool]:
-    sources = data.get("sources") if data.get("_target_") == "lmexp.data.Mix" else None
-    return {form for each in sources.values() for form in _forms(each)} if sources else {data["_target_"] in PROMPTED}
+    return is_known and not streams and bool(forms_of(data) & forms_of(own["data"]))

@@ -10,14 +10,15 @@ from lmexp.adapters.peft_format import training_facts
 from lmexp.config import Config
 from lmexp.config.components import build_part
 from lmexp.config.defaults import read_json_of
+from lmexp.config.keys import start_of
+from lmexp.config.kinship import forms_of
 from lmexp.config.setup import meta_model
 from lmexp.contracts import Tokenizer, Weights
-from lmexp.data.sources.base import PROMPTED
 from lmexp.errors import UserError
 from lmexp.models import Decoder, LanguageModel, meta_parameters, starting_weights
 from lmexp.objectives.parameters import lent_shapes
 from lmexp.optim.groups import freeze
-from lmexp.store import Checkpoint, RunFolder, find_checkpoint
+from lmexp.store import Checkpoint, RunFolder, find_run
 from lmexp.weights.sources import Opener, Weight, check_unchanged
 
 
@@ -33,7 +34,7 @@ class Blueprint:
         self.plain = model  # without the adapter
         if not model.pretrained_from:  # which has said how long its rows were
             model.trained_length = max(model.trained_length or 0, _inherited_length(config)) or None
-        model.answers_prompts = config["data"]["_target_"] in PROMPTED or bool(getattr(tokenizer, "template", None))
+        model.answers_prompts = "examples" in forms_of(config["data"]) or bool(getattr(tokenizer, "template", None))
         self._modify(model)
         freeze(model, config["train"]["freeze"])
         self.parameter_count = sum(weight.numel() for weight in model.parameters())
@@ -124,11 +125,10 @@ class Blueprint:
 
 def _inherited_length(config: Config) -> int:
     """The longest rows that the starting weights were trained on, if that is known."""
-    if not (source := config["fork_from"] or config["init_from"]):
+    if not (source := start_of(config)):
         return 0
     with suppress(UserError):  # a run that has checkpoints of its own does without its source
-        if checkpoint := find_checkpoint(source):
-            folder = RunFolder(checkpoint.run_path)
+        if folder := find_run(source):
             length = folder.provenance.get("trained_length") or folder.config["data"].get("seq_len")
         else:
             length = read_json_of(source, "config.json").get("max_position_embeddings")

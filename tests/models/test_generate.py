@@ -1,11 +1,14 @@
 import pytest
 import torch
 
+from lmexp.config import compose
+from lmexp.config.setup import resolve_setup
 from lmexp.contracts import Sampling
 from lmexp.errors import RunError, UserError
 from lmexp.models import batching, generate_text, generate_texts
 from lmexp.models.sampling import choose_tokens
 from lmexp.modern import ModernAttention
+from lmexp.weights.loading import open_model
 from tests.models.helpers import (
     SHAPES,
     Numbers,
@@ -200,6 +203,13 @@ def test_only_a_model_of_running_text_loses_the_start_of_a_long_prompt(answers_p
     assert whole != cut
     assert sample(model, prompt=prompt, max_tokens=1, temperature=0) == [whole if answers_prompts else cut]
     assert "The prompt has 20 tokens, but the model was made for 8." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("experiment", "answers"), [([], False), (["experiment=grpo_toy"], True)])
+def test_a_source_says_whether_its_model_answers_prompts(experiment, answers):
+    """The toy's source is a subclass, as a user's would be, and its prompts have no chat template."""
+    blueprint = open_model(resolve_setup(compose([*experiment, "tokenizer=bytes"])))
+    assert blueprint.model.answers_prompts == answers
 
 
 def test_a_prompt_that_a_model_cannot_see_whole_is_refused():

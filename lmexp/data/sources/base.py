@@ -18,8 +18,6 @@ from lmexp.errors import UserError
 SIDE_FILE_BYTES = 2**20  # a folder may hold this much beside its data, however little that is
 Component = Annotated[Callable[..., Any] | None, Offers(("rng",), positional=1)]
 
-PROMPTED = ("lmexp.data.Chat", "lmexp.data.Preference", "lmexp.data.Prompts")  # whole examples, not running text
-
 
 class Splits(NamedTuple):
     train: list[str]

@@ -55,6 +55,8 @@ class TemplatedSource(Transformed, FileSource):
     special_tokens: list[str] | None = None
     ignore_fields: list[str] | None = None
 
+    holds_examples = True  # and not running text, whose rows begin anywhere
+
     def load(self, tokenizer: Tokenizer) -> Dataset:
         files = self.find_splits()
         readings = self.readings(files.train, files.validation, self.val_fraction)
@@ -218,7 +220,7 @@ class Chat(SizedRows, TemplatedSource):
             files.warnings.extend(self.overlong_note(f"Conversations {what}", answered, counts[name], seq_len))
         files.warnings.extend(notes_on("Conversations", counts))
         chosen = self.split_of(kept, len(lengths), self.val_fraction)
-        return sequence_dataset(stores, chosen, tokenizer, self, statistics, seq_len, self.pack)
+        return replace(sequence_dataset(stores, chosen, tokenizer, self, statistics, seq_len, self.pack), chat=True)
 
     def _choose(self, store: StoredSequences, key: str, seq_len: int, counts: Counter[str]) -> np.ndarray:
         has_reply, too_long = store.first_targets < store.lengths, store.lengths > seq_len
