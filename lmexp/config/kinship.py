@@ -7,7 +7,6 @@ from typing import Any
 
 from lmexp.config.components import accepts, locate
 from lmexp.config.keys import Config
-from lmexp.data import Mix
 from lmexp.errors import UserError
 from lmexp.store import RunFolder
 
@@ -55,6 +54,8 @@ def goes_on_from(config: Config, parent: RunFolder, own: RunFolder | None = None
 
 def forms_of(data: Config) -> set[str]:
     """What the source holds, or the sources of a mix: "examples", running "text", or both."""
+    from lmexp.data import Mix  # which a misspelt key does not wait for
+
     if Mix in (bases := bases_of(data)):
         return {form for each in data["sources"].values() if isinstance(each, dict) for form in forms_of(each)}
     return {"examples" if bases and getattr(bases[0], "holds_examples", False) else "text"}
