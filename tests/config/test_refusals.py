@@ -10,7 +10,6 @@ REFUSALS = {
     "+model.widht=64": "Did you mean model.width",
     "+optimizer.adamw.rate=1": "optimizer.adamw.rate",
     "model=hf": "model.name is required",
-    "data.path=mine.txt": "It belongs to data=chat, data=preference",
     "model=tniy": "Did you mean tiny",
     "eval=helaswag": "Did you mean hellaswag",
     "eval.piqa.limit=5": "eval=piqa",
@@ -56,6 +55,10 @@ def test_refusal(lmexp, small, overrides):
     assert REFUSALS[overrides] in done.stderr
     assert "Traceback" not in done.output
     assert [path.name for path in lmexp.folder.iterdir()] == ["empty.txt"]
+
+
+def test_a_key_that_other_options_require_names_them(lmexp):
+    assert "It belongs to data=chat, data=preference" in lmexp("data.path=mine.txt", status=2).stderr
 
 
 def test_a_misspelt_command_is_named(lmexp):
