@@ -261,7 +261,7 @@ def _validate(run: Run, objective: Objective, score: Scorer, generate: Generator
 
 
 def _peak_tokens_per_second(run: Run) -> float | None:
-    peak = run.hardware.flops_per_second(run.spec.precision.compute)
+    peak = run.hardware.flops_per_second(run.spec.precision.compute) if own_rank() == 0 else None  # who logs
     flops_per_token = run.flops_per_token
     return peak * run.processes / flops_per_token if peak and flops_per_token else None
 
