@@ -13,6 +13,8 @@ from tests.loggers.wandb_server import Server
 pytest.register_assert_rewrite("tests.tuning.support")
 # Test processes share the cores, and threads that wait for each other then only spin.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Or each process that compiles would first build and load a probe for every instruction set that the CPU lists.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 # Under nohup every command would inherit an ignored SIGHUP. A handler, unlike that, is not passed on.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)

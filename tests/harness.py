@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from contextlib import chdir, suppress
+from contextlib import chdir, nullcontext, suppress
 from dataclasses import dataclass
 from multiprocessing import forkserver
 from pathlib import Path
@@ -49,7 +49,8 @@ class Started:
     def __init__(self, arguments, folder, env):
         self.logs = Path(tempfile.mkdtemp(dir=folder.parent))
         self.process = FORKS.Process(target=_main, args=(arguments, folder, env, self.logs))
-        self.process.start()
+        with _server_for(env):
+            self.process.start()
         self.pid = self.process.pid
 
     def wait(self, status=0):
@@ -96,17 +97,14 @@ class Command:
         return self.start(*arguments, env=env).wait(status)
 
 
-class CommandWithTransformers(Command):
-    """Forked after transformers' import too, unless it changes a setting of the hub's, which that import has read."""
+def _server_for(env):
+    """The one that has imported transformers too, unless `env` changes a setting that this import has read."""
+    import torch
 
-    def start(self, *arguments, env=None):
-        import torch
-
-        # The import may also start CUDA, which a fork cannot use.
-        if torch.cuda.device_count() or _hub_settings(os.environ | (env or {})) != _hub_settings(FIRST_ENVIRONMENT):
-            return super().start(*arguments, env=env)
-        with patch.object(forkserver, "connect_to_new_process", _server_with_transformers().connect_to_new_process):
-            return super().start(*arguments, env=env)
+    # The import may also start CUDA, which a fork cannot use.
+    if torch.cuda.device_count() or _hub_settings(env) != _hub_settings(FIRST_ENVIRONMENT):
+        return nullcontext()
+    return patch.object(forkserver, "connect_to_new_process", _server_with_transformers().connect_to_new_process)
 
 
 def _hub_settings(env):
@@ -146,7 +144,8 @@ def on_ranks(count, function, *arguments):
 
     with tempfile.TemporaryDirectory() as folder:
         job = (count, Path(folder), dict(os.environ), function, arguments)
-        torch.multiprocessing.start_processes(_rank, job, count, start_method="forkserver")
+        with _server_for(os.environ):
+            torch.multiprocessing.start_processes(_rank, job, count, start_method="forkserver")
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]
 
 

@@ -4,6 +4,6 @@ import gc
 import importlib
 
 importlib.import_module("tests.preload")
-for name in ("modeling_utils", "models.auto.modeling_auto", "models.auto.tokenization_auto"):
+for name in ("models.auto.modeling_auto", "models.auto.tokenization_auto", "models.llama.modeling_llama"):
     importlib.import_module(f"transformers.{name}")
 gc.freeze()

@@ -9,16 +9,11 @@ import torch
 
 from lmexp.data import Bytes
 from lmexp.models import materialise
-from tests.harness import CommandWithTransformers, read_checkpoint, read_metrics
+from tests.harness import read_checkpoint, read_metrics
 from tests.models.helpers import GPT2, load_hf, meta_decoder, token_ids, transformers_model
 
 SMALL = ["model.width=32", "model.layers=2"]
 QUICK = ["train.steps=2", "train.batch_size=4", "precision=fp32", "run.sample_tokens=0", "run.dir=run"]
-
-
-@pytest.fixture
-def lmexp(tmp_path):
-    return CommandWithTransformers(tmp_path)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 from lmexp.store import RunFolder
 from lmexp.store.kept import keep, with_kept
 from tests.experiments import assert_identical
-from tests.harness import Command, CommandWithTransformers, read_metrics
+from tests.harness import Command, read_metrics
 from tests.tuning.support import saved_model
 
 STEPS = ["train.steps=6", "checkpoint.keep=1", "optimizer=sgd"]
@@ -18,11 +18,6 @@ CHILDREN = {
     "tuned": ["init_from=parent"],
     "student": ["objective=distill", "objective.teacher=parent"],
 }
-
-
-@pytest.fixture
-def lmexp(tmp_path):
-    return CommandWithTransformers(tmp_path)
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,7 @@
 import pytest
 
 import lmexp as api
-from tests.harness import CommandWithTransformers
 from tests.tuning.support import saved_model
-
-
-@pytest.fixture
-def lmexp(tmp_path):
-    return CommandWithTransformers(tmp_path)
 
 
 @pytest.fixture(scope="session")
