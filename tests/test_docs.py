@@ -23,7 +23,7 @@ BLOCK = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
 
 # A command in a block is run, unless it needs a launcher, a device or hub data: then it is planned, like those in text.
 PLANNED = re.compile(r"^(srun|torchrun|deepspeed) |\bhw=(cuda|gaudi)|\beval=\S*(hellaswag|arc_easy|piqa)")
-HUB_MODEL = re.compile(r"gpt2|SmolLM2|experiment=(lora|dpo)")
+HUB_MODEL = re.compile(r"gpt2|SmolLM2|experiment=(lora|dpo|grpo)\b")
 
 SMALL_LADDER = ["model.layers=1", "data.seq_len=16", "eval.loss.limit=16", "train.batch_size=4", "--budget", "4e9"]
 
