@@ -1,4 +1,4 @@
-"""Start a new run from a checkpoint, with any change: a cool-down, a new rate, other data."""
+"""Start a new run from a checkpoint, with any change: a cooldown, a new rate, other data."""
 
 from lmexp import api
 from lmexp.commands.common import RUN, add_overrides, add_step, parser

@@ -128,6 +128,11 @@ def apply_overrides(config: Config, overrides: Sequence[str], config_dirs: Seque
     known_dirs = [folder for folder in config["run"]["import_paths"] if Path(folder).is_dir()]
     composer = Composer([*config_dirs, *known_dirs])
     parsed = parse(overrides)
+    if swept := [each.input_line for each in parsed if each.is_sweep_override()]:
+        raise UserError(
+            f"{swept[0]} lists several values, and a command that starts from a run takes one. Repeat the command for "
+            "each, or quote a value that holds a comma."
+        )
     options = [each for each in parsed if is_group(each.key_or_group)]
     if any(each.key_or_group == "experiment" for each in options):
         raise UserError("A frozen config takes no experiment=...: override its keys, or start a new run.")

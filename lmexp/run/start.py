@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -9,6 +11,7 @@ from typing import TYPE_CHECKING
 from lmexp.config import Config
 from lmexp.config.keys import flatten
 from lmexp.config.kinship import goes_on_from
+from lmexp.config.schedules import values_at
 from lmexp.config.stored import experiment_changes
 from lmexp.contracts import Cursor, Metrics
 from lmexp.data.forking import Parent, cursor_of_fork
@@ -106,6 +109,31 @@ def _notes_on_spikes(saved: StoredTensors, step: int) -> list[str]:
     ] * (lacking > 0)
 
 
+def _notes_on_schedules(run: Run, parent: RunFolder, start: Start, same: Callable[..., bool]) -> list[str]:
+    """They all count from the parent's first step, which a user who thinks of a fresh start does not expect."""
+
+    def rate(step: int) -> float:
+        peak = values_at(run.config, step, run.steps).get("optimizer.lr", run.config["optimizer"].get("lr", 1.0))
+        return float(peak * run.schedule(step))
+
+    step, notes = start.progress.step, []
+    if not same("schedule.") or run.steps != parent.provenance.get("steps"):
+        for last in deque((each for each in start.records if "train/lr" in each), maxlen=1):
+            if not math.isclose(last["train/lr"], rate(int(last["step"])), rel_tol=0.01):
+                notes.append(
+                    f"The rate jumps from {last['train/lr']:.3g} at step {last['step']:,} to {rate(step + 1):.3g} at "
+                    f"step {step + 1:,}: the fork follows a schedule for all {run.steps:,} steps."
+                )
+    ends = {"schedule.warmup": getattr(run.schedule, "warmup", 0)}
+    ends["data.phases"] = max(getattr(run.dataset.train, "phase_ends", ()), default=0)
+    ends["train.batch_ramp"] = max((stage["until"] for stage in run.config["train"]["batch_ramp"] or ()), default=0)
+    return notes + [
+        f"This fork starts after step {step:,}, and {key} ends at step {end:,}: it counts from the parent's first step."
+        for key, end in ends.items()
+        if 0 < end <= step and not same(key)
+    ]
+
+
 def _fork(run: Run, checkpoint: Checkpoint | None, replica: int) -> Start:
     """Keeps whatever of the parent's state still has its meaning."""
     from lmexp.models.base import OBJECTIVE
@@ -146,6 +174,7 @@ def _fork(run: Run, checkpoint: Checkpoint | None, replica: int) -> Start:
     read = Parent(start.cursor, before["data"], parent.provenance["fingerprints"]["train"])
     start.cursor, start.notes = cursor_of_fork(read, run.dataset.train, run.fingerprints["train"], changed_keys)
     start.notes = [*start.notes, *_notes_on_classes(run, before, changes, is_same_kind)]
+    start.notes += _notes_on_schedules(run, parent, start, same)
     start.notes += ["The objective's own parameters start afresh in this fork."] * bool(lent and loses_lent)
     start.notes += _notes_on_spikes(saved, checkpoint.step) if run.config["train"]["skip_spikes"] else []
     same_rows = start.cursor.rows == read.cursor.rows

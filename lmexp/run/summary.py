@@ -23,6 +23,8 @@ def describe(run: Run, folder: RunFolder, start: Start) -> str:
     passes = f", {describe_passes(count)}" if (count := count_passes(run, start)) else ""
     length = f"{counted(run.steps, 'step')} of {batch_size} x {dataset.usual_len or run.seq_len} tokens{passes}"
     rate = f" at a rate of {lr:g}" if isinstance(lr := config["optimizer"].get("lr"), int | float) else ""
+    if isinstance(inner := config["optimizer"].get("adamw"), dict) and isinstance(inner.get("lr"), int | float):
+        rate += f" (AdamW {inner['lr']:g})"
     methods = [short_name(config["optimizer"]) + rate, config["precision"], *run.sync_methods]
     nodes = (config["quantize"], not run.objective.is_cross_entropy and config["objective"], config["adapter"])
     methods += [short_name(node) for node in nodes if node]

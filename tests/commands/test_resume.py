@@ -73,6 +73,14 @@ def test_a_fork_cools_down_and_outlives_its_parent(lmexp, half):
     assert rates[3] == 0.02 and rates[4] <= 0.01 and rates[4:] == sorted(set(rates[4:]), reverse=True)
 
 
+def test_a_fork_says_that_its_rate_jumps_and_that_a_warm_up_is_over(lmexp, half):
+    said = lmexp("fork", half, "schedule=linear", "schedule.warmup_steps=3", "run.dir=fork").output
+    assert read_metrics(lmexp.folder / "fork", "train/lr")[3:5] == pytest.approx([0.02, 0.02 * 4 / 6])
+    assert "jumps from 0.02 at step 4 to 0.0133 at step 5" in said and "schedule.warmup ends at step 3" in said
+    assert "Muon at a rate of 0.02 (AdamW 0.003)" in said
+    assert "jumps" not in lmexp("fork", half, "schedule=wsd", "schedule.decay_fraction=0.5", "run.dir=smooth").output
+
+
 @pytest.mark.parametrize("change", ["train.batch_size=4", "seed=1"])
 def test_a_fork_announces_the_passes_that_it_will_make(lmexp, half, change):
     summary = lmexp("fork", half, change, "run.dir=fork").stdout
@@ -90,6 +98,7 @@ def test_a_fork_may_change_optimizer_and_method(lmexp, half):
     [
         ("model.heads=2", "model.heads: 4 -> 2"),
         ("train.steps=4", "above 4"),
+        ("train.steps=6,7", "train.steps=6,7 lists several values"),
         ("seed=1 train.epochs=3", "give train.steps"),
     ],
 )
