@@ -3,7 +3,7 @@
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from lmexp.compare.settings import (
     starting_weights,
 )
 from lmexp.compare.trials import Trial, find_trials, is_number
+from lmexp.console import counted
 from lmexp.errors import UserError, advice_in_python
 from lmexp.store.metrics import HIGHER_IS_BETTER
 
@@ -172,13 +173,16 @@ def compare_runs(
 def compare_by_each(folders: Iterable[str | Path], metrics: Mapping[str | None, bool | None]) -> list[Comparison]:
     """`metrics` says of each whether higher is better. The runs are read once, since they may be training."""
     trials, problems = find_trials(folders)
+    if blown_up := sum(trial.blew_up for trial in trials):  # their scatter would hide any gap, even their own
+        problems.append(f"Counted as diverged: {counted(blown_up, 'run')} that finished far worse than guessing.")
+        trials = [replace(trial, status="diverged") if trial.blew_up else trial for trial in trials]
     starts, trials = starting_weights(trials), across_stages(trials)
     advice = "Compare the runs of one line, or choose another --metric."
     comparisons = []
     for asked, higher_is_better in metrics.items():
         metric = _choose_metric(trials, asked)
-        counted = ((trial, start) for trial, start in zip(trials, starts, strict=True) if trial.counts(metric))
-        measured = {each.name: (each.config, each.data | start) for each, start in counted}
+        started = zip(trials, starts, strict=True)
+        measured = {each.name: (each.config, each.data | start) for each, start in started if each.counts(metric)}
         check_alike(measured, metric, advice, offers_eval=True)
         comparisons.append(_rank(trials, metric, higher_is_better, problems))
     return comparisons
@@ -218,11 +222,11 @@ def cautions(groups: list[Group], metric: str) -> Iterator[str]:
         yield f"No run has finished with a value of {show(metric)}, so nothing is ranked."
         return
     yield from _edges(groups)
-    counted = [trial for group in groups for trial in group.trials if trial.counts(metric)]
+    ranked = [trial for group in groups for trial in group.trials if trial.counts(metric)]
     for score in OBJECTIVES_SCORES if metric == "val/loss" else ():
-        if any(score in trial.last for trial in counted):
+        if any(score in trial.last for trial in ranked):
             yield f"val/loss may rise as these runs learn: use --metric {score}, or train with run.metric={score}."
-    yield from _unequal_ground(counted)
+    yield from _unequal_ground(ranked)
     data = {trial.data.get("train") for group in groups if DATA in group.settings for trial in group.trials}
     if len(data - {None}) > 1:
         yield f"Runs with the same settings differ in their training data, so {DATA} tells them apart."
@@ -257,8 +261,10 @@ def _unequal_ground(trials: list[Trial]) -> Iterator[str]:
 
 def _within(group: Group) -> Iterator[str]:
     name = label(group.settings)
-    counted = [trial for trial in group.trials if trial.counts(group.metric)]
-    if counted and group.diverged:
+    ranked = [trial for trial in group.trials if trial.counts(group.metric)]
+    if ranked and (lacking := sum(trial.finished for trial in group.trials) - len(ranked)):
+        yield f"{name}: the mean leaves out {counted(lacking, 'run')} without a finite {show(group.metric)}."
+    if ranked and group.diverged:
         yield (
             f"{name}: {group.diverged} of {len(group.trials)} runs diverged. The mean of the rest flatters it, "
             "so it ranks below the settings that diverged less often."
@@ -269,6 +275,6 @@ def _within(group: Group) -> Iterator[str]:
             yield f"{names} have the same settings and come from seed {seed}, so they are averaged and count as one."
     if CODE in group.settings:
         yield f"{name} is the code of {show(group.trials[0].name)}."
-    for trial in counted:
+    for trial in ranked:
         if edited := sorted(name for name, checksums in trial.code.items() if len(checksums) > 1):
             yield f"{show(trial.name)} was resumed after its code had changed: {', '.join(map(show, edited))}."

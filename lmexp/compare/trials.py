@@ -13,6 +13,9 @@ from lmexp.store import RunFolder
 from lmexp.store.kept import with_originals
 from lmexp.store.secrets import redact_config
 
+BLOW_UP = 0.2  # in the logarithm of a loss
+LARGEST_VOCABULARY = 2**18  # for a model whose config does not say
+
 
 @dataclass(frozen=True, eq=False)
 class Trial:
@@ -40,6 +43,15 @@ class Trial:
     @property
     def finished(self) -> bool:
         return self.status == "finished"
+
+    @property
+    def blew_up(self) -> bool:
+        """Whether it finished far worse than guessing. Overfitting can do that too, but only on held-out text."""
+        if not (self.finished and "train/perplexity" in self.last):  # other objectives need not predict tokens
+            return False
+        guessing = math.log(self.config.get("model", {}).get("vocab_size") or LARGEST_VOCABULARY)
+        losses = [loss for name in ("train/loss", "val/loss") if (loss := self.value(name)) is not None]
+        return min(losses, default=0) > guessing * math.exp(BLOW_UP)
 
     @property
     def code(self) -> dict[str, list[str]]:

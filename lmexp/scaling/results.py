@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from lmexp.compare.settings import grouped
+from lmexp.compare.trials import BLOW_UP
 from lmexp.console import abbreviate
 from lmexp.scaling.tuning import Tuning
 from lmexp.store.metrics import HIGHER_IS_BETTER
 
 LOGARITHMIC_FROM = 1e-3
-BLOW_UP = 0.2  # in the logarithm of the loss
 
 
 class Point(NamedTuple):
