@@ -15,6 +15,7 @@ OF_THE_OBJECTIVE = {  # the keys that set these metrics' scale
     "val/preference_loss": ("objective.beta", "objective.variant", "objective._target_", *KTO_WEIGHTS),
     "val/margin": ("objective.beta", "objective.variant"),
     "val/reward": ("objective.reward",),
+    "train/z_loss": ("objective.z_loss",),
     "train/kl": ("objective.teacher", "objective.temperature", "objective.direction"),
 }
 OF_THE_REFERENCE = ("val/preference_", "val/margin", "train/rewards/", "train/loss", "train/perplexity")
@@ -87,9 +88,10 @@ def _way(config: Config, fingerprints: Mapping[str, str], metric: str, one_token
         return way | {key: flat[key] for key in of_data if key.endswith(CHOOSES_TEXT) or ".val_transform." in key}
     if prefix == "val":
         way["their validation data"] = fingerprints.get("validation")
-    if metric in ("train/loss", "train/perplexity"):
-        way |= {key: flat.get(key) for key in (*OF_THE_OBJECTIVE["val/margin"], *KTO_WEIGHTS)}
-        way |= {"their training data": fingerprints.get("train"), "their objective": flat.get("objective._target_")}
-    if prefix == "val" or name in ("loss", "perplexity") or metric == "perplexity/value":
+    if metric in ("train/loss", "train/cross_entropy", "train/perplexity"):
+        way |= {"their training data": fingerprints.get("train"), "objective._target_": flat.get("objective._target_")}
+    if metric == "train/loss":  # any of these may add a term to it
+        way |= {key: value for key, value in flat.items() if key.startswith("objective.") and moves_metrics(key)}
+    if prefix == "val" or name in ("loss", "cross_entropy", "perplexity") or metric == "perplexity/value":
         way["their tokenizer"] = fingerprints.get("tokenizer")
     return way

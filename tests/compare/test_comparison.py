@@ -148,6 +148,7 @@ def test_a_best_value_at_the_edge_of_its_own_grid_is_flagged(write_run, sweep, l
 
 
 PRINTS = {"train": "a", "validation": "b", "tokenizer": "c"}
+CROSS_ENTROPY = "lmexp.objectives.CrossEntropy"
 
 
 @pytest.mark.parametrize(
@@ -171,6 +172,8 @@ def test_unequal_training_is_flagged(write_run, sweep, change, words):
         ("val/bits_per_byte", {"validation": "other"}, {}, "their validation data"),
         ("val/bits_per_byte", {"validation": "other", "tokenizer": "other"}, {"data.path": "other"}, "data.path"),
         ("train/loss", {"train": "other"}, {}, "their training data"),
+        ("train/loss", {}, {"objective._target_": CROSS_ENTROPY, "objective.z_loss": 1e-4}, "objective.z_loss"),
+        ("val/loss", {}, {"objective.z_loss": 1e-4}, None),
         ("piqa/acc", {}, {"eval.piqa.limit": 10}, "eval.piqa.limit"),
         ("piqa/acc", {"validation": "other", "tokenizer": "other"}, {"eval.piqa.answers_file": "a"}, None),
     ],
@@ -237,6 +240,32 @@ def test_a_group_with_diverged_seeds_ranks_below_the_rest(write_run, sweep, surv
         write_run(loss, seed, {"a": "risky"}, status="finished" if loss else "diverged")
         write_run(2 + seed / 10, seed, {"a": "safe"})
     assert (settings(sweep)[0], verdicts(sweep)) == ({"a": "safe"}, expected)
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "last", "blew_up"),
+    [
+        (257, {"train/loss": 7.0, "val/loss": 7.0, "train/perplexity": 1097}, True),
+        (257, {"train/loss": 853.0, "train/perplexity": None, "val/loss": 853.0}, True),
+        (None, {"train/loss": 16.0, "val/loss": 16.0, "train/perplexity": 9e6}, True),
+        (50257, {"train/loss": 11.0, "val/loss": 11.0, "train/perplexity": 6e4}, False),  # only untrained
+        (257, {"train/loss": 0.1, "val/loss": 9.0, "train/perplexity": 1.1}, False),  # overfitted
+        (257, {"train/loss": 25.0, "val/loss": 9.0}, False),  # IPO starts there
+    ],
+)
+def test_a_run_that_ends_far_worse_than_guessing_has_diverged(write_run, sweep, vocabulary, last, blew_up):
+    for seed in range(3):
+        write_run(2 + seed / 100, seed, {"a": "safe"}, {"model.vocab_size": vocabulary})
+        risky = write_run(3 + seed / 100, seed, {"a": "risky"}, {"model.vocab_size": vocabulary})
+    RunFolder(risky).append_metrics({"step": 5, "tokens": 400} | last)
+    assert verdicts(sweep)[1] == ("worse, 1 diverged" if blew_up else "within noise")
+    assert any("worse than guessing" in each for each in report(sweep)["warnings"]) == blew_up
+
+
+def test_a_mean_that_leaves_out_a_finished_run_says_so(write_run, sweep):
+    for seed, loss in enumerate([2.0, 2.1, None]):
+        write_run(loss, seed)
+    assert "the mean leaves out 1 run without a finite val/loss" in report(sweep)["warnings"][0]
 
 
 def test_where_every_group_has_diverged_none_is_best(write_run, sweep):
