@@ -18,7 +18,7 @@ from lmexp.compare.output import CREATOR, Chart
 from lmexp.compare.settings import grouped, label, show
 from lmexp.compare.trials import Trial, is_number
 
-COLOURS = 10  # groups beyond matplotlib's palette are grey
+COLOURS = 20  # ten dark ones, and then their light shades. Further groups are grey
 POINTS_PER_CURVE = 500
 MOST_TICKS = 8
 STYLE = {
@@ -82,7 +82,8 @@ def _draw_curves(axes: Axes, groups: list[Group], metric: str) -> None:
     for rank, group in enumerate(groups):
         style: dict[str, Any] = {"color": colour_of(rank), "zorder": 3 - rank / len(groups)}
         tokens, mean, least, greatest = mean_curve([trial for trial in group.trials if trial.finished], metric)
-        name = legend_text(f"{rank + 1}. {label(group.settings)}") if rank < COLOURS else None
+        diverged = f" ({group.diverged} diverged)" if group.diverged else ""
+        name = _entry(f"{rank + 1}. {label(group.settings)}{diverged}", rank, len(groups))
         axes.plot(tokens, mean, marker="o" if len(tokens) < 20 else "", markersize=4, label=name, **style)
         axes.fill_between(tokens, least, greatest, alpha=0.2, linewidth=0, **style)
         if len(tokens) == 1:  # a band would have no width
@@ -116,9 +117,9 @@ def _draw_setting(axes: Axes, groups: list[Group], key: str) -> None:
     lines = grouped((group for group in groups if group.n), other_settings)
     for rank, (name, line) in enumerate(lines.items()):
         points = sorted(((places[show(group.settings[key])], group) for group in line), key=lambda point: point[0])
-        name = legend_text(name) if len(lines) > 1 and rank < COLOURS else ""
+        entry = _entry(name, rank, len(lines)) if len(lines) > 1 else None
         means = [(place, group.mean) for place, group in points]
-        axes.plot(*np.array(means).T, "o-" if numeric else "o--", color=colour_of(rank), label=name)
+        axes.plot(*np.array(means).T, "o-" if numeric else "o--", color=colour_of(rank), label=entry)
         seeds = [(place, value) for place, group in points for value in group.by_seed.values()]
         axes.plot(*np.array(seeds).T, ".", color=colour_of(rank), alpha=0.4)
 
@@ -129,8 +130,13 @@ def _draw_setting(axes: Axes, groups: list[Group], key: str) -> None:
     axes.minorticks_off()
 
 
-def colour_of(rank: int) -> str:
-    return f"C{rank}" if rank < COLOURS else "0.8"
+def colour_of(rank: int) -> Any:
+    return matplotlib.colormaps["tab20"](2 * rank % COLOURS + 2 * rank // COLOURS) if rank < COLOURS else "0.9"
+
+
+def _entry(text: str, rank: int, count: int) -> str | None:
+    """In the legend, where the grey lines share one."""
+    return None if rank > COLOURS else legend_text(text if rank < COLOURS else f"{count - COLOURS} more")
 
 
 def legend_text(text: str) -> str:

@@ -66,6 +66,17 @@ def test_a_sweep_in_which_every_job_failed_still_has_a_page(write_run, sweep, tm
     assert any("nothing is ranked" in text for text in Page(tmp_path / "page.html").text)
 
 
+def test_the_legend_accounts_for_every_group(write_run, sweep):
+    for lr in range(23):
+        write_run(2.0 + lr, 0, {"lr": lr})
+    write_run(None, 1, {"lr": 0}, status="diverged")
+    groups = compare_runs([sweep]).groups
+    _draw_curves(axes := Figure().add_subplot(), [groups[-1], *groups[:-1]], "val/loss")
+    lines, names = axes.get_legend_handles_labels()
+    assert (names[0], names[-1]) == (" 1. lr=0 (1 diverged)", " 3 more")
+    assert len({line.get_color() for line in lines}) == 21
+
+
 def test_a_gap_over_fewer_seeds_than_the_means_is_explained(write_run, sweep):
     for seed in range(2):
         write_run(2.0, seed, {"a": "one"})
