@@ -47,12 +47,13 @@ def main(argv: list[str]) -> None:
     for option, path in files.items():
         for trial in comparisons[0].trials:
             check_output(f"{option} {path}", path, trial.config)
+    for option, path in files.items():  # first, since `| head` ends the command as it prints
+        _write(option, path, comparisons)
     for comparison in [] if args.json else comparisons:
         print_ranking(comparison)
     if len(comparisons) > 1 and not args.json:
         print_report([Text("heading", "All metrics, as mean ± std over seeds"), overview(comparisons)])
-    for option, path in files.items():
-        _write(option, path, comparisons)
+    for path in files.values():
         print(f"Wrote {path}", file=sys.stderr)
     if args.json:
         first, *others = (each.as_json() for each in comparisons)

@@ -1,6 +1,7 @@
 import csv
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -43,6 +44,13 @@ def test_the_latex_table_has_a_column_for_each_metric_and_text_stays_text():
         r"{[}a]{-}-\textbackslash{}input\{b\} 5\% \& \$c\_1\textasciicircum{}2\$ "
         r"\textless{}\#\textasciitilde{}\textgreater{} & 1 & 2 & $3.5000 \pm 0.71$ & $\mathbf{3.5000 \pm 0.71}$ \\"
     )
+
+
+def test_files_are_written_though_the_reader_of_the_ranking_has_gone(monkeypatch):
+    monkeypatch.setattr("lmexp.commands.compare.print_ranking", Mock(side_effect=BrokenPipeError))
+    with pytest.raises(BrokenPipeError):
+        main(["sweep", "--csv", "t.csv"])
+    assert len(Path("t.csv").read_text().splitlines()) == 3
 
 
 def test_several_metrics_end_with_one_table(capsys):
