@@ -6,7 +6,7 @@ from functools import cached_property
 
 from lmexp.config import Config
 from lmexp.config.components import locate, takes
-from lmexp.config.keys import key_of
+from lmexp.config.keys import flatten, key_of
 from lmexp.config.overrides import parse
 from lmexp.console import warn
 from lmexp.contracts import Dataset
@@ -24,6 +24,7 @@ class Evaluation(Run):
     """It opens the `data` node only for an eval that asks for it."""
 
     trains = False
+    steps = 1  # the run's own length may be in epochs of data that is not read
     objective = CrossEntropy()  # nothing is minimised, so no teacher is opened and no reply is sampled
 
     @cached_property
@@ -55,7 +56,7 @@ class Evaluation(Run):
             if changed and folder.config["data"] == self.config["data"]:
                 raise UserError(
                     f"The validation data has changed since {folder.path} was trained, so the scores would not "
-                    "compare. Put it back or, to score the files as they are now, name them as data.path."
+                    "compare. Put it back or, to score the files as they are now, name them in the command."
                 )
 
     def describe(self) -> str:
@@ -103,6 +104,10 @@ def evaluation_config(
         evals.pop("loss", None)
     if not evals:
         raise UserError("There is nothing to score: name an eval, such as eval=perplexity.")
+    for key, files in flatten({"data": config["data"]}).items() if "loss" in evals else ():
+        path = key.removesuffix("val_path") + "path"
+        if files and path in given and key not in given:
+            raise UserError(f"{model} validates on {files}, whatever {path} is. To score another file, set {key}.")
     if "loss" in evals and not ("data" in given or data_of or find_checkpoint(model, step)):
         warn(
             f"{model} is not a run, so val/loss is that of the default data, in rows of "

@@ -4,6 +4,8 @@ import math
 import pytest
 import torch
 
+import lmexp as api
+from lmexp.errors import UserError
 from tests.commands.support import TEXT, TINY
 from tests.experiments import write_documents
 from tests.harness import Command, read_metrics
@@ -103,3 +105,13 @@ def test_changed_validation_data_is_scored_only_if_it_is_named(lmexp, small, str
     write_documents(documents, seed=1)
     assert "validation data has changed" in lmexp("eval", "run", status=2).stderr
     assert "step_1: loss in windows of 16 tokens" in lmexp("eval", "run", data[0]).stderr
+
+
+def test_a_run_of_one_epoch_is_scored_without_its_data(folder, tmp_path):
+    other = write_documents(tmp_path / "other.jsonl")
+    settings = [each for each in TINY if not each.startswith("train.steps")]
+    data = [f"data.path={other}", f"data.val_path={folder}/text.txt"]
+    run = api.train(*settings, *data, "train.epochs=1", f"run.dir={tmp_path}/run").path
+    assert 0 <= api.evaluate(run, "eval=piqa", f"eval.piqa.path={folder}/piqa.jsonl")["piqa/acc"] <= 1
+    with pytest.raises(UserError, match=r"validates on .*text.txt, whatever data.path is.* set data.val_path"):
+        api.evaluate(run, f"data.path={other}")
