@@ -57,7 +57,14 @@ def check_fit_to_train(dataset: Dataset) -> list[str]:
         raise UserError(dataset.refusals[0])
     sources, notes = dict(_sources(dataset)), []
     for (key, held), (other, trained) in itertools.product(sources.items(), repeat=2):
-        if (key == other and not held.validates_apart) or (found := _share(held, trained)) < NOTED_SHARE:
+        if key == other and not held.validates_apart:  # a fair sample of data that repeats itself, so it is allowed
+            if not isinstance(held.train, TextStream) and (found := _share(held, held)) >= REFUSED_SHARE:
+                notes.append(
+                    f"{key}.path repeats itself: {found:.0%} of its validation data also trains, so val/loss is lower "
+                    f"than on new text. Remove the duplicates, or set {key}.val_path."
+                )
+            continue
+        if (found := _share(held, trained)) < NOTED_SHARE:
             continue
         whose = "the" if other == "data" else f"{other}'s"
         text = f"{found:.0%} of the validation data{f' of {key}' * (key != 'data')} is also in {whose} training data"
@@ -88,16 +95,18 @@ def _share(held: Dataset, trained: Dataset) -> float:
     kinds = Examples if isinstance(held.validation, Examples) else (TextRows, TextStream)
     if not (isinstance(held.validation, Examples | TextRows) and isinstance(trained.train, kinds) and held.validation):
         return 0
+    is_own = held is trained and not held.validates_apart
 
     def measure(_: Any = None) -> dict[str, float]:
         hashes, lengths, found = _search(held, trained.train)
-        if not held.validates_apart and found.any():  # what a file repeats within itself is no other source's fault
+        # What a file repeats within itself is no other source's fault.
+        if not (held.validates_apart or is_own) and found.any():
             found &= ~np.isin(hashes, (own := _search(held, held.train, like=trained.train))[0][own[2]])
         return {"share": float(lengths[found].sum() / max(lengths.sum(), 1))}
 
     key = "overlap", held.fingerprints, held.validates_apart, trained.fingerprints["train"], held.tokenizer.fingerprint
     with suppress(RunError):  # a cache that is only for reading
-        return cached(key, measure).summary["share"]
+        return cached((*key, is_own), measure).summary["share"]
     return measure()["share"]
 
 

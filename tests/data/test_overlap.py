@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -102,7 +103,8 @@ def test_a_source_may_not_validate_on_what_another_trains_on(tmp_path, streaming
 
 def test_sources_may_share_a_file_that_repeats_itself(tmp_path):
     path = write_documents(tmp_path / "a.jsonl", sentences(3, 0) * 40)
-    assert check(Mix(sources={"a": Text(path=path), "b": Text(path=path, streaming=True)})) == []
+    [note] = check(Mix(sources={"a": Text(path=path), "b": Text(path=path, streaming=True)}))
+    assert note.startswith("data.sources.a.path repeats itself: 100%")
 
 
 def test_a_folder_that_would_be_read_only_in_small_part_is_refused(tmp_path):
@@ -125,3 +127,16 @@ def test_no_new_run_starts_on_a_copy_and_one_that_has_begun_goes_on(lmexp, small
     lmexp("resume", "run")
     last = read_metrics(lmexp.folder / "run", "val/loss")[-1]
     assert lmexp("eval", "run", "--json").json["val/loss"] == pytest.approx(last)
+
+
+@pytest.mark.parametrize("source", [Text, Chat])
+def test_a_file_that_repeats_itself_is_pointed_out(tmp_path, source):
+    def notes(texts):
+        records = ({"text": each} if source is Text else EXAMPLES[Chat](each) for each in texts)
+        path = write_lines(tmp_path / f"{len(texts)}.jsonl", records)
+        return check(source(path=str(path), val_fraction=0.1))
+
+    texts = sentences(1000, 0)
+    assert notes(texts) == []
+    [note] = notes(texts + texts[:55])
+    assert int(re.search(r"repeats itself: (\d+)%", note)[1]) == pytest.approx(52, abs=3)
