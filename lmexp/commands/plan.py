@@ -17,7 +17,7 @@ from lmexp.errors import UserError
 from lmexp.run import Run
 from lmexp.run.resolving import unread_dataset
 from lmexp.run.start import Start, find_start
-from lmexp.run.summary import count_passes, describe_dims, describe_passes
+from lmexp.run.summary import describe_dims, describe_passes
 from lmexp.weights.loading import context_of
 
 HUB_NAME = re.compile(r"[\w-]+/[\w-]+")
@@ -80,7 +80,11 @@ def check_and_size(run: Run, download: bool, warnings: list[str]) -> tuple[dict[
         notes.append(f"It is not likely to fit in a device's {room / 1e9:.3g} GB. {run.workload.advice(run.dims)}")
     for note in notes:
         warn(note)
-    return report | {"warnings": warnings + notes}, describe(run, report)
+    return report | {"warnings": warnings + notes}, describe(run, report, _passes(run, start))
+
+
+def _passes(run: Run, start: Start | None) -> dict[str, float]:
+    return run.passes(start.cursor, start.progress.step) if start else run.passes()
 
 
 def size(run: Run, start: Start | None) -> dict[str, Any]:
@@ -101,7 +105,7 @@ def size(run: Run, start: Start | None) -> dict[str, Any]:
         "tokens_per_step": spec.global_batch_size * length,
         "steps": run.steps,
         "tokens": run.batch_sizes.rows_through(run.steps) * (run.objective.samples or 1) * length,
-        "passes": count_passes(run, start),
+        "passes": max(_passes(run, start).values(), default=None),
         "processes": dims.processes,
         "micro_batch_size": dims.micro_batch_size,
         "activation_checkpointing": dims.recomputation,
@@ -194,17 +198,16 @@ def _is_downloaded(name: str) -> bool:
     return isinstance(try_to_load_from_cache(name, "tokenizer.json"), str)
 
 
-def describe(run: Run, report: dict[str, Any]) -> str:
+def describe(run: Run, report: dict[str, Any], passes: dict[str, float]) -> str:
     from rich.filesize import decimal
 
-    passes = f", {describe_passes(report['passes'])} over the data" if report["passes"] else ""
     optimizer = run.config["optimizer"]
     rate = f", learning rate {optimizer['lr']:g}" if isinstance(optimizer.get("lr"), int | float) else ""
     lines = {
         "parameters": f"{report['parameters']:,}",
         "FLOPs per token": abbreviate(report["flops_per_token"]),
         "tokens per step": f"{report['tokens_per_step']:,}",
-        "length": f"{counted(report['steps'], 'step')}, {abbreviate(report['tokens'])} tokens{passes}",
+        "length": f"{counted(report['steps'], 'step')}, {abbreviate(report['tokens'])} tokens{describe_passes(passes)}",
         "optimizer": short_name(optimizer) + rate,
         "layout": f"{describe_dims(run.dims, run.hardware.device_type)}; {run.config['precision']}"
         + "; compiled" * report["compile"],

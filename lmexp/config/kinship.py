@@ -11,6 +11,7 @@ from lmexp.errors import UserError
 from lmexp.store import RunFolder
 
 KIND = "objective_kind"  # in a run's provenance, so that nobody has to import its class
+VALIDATES_ON = "validates_on"  # likewise, so that nobody has to open its data
 BUILT_IN = "lmexp.objectives"
 
 

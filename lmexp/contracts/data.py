@@ -153,6 +153,12 @@ class Dataset:
     sources: dict[str, Dataset] = field(default_factory=dict)  # of a mix
     refusals: tuple[str, ...] = ()  # why no new run may start on it
 
+    @property
+    def validates_on(self) -> str:
+        """Like the fingerprint of "validation", but without a mix's sources that only train."""
+        parts = sorted(source.validates_on for source in self.sources.values() if len(source.validation))
+        return " ".join(parts) or self.fingerprints.get("validation", "")
+
 
 @runtime_checkable
 class DataSource(Protocol):

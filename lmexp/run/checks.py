@@ -247,14 +247,13 @@ def notes_on(blueprint: Blueprint, spec: TrainSpec) -> list[str]:
     return notes
 
 
-def notes_on_passes(config: Config, dataset: Dataset) -> list[str]:
+def notes_on_passes(tokens: int | None, passes: dict[str, float]) -> list[str]:
     """A length in tokens, such as a recipe's, takes no account of the data's size."""
-    tokens, size = config["train"]["tokens"], dataset.tokens_per_epoch
-    if not (tokens and size and tokens > MOST_PASSES * size):
-        return []
     return [
-        f"train.tokens={tokens} reads the data {tokens / size:,.1f} times, so the model is likely to learn it by "
-        f"heart. Give more data, or set train.tokens={MOST_PASSES * size} or less."
+        f"train.tokens={tokens} reads {name} {count:,.1f} times, so the model is likely to learn it by heart. "
+        f"Give more data, or set train.tokens={int(tokens * MOST_PASSES / count)} or less."
+        for name, count in passes.items()
+        if tokens and round(count, 1) > MOST_PASSES
     ]
 
 

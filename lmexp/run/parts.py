@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any
 from lmexp.config import Config, build
 from lmexp.config.components import build_part, with_resolved
 from lmexp.config.keys import AUTO, FrozenConfig, flatten
+from lmexp.config.kinship import VALIDATES_ON
 from lmexp.config.schedules import Schedules, by_parameter, values_at, with_largest, with_values
 from lmexp.config.setup import resolve_setup
-from lmexp.contracts import Dataset, Eval, Logger, Tokenizer
+from lmexp.contracts import Cursor, Dataset, Eval, Logger, Tokenizer
 from lmexp.data.io.finding import Listings, using_listings
 from lmexp.data.order import BatchSizes
+from lmexp.data.sources.mix import MixedRows
 from lmexp.errors import UserError
 from lmexp.imports import texts
 from lmexp.objectives import Objective
@@ -108,7 +110,7 @@ class Run:
 
         of_layout = self.blueprint.notes_on_layout(self.dims.packs_base)
         of_patience = notes_on_patience(self.config, self.steps)
-        of_length = [*of_patience, *notes_on_passes(self.config, self.dataset)]
+        of_length = [*of_patience, *notes_on_passes(self.config["train"]["tokens"], self.passes())]
         return [*self.layout.notes, *notes_on(self.blueprint, self.spec), *of_layout, *of_length]
 
     def arrange(self, workload: Workload, layout: Layout) -> ParallelDims:
@@ -167,6 +169,21 @@ class Run:
     @property
     def fingerprints(self) -> dict[str, str]:
         return self.dataset.fingerprints | {"tokenizer": self.tokenizer.fingerprint}
+
+    @property
+    def measured(self) -> dict[str, str]:
+        """The fingerprints by which its metrics compare with another run's."""
+        return self.fingerprints | {VALIDATES_ON: self.dataset.validates_on}
+
+    def passes(self, cursor: Cursor | None = None, step: int = 0) -> dict[str, float]:
+        """By the run's end, over each source that has a size. A fork may have changed the data or the batch size."""
+        dataset, cursor, updates = self.dataset, cursor or Cursor(), self.objective.updates
+        step += -step % updates  # the rows of an unfinished set of updates have been read
+        through, last = self.batch_sizes.rows_through, max(self.steps, step)
+        rows, sources = {"the data": cursor.rows + (through(last) - through(step)) // updates}, {"the data": dataset}
+        if isinstance(dataset.train, MixedRows):
+            rows, sources = dataset.train.rows_by(last, cursor, step, through), dataset.sources
+        return {name: rows[name] / each.rows_per_epoch for name, each in sources.items() if each.rows_per_epoch}
 
     @cached_property
     def blueprint(self) -> Blueprint:

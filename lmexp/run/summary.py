@@ -20,7 +20,7 @@ def describe(run: Run, folder: RunFolder, start: Start) -> str:
     config, dataset, step = run.config, run.dataset, start.progress.step
     batch_size = ", then ".join(map(str, [*run.spec.ramp_batch_sizes, run.spec.global_batch_size]))
     size = f"{abbreviate(dataset.tokens_per_epoch)} tokens" if dataset.tokens_per_epoch else "no fixed size"
-    passes = f", {describe_passes(count)}" if (count := count_passes(run, start)) else ""
+    passes = describe_passes(run.passes(start.cursor, step)).removesuffix(" over the data")
     length = f"{counted(run.steps, 'step')} of {batch_size} x {dataset.usual_len or run.seq_len} tokens{passes}"
     rate = f" at a rate of {lr:g}" if isinstance(lr := config["optimizer"].get("lr"), int | float) else ""
     if isinstance(inner := config["optimizer"].get("adamw"), dict) and isinstance(inner.get("lr"), int | float):
@@ -40,18 +40,13 @@ def describe(run: Run, folder: RunFolder, start: Start) -> str:
     return "\n".join(f"{name:<7} {text}" for name, text in lines.items())
 
 
-def count_passes(run: Run, start: Start | None) -> float | None:
-    """By the run's end. A fork may have changed the data or the batch size."""
-    rows, step = (start.cursor.rows, start.progress.step) if start else (0, 0)
-    updates, through = run.objective.updates, run.batch_sizes.rows_through
-    step += -step % updates  # the rows of an unfinished set of updates have been read
-    rows += max(through(run.steps) - through(step), 0) // updates
-    return rows / run.dataset.rows_per_epoch if run.dataset.rows_per_epoch else None
-
-
-def describe_passes(passes: float) -> str:
-    number = f"{passes:.3g}"
-    return "1 pass" if number == "1" else f"{number} passes"
+def describe_passes(passes: dict[str, float]) -> str:
+    """Of a mix, those over the source that repeats most."""
+    if not passes:
+        return ""
+    name = max(passes, key=passes.__getitem__)
+    number = f"{passes[name]:.3g}"
+    return f", {number} pass{'es' * (number != '1')} over {name}"
 
 
 def describe_dims(dims: ParallelDims, device: str) -> str:

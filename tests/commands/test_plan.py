@@ -137,3 +137,15 @@ def test_fit_says_what_it_lacks(lmexp):
     assert "hw.memory_gb=80" in lmexp("plan", "--fit", "hw=cpu", status=2).output
     small_devices = ["model=llama3_8b", "hw=cuda", "hw.devices=2", "hw.memory_gb=24"]
     assert "Use more devices" in lmexp("plan", "--fit", *small_devices, status=2).output
+
+
+def test_the_passes_over_each_source_of_a_mix_follow_its_phases(lmexp):
+    (lmexp.folder / "book.txt").write_text("a" * 160)  # ten rows, with the end token
+    (lmexp.folder / "web.txt").write_text("b" * 16000)
+    mix = ["data=mix", "data.seq_len=16", "train.batch_size=4", "train.tokens=2560", "model=toy"]
+    for name in ("book", "web"):
+        mix += [f"+data@data.sources.{name}=text", f"data.sources.{name}.path={name}.txt"]
+        mix += [f"data.sources.{name}.val_fraction=0"]
+    plan = lmexp("plan", *mix, "data.phases=[{until:10,weights:{web:1}}]", "--json").json
+    assert (plan["steps"], plan["passes"]) == (40, 30 * 2 / 10)
+    assert [each.partition(",")[0] for each in plan["warnings"]] == ["train.tokens=2560 reads book 6.0 times"]

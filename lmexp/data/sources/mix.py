@@ -94,6 +94,14 @@ class MixedRows:
         weights = value_at(self.phases, step, "weights", self.proportions.weights)
         return replace(self, proportions=Proportions(dict.fromkeys(self.sources, 0) | weights), phases=())
 
+    def rows_by(self, last: int, cursor: Cursor, step: int, rows_through: Callable[[int], int]) -> dict[str, int]:
+        """From each source by step `last`, for a run that is at `cursor` after `step`."""
+        rows = rows_taken(cursor, self.proportions.weights)
+        for start, end in itertools.pairwise([step, *(end for end in self.phase_ends if step < end < last), last]):
+            more = self.at_step(start + 1).proportions.given(rows_through(end) - rows_through(start))
+            rows = {name: rows.get(name, 0) + count for name, count in more.items()}
+        return rows
+
     def read(self, cursor: Cursor, batch_size: int, share: Share, seed: int) -> Iterator[tuple[list[Row], Cursor]]:
         taken, due = rows_taken(cursor, self.proportions.weights), self.proportions.given(cursor.rows)
         offsets = Counter({name: taken[name] - due[name] for name in due if taken[name] != due[name]})
