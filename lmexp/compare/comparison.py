@@ -182,7 +182,7 @@ def compare_by_each(folders: Iterable[str | Path], metrics: Mapping[str | None, 
     for asked, higher_is_better in metrics.items():
         metric = _choose_metric(trials, asked)
         started = zip(trials, starts, strict=True)
-        measured = {each.name: (each.config, each.data | start) for each, start in started if each.counts(metric)}
+        measured = {each.name: (each.config, each.measured | start) for each, start in started if each.counts(metric)}
         check_alike(measured, metric, advice, offers_eval=True)
         comparisons.append(_rank(trials, metric, higher_is_better, problems))
     return comparisons

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from lmexp.compare.settings import START, Settings, grouped, identity, moves_metrics, show
 from lmexp.config import Config
 from lmexp.config.keys import flatten
-from lmexp.config.kinship import KIND
+from lmexp.config.kinship import KIND, VALIDATES_ON
 from lmexp.errors import UserError
 from lmexp.store.kept import WEIGHTS_IN
 
@@ -21,7 +21,7 @@ OF_THE_OBJECTIVE = {  # the keys that set these metrics' scale
 OF_THE_REFERENCE = ("val/preference_", "val/margin", "train/rewards/", "train/loss", "train/perplexity")
 WITH_REFERENCE = ("lmexp.objectives.Dpo", "lmexp.objectives.Kto")
 WITHOUT_REFERENCE = ("simpo", "orpo")
-REFERENCE = "their reference (the starting weights)"
+REFERENCE, VALIDATION = "their reference (the starting weights)", "their validation data"
 CHOOSES_TEXT = ("._target_", ".path", ".val_path", ".val_fraction", ".subset", "split", ".column")
 
 Measured = Mapping[str, tuple[Config, Mapping[str, str]]]
@@ -50,6 +50,8 @@ def check_alike(runs: Measured, metric: str, advice: str, offers_eval: bool = Fa
             checksums = [fingerprints[key] for key in sorted(recorded) if key.startswith(WEIGHTS_IN)]
             ways[name][REFERENCE] = [fingerprints.get(START, named), checksums]
     keys = dict.fromkeys(key for way in ways.values() for key in way)
+    if len({each.get(VALIDATES_ON) or each.get("validation") for _, each in runs.values()}) == 1:
+        keys.pop(VALIDATION, None)  # as for a mix and the one source on which it validates
     if differing := [key for key in keys if len({identity(way.get(key)) for way in ways.values()}) > 1]:
         alike = grouped(ways, lambda name: identity([ways[name].get(key) for key in differing]))
         eval_helps = offers_eval and REFERENCE not in differing and not plain.startswith("train/")
@@ -87,7 +89,7 @@ def _way(config: Config, fingerprints: Mapping[str, str], metric: str, one_token
         of_data = [key for key in flat if key.startswith("data.") and ".transform." not in key]  # that only trains
         return way | {key: flat[key] for key in of_data if key.endswith(CHOOSES_TEXT) or ".val_transform." in key}
     if prefix == "val":
-        way["their validation data"] = fingerprints.get("validation")
+        way[VALIDATION] = fingerprints.get("validation")
     if metric in ("train/loss", "train/cross_entropy", "train/perplexity"):
         way |= {"their training data": fingerprints.get("train"), "objective._target_": flat.get("objective._target_")}
     if metric == "train/loss":  # any of these may add a term to it

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lmexp.config.kinship import VALIDATES_ON
 from lmexp.config.stored import checked_config
 from lmexp.errors import RunError, UserError
 from lmexp.store import RunFolder
@@ -67,6 +68,11 @@ class Trial:
     @property
     def data(self) -> dict[str, str]:
         return self.provenance.get("fingerprints") or {}
+
+    @property
+    def measured(self) -> dict[str, str]:
+        """The fingerprints by which its metrics compare with another run's."""
+        return self.data | {VALIDATES_ON: self.provenance.get(VALIDATES_ON, "")}
 
     def value(self, metric: str) -> float | None:
         value = self.last.get(metric)

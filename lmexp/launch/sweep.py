@@ -148,7 +148,7 @@ class Sweeper:
             for key, file in answers_files(run.config).items():
                 if self.answers.setdefault(file, folder) != folder:
                     raise UserError(f"Another job also writes {file}: put what is swept in {key}, as in ${{seed}}.")
-        self.measured[self.jobs.label(job)] = run.config, run.fingerprints
+        self.measured[self.jobs.label(job)] = run.config, run.measured
         return folder
 
     @contextmanager

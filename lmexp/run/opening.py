@@ -13,7 +13,7 @@ from typing import Any
 
 from lmexp.config import stored
 from lmexp.config.keys import key_of, start_of
-from lmexp.config.kinship import KIND, kind_of
+from lmexp.config.kinship import KIND, VALIDATES_ON, kind_of
 from lmexp.console import abbreviate, warn, warn_once
 from lmexp.data import load_tokenizer
 from lmexp.data.overlap import check_fit_to_train
@@ -216,7 +216,7 @@ def _record_attempt(run: Run, folder: RunFolder, origin: Origin, start: Start, c
     else:
         identity = {"id": uuid.uuid4().hex[:16], "experiment": experiment_hash(run)}
         data = {"fingerprints": run.fingerprints | checksums_of_inputs(run.config), "chat": run.dataset.chat}
-        data[KIND] = kind_of(run.config["objective"])
+        data |= {KIND: kind_of(run.config["objective"]), VALIDATES_ON: run.dataset.validates_on}
         data |= {"rows_version": ROWS_VERSION, "grading_version": run.objective.grading_version}
         folder.write_provenance(identity | data | vars(origin) | _sizes(run, start) | attempt | {"resumes": []})
         with writing(folder.tokenizer_path):

@@ -126,7 +126,7 @@ class Setup:
             )
         if other := {each.run.config["run"]["metric"] for each in self.variants} - {self.metric}:
             raise UserError(f"The variants would be judged by {self.metric} and by {min(other)}: set one run.metric.")
-        measured = {each.name: (each.run.config, each.run.fingerprints) for each in self.variants}
+        measured = {each.name: (each.run.config, each.run.measured) for each in self.variants}
         metric = comparable(self.metric, (each["tokenizer"] for _, each in measured.values()))
         check_alike(measured, metric, "Give all the same data and eval keys.")
         return metric

@@ -93,7 +93,7 @@ def _run_results(variants: dict[str, list[Trial]], warnings: list[str]) -> Resul
         )
     if not usable:
         raise UserError(" ".join(["No run can be fitted.", *warnings]))
-    measured = {str(each.folder): (each.config, each.data) for each in trials if each in usable}
+    measured = {str(each.folder): (each.config, each.measured) for each in trials if each in usable}
     check_alike(measured, metric, "Give a folder with the runs of one line.")
     warnings += passes_warning(max(trial.value("epoch") or 0 for trial in usable))
     points, unstable = [], set[str]()

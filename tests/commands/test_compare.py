@@ -6,8 +6,10 @@ import pytest
 import lmexp as api
 from lmexp.compare import compare_runs, write_page
 from lmexp.compare.difference import diff_runs
+from lmexp.errors import UserError
 from lmexp.store import RunFolder
 from tests.commands.support import TEXT, TINY
+from tests.experiments import write_documents
 from tests.harness import read_metrics
 
 
@@ -57,3 +59,19 @@ def test_runs_from_seeds_of_one_experiment_pool_also_after_those_are_deleted(sma
     for _ in range(2):
         assert [(group.settings, group.n) for group in compare_runs([tmp_path / "tuned"]).groups] == [({}, 2)]
         shutil.rmtree(tmp_path / "base", ignore_errors=True)
+
+
+def test_a_mix_compares_with_the_one_source_on_which_it_validates(tmp_path):
+    book, filler = (write_documents(tmp_path / f"{seed}.jsonl", seed=seed) for seed in (0, 1))
+    model = [each for each in TINY if not each.startswith("data")]
+    sources = {"book": book, "filler": filler}
+    mix = [f"+data@data.sources.{name}=text" for name in sources]
+    mix = ["data=mix", *mix, *(f"data.sources.{name}.path={path}" for name, path in sources.items())]
+    plain = api.train(*model, "data=text", f"data.path={book}", f"run.dir={tmp_path}/plain")
+    filled = api.train(*model, *mix, "data.sources.filler.val_fraction=0", f"run.dir={tmp_path}/filled")
+    both = api.train(*model, *mix, f"run.dir={tmp_path}/both")
+    assert [group.n for group in compare_runs([plain.path, filled.path]).groups] == [1, 1]
+    on_the_book = api.evaluate(filled.path, "data=text", f"data.path={book}")
+    assert on_the_book["val/loss"] == pytest.approx(filled.last_metrics["val/loss"], rel=1e-5)
+    with pytest.raises(UserError, match="differ in their validation data"):
+        compare_runs([plain.path, both.path])
