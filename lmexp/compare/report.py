@@ -172,7 +172,7 @@ def as_latex(comparisons: Sequence[Comparison]) -> bytes:
     header, *body = (" & ".join(row) + r" \\" for row in rows)
     lines = [
         rf"{LATEX_HEADER} It needs \usepackage{{booktabs}}.",
-        "% Mean and standard deviation over n seeds. Bold is clear of every other row.",
+        "% Mean and standard deviation over n seeds. Bold beats every other row by more than seed noise.",
         rf"\begin{{tabular}}{{{'l' * len(keys)}{'r' * (1 + len(comparisons))}}}",
         *(r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""),
     ]
