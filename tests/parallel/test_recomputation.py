@@ -69,4 +69,7 @@ def test_it_holds_less_than_none_and_more_than_all(backend):
 
     (none, plain), (selective, gradients), (full, _) = map(held_and_gradients, (False, "selective", True))
     assert full < selective < 0.8 * none
+    if backend is failing_backend:  # compiling also chooses the loss's kernel, which rounds otherwise
+        with torch._dynamo.config.patch(suppress_errors=True):
+            plain = gradients_of(tuned(False, True, backend))
     torch.testing.assert_close(gradients, plain)
