@@ -51,8 +51,9 @@ class Trial:
         if not (self.finished and "train/perplexity" in self.last):  # other objectives need not predict tokens
             return False
         guessing = math.log(self.config.get("model", {}).get("vocab_size") or LARGEST_VOCABULARY)
+        before = [record.get("val/loss") or 0 for record in self.records[:1] if record["step"] == 0]  # trained weights
         losses = [loss for name in ("train/loss", "val/loss") if (loss := self.value(name)) is not None]
-        return min(losses, default=0) > guessing * math.exp(BLOW_UP)
+        return min(losses, default=0) > max([guessing, *before]) * math.exp(BLOW_UP)
 
     @property
     def code(self) -> dict[str, list[str]]:

@@ -262,6 +262,14 @@ def test_a_run_that_ends_far_worse_than_guessing_has_diverged(write_run, sweep, 
     assert any("worse than guessing" in each for each in report(sweep)["warnings"]) == blew_up
 
 
+@pytest.mark.parametrize(("before", "status"), [(30.0, "finished"), (3.0, "diverged")])
+def test_trained_weights_that_began_worse_still_have_not_diverged(write_run, sweep, before, status):
+    run = RunFolder(write_run(None, steps=0))
+    run.append_metrics({"step": 0, "val/loss": before})
+    run.append_metrics({"step": 1, "val/loss": 20.0, "train/loss": 20.0, "train/perplexity": 5e8})
+    assert report(sweep)["groups"][0]["runs"][0]["status"] == status
+
+
 def test_a_mean_that_leaves_out_a_finished_run_says_so(write_run, sweep):
     for seed, loss in enumerate([2.0, 2.1, None]):
         write_run(loss, seed)
