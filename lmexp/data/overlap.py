@@ -23,6 +23,7 @@ from lmexp.data.tokenizers.encoding import ProgressBar
 from lmexp.errors import RunError, UserError
 
 REFUSED_SHARE, NOTED_SHARE = 0.1, 0.03  # parts of one corpus of prose or code share up to 2% by chance
+REPEATED_SHARE = 0.3  # within a source. The files of one project share a tenth of their lines
 BLOCK, LONG_LINE = 2**16, 256  # tokens
 VALIDATION_BLOCKS = 64  # of longer validation text, so many are taken at even distances
 STREAM_CHARS, FILE_CHARS = 2**28, 2**22  # that are read of a stream, and at least of each of its files
@@ -58,7 +59,7 @@ def check_fit_to_train(dataset: Dataset) -> list[str]:
     sources, notes = dict(_sources(dataset)), []
     for (key, held), (other, trained) in itertools.product(sources.items(), repeat=2):
         if key == other and not held.validates_apart:  # a fair sample of data that repeats itself, so it is allowed
-            if not isinstance(held.train, TextStream) and (found := _share(held, held)) >= REFUSED_SHARE:
+            if not isinstance(held.train, TextStream) and (found := _share(held, held)) >= REPEATED_SHARE:
                 notes.append(
                     f"{key}.path repeats itself: {found:.0%} of its validation data also trains, so val/loss is lower "
                     f"than on new text. Remove the duplicates, or set {key}.val_path."

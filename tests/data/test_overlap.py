@@ -8,7 +8,7 @@ import re
 import numpy as np
 import pytest
 
-from lmexp.data import Bytes, Chat, Mix, Preference, Prompts, Text, Tokens, load_tokenizer
+from lmexp.data import Bytes, Chat, Mix, Preference, Prompts, Stdlib, Text, Tokens, load_tokenizer
 from lmexp.data.overlap import check_fit_to_train
 from lmexp.errors import UserError
 from tests.data.support import write_documents, write_lines
@@ -140,3 +140,7 @@ def test_a_file_that_repeats_itself_is_pointed_out(tmp_path, source):
     assert notes(texts) == []
     [note] = notes(texts + texts[:55])
     assert int(re.search(r"repeats itself: (\d+)%", note)[1]) == pytest.approx(52, abs=3)
+
+
+def test_the_default_data_draws_no_warning():
+    assert check(Stdlib()) == []
