@@ -3,7 +3,7 @@
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from lmexp.compare.settings import (
     show,
     starting_weights,
 )
-from lmexp.compare.trials import Trial, find_trials, is_number
+from lmexp.compare.trials import Trial, is_number, trials_to_judge
 from lmexp.console import counted
 from lmexp.errors import UserError, advice_in_python
 from lmexp.store.metrics import HIGHER_IS_BETTER
@@ -172,10 +172,7 @@ def compare_runs(
 
 def compare_by_each(folders: Iterable[str | Path], metrics: Mapping[str | None, bool | None]) -> list[Comparison]:
     """`metrics` says of each whether higher is better. The runs are read once, since they may be training."""
-    trials, problems = find_trials(folders)
-    if blown_up := sum(trial.blew_up for trial in trials):  # their scatter would hide any gap, even their own
-        problems.append(f"Counted as diverged: {counted(blown_up, 'run')} that finished far worse than guessing.")
-        trials = [replace(trial, status="diverged") if trial.blew_up else trial for trial in trials]
+    trials, problems = trials_to_judge(folders)
     starts, trials = starting_weights(trials), across_stages(trials)
     advice = "Compare the runs of one line, or choose another --metric."
     comparisons = []

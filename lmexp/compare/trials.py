@@ -3,12 +3,13 @@
 import math
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from lmexp.config.kinship import VALIDATES_ON
 from lmexp.config.stored import checked_config
+from lmexp.console import counted
 from lmexp.errors import RunError, UserError
 from lmexp.store import RunFolder
 from lmexp.store.kept import with_originals
@@ -108,6 +109,15 @@ def find_trials(folders: Iterable[str | Path]) -> tuple[list[Trial], list[str]]:
             problems.append(f"Left out {path}: {' '.join(str(error).split())}")
     if not trials:
         raise UserError(" ".join(problems))
+    return trials, problems
+
+
+def trials_to_judge(folders: Iterable[str | Path]) -> tuple[list[Trial], list[str]]:
+    """Likewise, but a run that blew up has diverged, whatever its folder says."""
+    trials, problems = find_trials(folders)
+    if blown_up := sum(trial.blew_up for trial in trials):  # their scatter would hide any gap, even their own
+        problems.append(f"Counted as diverged: {counted(blown_up, 'run')} that finished far worse than guessing.")
+        trials = [replace(trial, status="diverged") if trial.blew_up else trial for trial in trials]
     return trials, problems
 
 

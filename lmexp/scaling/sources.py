@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lmexp.compare.measurement import LOSS, check_alike, comparable
 from lmexp.compare.settings import DATA, differing, grouped, identity, label
-from lmexp.compare.trials import Trial, find_trials
+from lmexp.compare.trials import Trial, trials_to_judge
 from lmexp.config.keys import experiment_of, flatten, key_of
 from lmexp.console import counted
 from lmexp.errors import UserError
@@ -34,7 +34,7 @@ def read_results(source: str | Path) -> Results:
         raise UserError(f"{source} does not exist: name a ladder's folder, a folder of runs, or a CSV file.")
     if record := read_record(source):
         return record.results() if isinstance(record, Record) else _first_format_results(source, record)
-    trials, warnings = find_trials([source])
+    trials, warnings = trials_to_judge([source])
     trials.sort(key=lambda trial: trial.provenance["time"])
     return _run_results(_variants_of(trials), warnings)
 
@@ -45,7 +45,7 @@ def _first_format_results(folder: Path, record: FirstFormat) -> Results:
     variants, warnings = {}, list(record.warnings)
     for name, runs in listed.items():
         if present := [run for run in runs if RunFolder(run).started]:
-            variants[name], problems = find_trials(present)
+            variants[name], problems = trials_to_judge(present)
             warnings += problems
     if not record.complete or not all(RunFolder(run).started for runs in listed.values() for run in runs):
         warnings.append("The ladder lacks some of its runs.")

@@ -7,6 +7,7 @@ import lmexp as api
 from lmexp.compare import compare_runs, write_page
 from lmexp.compare.difference import diff_runs
 from lmexp.errors import UserError
+from lmexp.scaling import read_results
 from lmexp.store import RunFolder
 from tests.commands.support import TEXT, TINY
 from tests.experiments import write_documents
@@ -75,3 +76,13 @@ def test_a_mix_compares_with_the_one_source_on_which_it_validates(tmp_path):
     assert on_the_book["val/loss"] == pytest.approx(filled.last_metrics["val/loss"], rel=1e-5)
     with pytest.raises(UserError, match="differ in their validation data"):
         compare_runs([plain.path, both.path])
+
+
+def test_a_run_that_blew_up_is_left_out_of_a_ranking_and_of_a_law(small, tmp_path):
+    for name, lr in {"sound": 0.01, "blown": 3}.items():
+        run = api.train(*small, "optimizer=adamw", f"optimizer.lr={lr}", "train.steps=6", f"run.dir={tmp_path}/{name}")
+        assert run.status == "finished"
+    assert [group.diverged for group in compare_runs([tmp_path]).groups] == [0, 1]
+    assert len(read_results(tmp_path).points) == 1
+    with pytest.raises(UserError, match=r"No run can be fitted.*far worse than guessing"):
+        read_results(tmp_path / "blown")
