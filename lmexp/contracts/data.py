@@ -156,7 +156,7 @@ class Dataset:
     @property
     def validates_on(self) -> str:
         """Like the fingerprint of "validation", but without a mix's sources that only train."""
-        parts = sorted(source.validates_on for source in self.sources.values() if len(source.validation))
+        parts = [source.validates_on for source in self.sources.values() if len(source.validation)]
         return " ".join(parts) or self.fingerprints.get("validation", "")
 
 

@@ -178,3 +178,10 @@ def test_a_plan_that_reads_no_data_takes_the_runs_length(tmp_path):
     source = ["+data@data.sources.ids=tokens", f"data.sources.ids.path={path}", "data.sources.ids.dtype=uint16"]
     config = resolve_setup(compose(["data=mix", *source])).config
     assert unread_dataset(config).seq_len == resolve_data(config)[1].seq_len
+
+
+def test_sources_in_another_order_validate_otherwise(tmp_path):
+    """A limit in rows reaches only the first."""
+    one, other = (Text(path=write_documents(tmp_path / f"{word}.jsonl", [word * 99] * 9)) for word in "xy")
+    mixes = Mix(sources={"a": one, "b": other}), Mix(sources={"a": other, "b": one})
+    assert len({mix.load(Bytes()).validates_on for mix in mixes}) == 2
