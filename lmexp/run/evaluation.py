@@ -1,7 +1,7 @@
 """A run that only scores."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from lmexp.config import Config
@@ -88,6 +88,13 @@ def _has_own_code(config: Config, *groups: str) -> bool:
     return not all(each.startswith("lmexp.") for group in groups for each in targets_in(config[group]))
 
 
+def _check_paths_are_scored(model: str, settings: Config, given: Collection[str]) -> None:
+    for key in (key for key in given if key.startswith("data.") and key.endswith(".path")):
+        val_key = key.removesuffix("path") + "val_path"
+        if (files := settings.get(val_key)) and val_key not in given:
+            raise UserError(f"{model} validates on {files}, whatever {key} is. To score another file, set {val_key}.")
+
+
 def evaluation_config(
     model: str, overrides: Sequence[str], step: Step, config_dirs: Sequence[str], data_of: Config | None = None
 ) -> Config:
@@ -104,10 +111,8 @@ def evaluation_config(
         evals.pop("loss", None)
     if not evals:
         raise UserError("There is nothing to score: name an eval, such as eval=perplexity.")
-    for key, files in flatten({"data": config["data"]}).items() if "loss" in evals else ():
-        path = key.removesuffix("val_path") + "path"
-        if files and path in given and key not in given:
-            raise UserError(f"{model} validates on {files}, whatever {path} is. To score another file, set {key}.")
+    if "loss" in evals:
+        _check_paths_are_scored(model, flatten(config), given)
     if "loss" in evals and not ("data" in given or data_of or find_checkpoint(model, step)):
         warn(
             f"{model} is not a run, so val/loss is that of the default data, in rows of "
